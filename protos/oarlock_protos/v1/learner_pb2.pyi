@@ -1,0 +1,115 @@
+from oarlock_protos.v1 import common_pb2 as _common_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class LoadLearnerRequest(_message.Message):
+    __slots__ = ("job", "checkpoint_dir", "checkpoint_step", "probe_token_ids")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_DIR_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_STEP_FIELD_NUMBER: _ClassVar[int]
+    PROBE_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    job: _common_pb2.Job
+    checkpoint_dir: str
+    checkpoint_step: int
+    probe_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, job: _Optional[_Union[_common_pb2.Job, _Mapping]] = ..., checkpoint_dir: _Optional[str] = ..., checkpoint_step: _Optional[int] = ..., probe_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class LoadLearnerReply(_message.Message):
+    __slots__ = ("description", "weights")
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    description: str
+    weights: _common_pb2.WeightsManifest
+    def __init__(self, description: _Optional[str] = ..., weights: _Optional[_Union[_common_pb2.WeightsManifest, _Mapping]] = ...) -> None: ...
+
+class StepHeader(_message.Message):
+    __slots__ = ("job_id", "step", "batch_hash", "lr", "settings_json", "example_count")
+    JOB_ID_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    BATCH_HASH_FIELD_NUMBER: _ClassVar[int]
+    LR_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_JSON_FIELD_NUMBER: _ClassVar[int]
+    EXAMPLE_COUNT_FIELD_NUMBER: _ClassVar[int]
+    job_id: str
+    step: int
+    batch_hash: str
+    lr: float
+    settings_json: str
+    example_count: int
+    def __init__(self, job_id: _Optional[str] = ..., step: _Optional[int] = ..., batch_hash: _Optional[str] = ..., lr: _Optional[float] = ..., settings_json: _Optional[str] = ..., example_count: _Optional[int] = ...) -> None: ...
+
+class Example(_message.Message):
+    __slots__ = ("group", "prompt_ids", "completion_ids", "sampler_logprobs", "versions", "advantage")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
+    COMPLETION_IDS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLER_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    ADVANTAGE_FIELD_NUMBER: _ClassVar[int]
+    group: int
+    prompt_ids: _containers.RepeatedScalarFieldContainer[int]
+    completion_ids: _containers.RepeatedScalarFieldContainer[int]
+    sampler_logprobs: _containers.RepeatedScalarFieldContainer[float]
+    versions: _containers.RepeatedScalarFieldContainer[int]
+    advantage: float
+    def __init__(self, group: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., completion_ids: _Optional[_Iterable[int]] = ..., sampler_logprobs: _Optional[_Iterable[float]] = ..., versions: _Optional[_Iterable[int]] = ..., advantage: _Optional[float] = ...) -> None: ...
+
+class StepChunk(_message.Message):
+    __slots__ = ("header", "examples")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    EXAMPLES_FIELD_NUMBER: _ClassVar[int]
+    header: StepHeader
+    examples: _containers.RepeatedCompositeFieldContainer[Example]
+    def __init__(self, header: _Optional[_Union[StepHeader, _Mapping]] = ..., examples: _Optional[_Iterable[_Union[Example, _Mapping]]] = ...) -> None: ...
+
+class StepReply(_message.Message):
+    __slots__ = ("metrics", "weights")
+    class MetricsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    METRICS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    metrics: _containers.ScalarMap[str, float]
+    weights: _common_pb2.WeightsManifest
+    def __init__(self, metrics: _Optional[_Mapping[str, float]] = ..., weights: _Optional[_Union[_common_pb2.WeightsManifest, _Mapping]] = ...) -> None: ...
+
+class PublishRequest(_message.Message):
+    __slots__ = ("job_id", "version", "endpoint", "transfer_id")
+    JOB_ID_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    ENDPOINT_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
+    job_id: str
+    version: _common_pb2.WeightsVersion
+    endpoint: str
+    transfer_id: str
+    def __init__(self, job_id: _Optional[str] = ..., version: _Optional[_Union[_common_pb2.WeightsVersion, _Mapping]] = ..., endpoint: _Optional[str] = ..., transfer_id: _Optional[str] = ...) -> None: ...
+
+class PublishReply(_message.Message):
+    __slots__ = ("sent_bytes",)
+    SENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    sent_bytes: int
+    def __init__(self, sent_bytes: _Optional[int] = ...) -> None: ...
+
+class WriteRequest(_message.Message):
+    __slots__ = ("job_id", "step", "folder")
+    JOB_ID_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    FOLDER_FIELD_NUMBER: _ClassVar[int]
+    job_id: str
+    step: int
+    folder: str
+    def __init__(self, job_id: _Optional[str] = ..., step: _Optional[int] = ..., folder: _Optional[str] = ...) -> None: ...
+
+class WriteReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
