@@ -1,0 +1,1 @@
+"""What every role needs. Nothing here imports torch."""

@@ -1,0 +1,67 @@
+"""Finds this process's devices without importing torch."""
+
+import importlib.metadata
+import os
+import socket
+import subprocess
+from collections.abc import Sequence
+
+from oarlock_protos.v1.orchestrator_pb2 import Device
+
+
+def installed_version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def torch_is_cpu_only() -> bool:
+    return (installed_version("torch") or "").endswith("+cpu")
+
+
+def parse_gpus(listing: str, visible: str | None) -> list[Device]:
+    """The GPUs in nvidia-smi's `index, uuid, compute_cap` lines that CUDA_VISIBLE_DEVICES leaves, in its order."""
+    rows = [[cell.strip() for cell in line.split(",")] for line in listing.splitlines() if line.count(",") == 2]
+    gpus = {index: Device(id=uuid, kind="cuda", fast_bf16=_major(cap) >= 8) for index, uuid, cap in rows}
+    if visible is None:
+        return list(gpus.values())
+    chosen = []
+    for name in (part.strip() for part in visible.split(",")):
+        gpu = gpus.get(name) or next((g for g in gpus.values() if name.startswith("GPU-") and name in g.id), None)
+        if gpus and name.startswith("MIG-"):
+            gpu = Device(id=name, kind="cuda", fast_bf16=True)
+        if gpu is None:  # CUDA, too, stops at the first name that it does not know.
+            break
+        chosen.append(gpu)
+    return chosen
+
+
+def _major(compute_capability: str) -> int:
+    major = compute_capability.partition(".")[0]
+    return int(major) if major.isdigit() else 0
+
+
+def _listing() -> str:
+    query = ["nvidia-smi", "--query-gpu=index,uuid,compute_cap", "--format=csv,noheader"]
+    try:
+        return subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""
+
+
+def detect() -> list[Device]:
+    """The visible CUDA devices if torch can use any, else this machine's CPU."""
+    gpus = [] if torch_is_cpu_only() else parse_gpus(_listing(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return gpus or [Device(id=f"cpu@{socket.gethostname()}", kind="cpu")]
+
+
+def visibility(gpu_ids: Sequence[str]) -> dict[str, str]:
+    """The environment in which a process sees just these GPUs. It numbers them, as not every library takes UUIDs."""
+    numbers = {gpu.id: str(number) for number, gpu in enumerate(parse_gpus(_listing(), None))}
+    visible = ",".join(numbers.get(gpu_id, gpu_id) for gpu_id in gpu_ids)
+    return {"CUDA_VISIBLE_DEVICES": visible, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # nvidia-smi's order.
+
+
+def cpu_cores() -> int:
+    return len(os.sched_getaffinity(0))

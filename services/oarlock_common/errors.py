@@ -1,0 +1,38 @@
+"""Oarlock's errors, sorted by what the caller does next."""
+
+
+class OarlockError(Exception):
+    """The work failed. The message is written for the user, who sees no traceback."""
+
+    exit_status = 1
+
+
+class InputError(OarlockError):
+    """A setting or a file is wrong. Trying again will not help until the user mends it."""
+
+    exit_status = 2
+
+
+class RefusedError(OarlockError):
+    """The service is in no state to take this call, and changed nothing."""
+
+
+class UnavailableError(OarlockError):
+    """The service could not be reached, or did not answer in time."""
+
+
+class SupersededError(OarlockError):
+    """The weights asked for have been replaced by newer ones."""
+
+
+def first_cause(error: BaseException) -> BaseException:
+    """Unwraps the groups that task groups raise."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
+def describe(error: BaseException) -> str:
+    """One message: our own errors as written, any other with its type."""
+    error = first_cause(error)
+    return str(error) if isinstance(error, OarlockError) else f"{type(error).__name__}: {error}"

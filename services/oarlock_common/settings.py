@@ -1,0 +1,222 @@
+"""The schema of a job file. docs/settings.md is written from the descriptions here."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number, not true or false")
+    return value
+
+
+Int = Annotated[int, BeforeValidator(_not_boolean)]
+Float = Annotated[float, BeforeValidator(_not_boolean)]
+Beta = Annotated[Float, Field(ge=0, lt=1)]
+Dtype = Literal["auto", "fp32", "bf16"]
+Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
+KlEstimator = Literal["k1", "k2", "k3", "abs", "k1+", "k3+"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class DataSettings(Section):
+    train: str = Field(min_length=1, description="A JSONL or Parquet file, or a Hub dataset.")
+    eval: str | None = Field(default=None, description="Held-out prompts, in the same forms. Unset: no evaluation.")
+    config: str | None = Field(default=None, description="The Hub dataset's configuration.")
+    train_split: str = Field(default="train", description="The Hub split for `data.train`.")
+    eval_split: str = Field(default="test", description="The Hub split for `data.eval`.")
+    prompt_key: str | None = Field(default=None, description="The prompt's column. Unset: found by name.")
+    answer_key: str | None = Field(default=None, description="The answer's column. Unset: found by name.")
+    template: str | None = Field(
+        default=None, description="Text around a string prompt: `{}` is the prompt and `{name}` a column."
+    )
+    chat: bool | None = Field(
+        default=None,
+        description="Send a string prompt as a user message. Unset: yes if the model has a chat template and "
+        "`data.template` is unset.",
+    )
+    system_prompt: str | None = Field(default=None, description="A system message, for prompts that have none.")
+    chat_template_kwargs: dict[str, bool | int | float | str] = Field(
+        default={}, description="Arguments for the chat template, such as `enable_thinking`."
+    )
+    max_length: Int | None = Field(
+        default=None,
+        ge=8,
+        description="Most tokens in a prompt and its answer together. Unset: 1024 + `rollout.max_new_tokens`, "
+        "within the model's context.",
+    )
+    shuffle: bool = Field(default=True, description="Shuffle the rows anew in each epoch.")
+    limit: Int | None = Field(default=None, ge=1, description="Use only the first so many training rows.")
+
+
+class RewardSettings(Section):
+    use: str = Field(min_length=1, description="`gsm8k`, or `file.py:function`.")
+    replicas: Int = Field(default=1, ge=1, description="Reward services.")
+    workers: Int = Field(default=2, ge=1, description="Worker processes in each.")
+    timeout_s: Float = Field(default=30, gt=0, description="Time for one sample, after which it has no verdict.")
+    max_failure_share: Float = Field(
+        default=0.5, ge=0, lt=1, description="If more of a batch than this has no verdict, the job waits and retries."
+    )
+    patience_s: Float = Field(default=60, ge=0, description="How long it retries before it fails.")
+
+
+class RolloutSettings(Section):
+    replicas: Int = Field(default=1, ge=1, description="vLLM engines.")
+    group_size: Int = Field(default=8, ge=1, description="Answers sampled for each prompt.")
+    max_new_tokens: Int = Field(default=256, ge=1, description="Longest answer.")
+    # vLLM raises anything lower to 0.01, which the learner would not know.
+    temperature: Float = Field(default=1.0, ge=0.01, description="For sampling, and for the learner's logits.")
+    top_p: Float = Field(default=1.0, description="Must be 1.")
+    top_k: Int = Field(default=0, description="Must be 0 or -1 (off).")
+    max_staleness: Int | None = Field(
+        default=None,
+        ge=0,
+        description="How many steps old a token may be; 0 is on-policy. Unset: 0 on shared devices, else 1.",
+    )
+    dtype: Dtype = Field(default="auto", description="`auto` follows the learner.")
+    tensor_parallel_size: Int = Field(default=1, ge=1, description="Devices for each replica.")
+    memory_share: Float | None = Field(
+        default=None,
+        gt=0,
+        lt=1,
+        description="On a GPU, a replica's share of its memory (unset: 0.85, or 0.35 beside the learner, divided "
+        "among the replicas there). On a CPU, the share of RAM for its attention cache (unset: what a batch needs, "
+        "up to 2 GiB).",
+    )
+    enforce_eager: bool | None = Field(
+        default=None, description="Run vLLM without compiling. Unset: true on a CPU, false on a GPU."
+    )
+    probe_tolerance: Float | None = Field(
+        default=None,
+        gt=0,
+        description="Largest mean log-probability gap from the learner on the probe text. Unset: 0.002 if both "
+        "are fp32, else 0.25.",
+    )
+
+    @field_validator("top_p", "top_k")
+    @classmethod
+    def _whole_distribution(cls, value: float, info: Any) -> float:
+        allowed = (1,) if info.field_name == "top_p" else (0, -1)
+        if value not in allowed:
+            raise ValueError(
+                f"must be {allowed[0]}: the learner trains on the whole distribution, so sampling from part of it "
+                "would bias the gradient. Lower rollout.temperature instead"
+            )
+        return value
+
+
+class TrainSettings(Section):
+    steps: Int | None = Field(default=None, ge=1, description="Stop after so many steps.")
+    epochs: Int | None = Field(
+        default=None, ge=1, description="Stop after so many passes over the data. With neither limit: one pass."
+    )
+    batch_size: Int = Field(default=16, ge=1, description="Dataset rows in a step.")
+    mini_batch_size: Int | None = Field(default=None, ge=1, description="Rows in one update. Unset: the whole batch.")
+    update_epochs: Int = Field(default=1, ge=1, description="Passes over each batch.")
+    lr: Float = Field(default=1e-6, ge=0, description="Peak learning rate.")
+    schedule: Literal["constant", "linear", "cosine"] = Field(default="constant", description="Decay after warm-up.")
+    warmup_steps: Int = Field(default=0, ge=0, description="Steps over which the rate rises from 0.")
+    min_lr_ratio: Float = Field(default=0, ge=0, le=1, description="Where the decay ends, as a share of the peak.")
+    betas: tuple[Beta, Beta] = Field(default=(0.9, 0.999), description="AdamW's betas.")
+    eps: Float = Field(default=1e-8, gt=0, description="AdamW's epsilon.")
+    weight_decay: Float = Field(default=0.01, ge=0, description="AdamW's decay, on every parameter.")
+    max_grad_norm: Float = Field(default=1.0, ge=0, description="Clip the gradient to this norm; 0 turns that off.")
+    max_skipped_steps: Int = Field(
+        default=3, ge=1, description="Fail after so many steps in a row with only non-finite gradients."
+    )
+
+    @model_validator(mode="after")
+    def _mini_batch_fits(self) -> Self:
+        if self.mini_batch_size and self.mini_batch_size > self.batch_size:
+            raise ValueError(
+                f"train.mini_batch_size ({self.mini_batch_size}) is more than train.batch_size ({self.batch_size}). "
+                "Both count dataset rows; lower the first"
+            )
+        return self
+
+
+class LossSettings(Section):
+    normalize_advantages: bool = Field(default=True, description="Divide advantages by the group's deviation.")
+    clip_low: Float = Field(default=0.2, ge=0, description="The ratio is clipped below at 1 minus this.")
+    clip_high: Float = Field(default=0.2, ge=0, description="The ratio is clipped above at 1 plus this.")
+    dual_clip: Float = Field(default=3.0, gt=1, description="Cap on the ratio where the advantage is negative.")
+    aggregation: Aggregation = Field(default="token-mean", description="How token losses become one number.")
+    scale_factor: Float | None = Field(
+        default=None, gt=0, description="Divisor of `seq-mean-token-sum-norm`. Unset: `rollout.max_new_tokens`."
+    )
+    entropy_coef: Float = Field(default=0, description="Weight of the entropy bonus.")
+    importance: Literal["token", "sequence", "none"] = Field(
+        default="token", description="Importance weights between the sampler and the learner."
+    )
+    importance_cap: Float = Field(default=2.0, gt=0, description="Where those weights are truncated.")
+
+
+class KlSettings(Section):
+    coef: Float = Field(default=0, ge=0, description="Weight of the KL to the starting model. At 0 none is loaded.")
+    estimator: KlEstimator = Field(default="k3", description="A `+` keeps the value and uses the gradient of `k2`.")
+
+
+class LearnerSettings(Section):
+    ranks: Int = Field(default=1, ge=1, description="Data-parallel processes, one for each GPU.")
+    zero_stage: Int = Field(default=2, ge=0, le=3, description="DeepSpeed's ZeRO stage.")
+    dtype: Dtype = Field(default="auto", description="`auto` is bf16 on a GPU that has it, else fp32.")
+    micro_batch_tokens: Int = Field(
+        default=4096, ge=1, description="Tokens in one forward pass. A longer sequence gets a pass of its own."
+    )
+    offload_optimizer: bool = Field(default=False, description="Keep the optimiser's state in host memory.")
+    gradient_checkpointing: bool = Field(default=False, description="Recompute activations to save memory.")
+
+    @model_validator(mode="after")
+    def _offload_needs_zero(self) -> Self:
+        if self.offload_optimizer and self.zero_stage == 0:
+            raise ValueError("learner.offload_optimizer needs a learner.zero_stage of 1, 2 or 3")
+        return self
+
+    def checkpoint_layout(self) -> dict[str, Any]:
+        """The settings that shape DeepSpeed's files. A checkpoint loads only under those that wrote it."""
+        return self.model_dump(include={"ranks", "zero_stage", "dtype", "offload_optimizer"})
+
+
+class EvalSettings(Section):
+    every: Int = Field(default=20, ge=0, description="Steps between evaluations. The first and last are always run.")
+    limit: Int | None = Field(default=None, ge=1, description="Use only the first so many held-out rows.")
+    temperature: Float = Field(default=0, ge=0, description="0 is greedy.")
+
+
+class CheckpointSettings(Section):
+    every: Int = Field(default=20, ge=0, description="Steps between checkpoints. The last step is always saved.")
+    keep: Int = Field(default=2, ge=1, description="How many to keep.")
+
+
+class TimeoutSettings(Section):
+    register_s: Float = Field(default=600, gt=0, description="For the services that a job needs to register.")
+    load_s: Float = Field(default=1800, gt=0, description="For an engine to start.")
+    generate_s: Float = Field(default=3600, gt=0, description="For one group, including its wait in the engine.")
+    step_s: Float = Field(default=7200, gt=0, description="For the learner to take a step.")
+    push_s: Float = Field(default=3600, gt=0, description="For a replica to finish its work and take new weights.")
+    save_s: Float = Field(default=3600, gt=0, description="For a checkpoint or the export.")
+
+
+class JobSettings(Section):
+    kind: Literal["grpo"] = Field(description="The kind of training.")
+    model: str = Field(min_length=1, description="A Hugging Face model folder, or a Hub name.")
+    output_dir: str = Field(min_length=1, description="The run folder. Unset: `runs/` and the job file's name.")
+    seed: Int = Field(default=0, ge=0, description="Fixes the data order, the sampling seeds and the mini-batches.")
+    data: DataSettings
+    reward: RewardSettings
+    rollout: RolloutSettings = RolloutSettings()
+    train: TrainSettings = TrainSettings()
+    loss: LossSettings = LossSettings()
+    kl: KlSettings = KlSettings()
+    learner: LearnerSettings = LearnerSettings()
+    eval: EvalSettings = EvalSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    timeouts: TimeoutSettings = TimeoutSettings()
+
+    def replace(self, section: str, **values: Any) -> Self:
+        """A copy with some values of one section changed."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
