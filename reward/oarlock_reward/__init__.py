@@ -1,0 +1,1 @@
+"""The reward service: scorers in worker processes, under deadlines."""
