@@ -1,0 +1,1 @@
+"""The rollout service: one vLLM engine, which takes its weights from the learner."""

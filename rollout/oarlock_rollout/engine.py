@@ -1,0 +1,23 @@
+"""What a replica needs from an inference engine."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from oarlock_common.settings import JobSettings
+from oarlock_protos.v1.common_pb2 import TensorSpec
+from oarlock_protos.v1.rollout_pb2 import Completion, GenerateRequest
+
+
+class Engine(Protocol):
+    description: str
+
+    def __init__(self, settings: JobSettings, model_dir: str) -> None: ...
+
+    async def generate(self, request: GenerateRequest) -> list[Completion]:
+        """One completion for each seed. The caller fills in the versions."""
+
+    async def load_weights(self, path: str, tensors: Sequence[TensorSpec]) -> None:
+        """Replaces the weights with those in a staged file, and forgets all that it computed with the old."""
+
+    async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
+        """The log-probability, at temperature 1, of each token after the first."""

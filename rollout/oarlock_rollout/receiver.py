@@ -1,0 +1,58 @@
+"""Stages weights from ZeroMQ in host memory, and checks them before the engine sees any."""
+
+import asyncio
+import contextlib
+import mmap
+import os
+from collections.abc import AsyncIterator
+
+import zmq
+import zmq.asyncio
+
+from oarlock_common import weights
+from oarlock_common.errors import OarlockError
+from oarlock_common.service import public_name
+from oarlock_protos.v1.common_pb2 import WeightsManifest
+
+
+class WeightReceiver:
+    def __init__(self, host: str) -> None:
+        self._socket = zmq.asyncio.Context.instance().socket(zmq.PULL)
+        self._socket.rcvhwm = weights.QUEUED_BUCKETS
+        self._socket.maxmsgsize = weights.BUCKET_BYTES
+        self._socket.linger = 0
+        self._socket.bind(f"tcp://{host}:*")
+        port = self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]
+        self.endpoint = f"tcp://{public_name(host)}:{port}"
+
+    @contextlib.asynccontextmanager
+    async def staged(self, transfer_id: str, manifest: WeightsManifest) -> AsyncIterator[str]:
+        """Yields the path of a file that holds the whole version, and that other processes here can map.
+
+        It is an anonymous file: unlike one in /dev/shm, it meets no container's limit and cannot be left behind.
+        """
+        with open(os.memfd_create("oarlock-weights"), "r+b") as file:
+            size = sum(spec.size_bytes for spec in manifest.tensors)
+            while file.tell() < size:
+                file.write(await self._next_bucket(transfer_id, file.tell(), size))
+            file.flush()
+            found = await asyncio.to_thread(_hash, file.fileno(), manifest)
+            if found != manifest.version.hash:
+                raise OarlockError(f"The weights arrived damaged: their hash is {found}, not {manifest.version.hash}.")
+            yield f"/proc/{os.getpid()}/fd/{file.fileno()}"
+
+    async def _next_bucket(self, transfer_id: str, offset: int, size: int) -> memoryview:
+        while True:
+            if not await self._socket.poll(int(weights.STALL_S * 1000)):
+                raise OarlockError(f"The weight channel stalled after {offset} of {size} bytes.")
+            frames = await self._socket.recv_multipart(copy=False)
+            if len(frames) != 3 or frames[0].bytes != transfer_id.encode():
+                continue  # Left over from a transfer that failed.
+            if (position := int.from_bytes(frames[1].bytes)) != offset:
+                raise OarlockError(f"The weights arrived out of order: byte {position} came in place of {offset}.")
+            return frames[2].buffer
+
+
+def _hash(descriptor: int, manifest: WeightsManifest) -> str:
+    with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as memory, memoryview(memory) as view:
+        return weights.content_hash(manifest.tensors, [view])

@@ -1,0 +1,83 @@
+"""The engine's process. It generates only with whole weights that have been checked against the learner."""
+
+import asyncio
+import os
+import statistics
+
+from oarlock_common import rpc
+from oarlock_common.engine_process import engine_class, serve_parent
+from oarlock_common.errors import InputError, OarlockError, RefusedError
+from oarlock_common.service import run_process
+from oarlock_common.settings import JobSettings
+from oarlock_protos.v1 import rollout_pb2 as pb
+from oarlock_protos.v1.common_pb2 import WeightsManifest
+from oarlock_protos.v1.rollout_pb2_grpc import RolloutServicer
+from oarlock_rollout.engine import Engine
+from oarlock_rollout.receiver import WeightReceiver
+
+
+class Replica(RolloutServicer):
+    def __init__(self) -> None:
+        self._version: int | None = None
+        self._receiving = asyncio.Lock()
+        # Held while weights change. A request passes through it on its way in, so it waits for the change.
+        self._gate = asyncio.Lock()
+        self._running = 0
+        self._drained = asyncio.Event()
+        self._drained.set()
+
+    @rpc.handler
+    async def Load(self, request: pb.LoadRolloutRequest) -> pb.LoadRolloutReply:
+        settings = JobSettings.model_validate_json(request.job.settings_json)
+        exact = settings.learner.dtype == settings.rollout.dtype == "fp32"
+        self._tolerance = settings.rollout.probe_tolerance or (0.002 if exact else 0.25)
+        engine = engine_class("OARLOCK_ROLLOUT_ENGINE", "oarlock_rollout.vllm_engine:VllmEngine")
+        self._engine: Engine = engine(settings, request.job.model_dir)
+        self._receiver = WeightReceiver(os.environ["OARLOCK_WEIGHTS_HOST"])
+        return pb.LoadRolloutReply(description=self._engine.description, weights_endpoint=self._receiver.endpoint)
+
+    @rpc.handler
+    async def Generate(self, request: pb.GenerateRequest) -> pb.GenerateReply:
+        if not request.prompt_ids or not request.seeds or request.max_new_tokens < 1:
+            raise InputError("Generate needs a prompt, at least one seed and a positive max_new_tokens.")
+        async with self._gate:
+            version = self._version
+            if version is None or version < request.min_version:
+                raise RefusedError(f"It has no verified weights of step {request.min_version} or later.")
+            self._running += 1
+            self._drained.clear()
+        try:
+            completions = await self._engine.generate(request)
+        finally:
+            self._running -= 1
+            if not self._running:
+                self._drained.set()
+        for completion in completions:
+            completion.versions.extend([version] * len(completion.token_ids))
+        return pb.GenerateReply(completions=completions)
+
+    @rpc.handler
+    async def ReceiveWeights(self, request: pb.ReceiveWeightsRequest) -> pb.ReceiveWeightsReply:
+        manifest = request.weights
+        # Generation goes on with the old weights until the new are staged and their hash is right.
+        async with self._receiving, self._receiver.staged(request.transfer_id, manifest) as path, self._gate:
+            await self._drained.wait()
+            self._version = None
+            await self._engine.load_weights(path, manifest.tensors)
+            gap = await self._probe(manifest)
+            self._version = manifest.version.step
+        return pb.ReceiveWeightsReply(probe_gap=gap)
+
+    async def _probe(self, manifest: WeightsManifest) -> float:
+        ours = await self._engine.logprobs(manifest.probe_token_ids)
+        gap = statistics.fmean(abs(a - b) for a, b in zip(ours, manifest.probe_logprobs, strict=True))
+        if not gap <= self._tolerance:  # Written so that NaN fails.
+            raise OarlockError(
+                f"With the weights of step {manifest.version.step} it disagrees with the learner: log-probabilities "
+                f"on the probe text differ by {gap:.3g} on average, and rollout.probe_tolerance is {self._tolerance:g}."
+            )
+        return gap
+
+
+if __name__ == "__main__":
+    run_process(lambda: serve_parent("Rollout", Replica()))

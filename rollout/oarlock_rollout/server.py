@@ -1,0 +1,68 @@
+"""The Rollout contract. This light process starts the engine's and relays calls to it."""
+
+from prometheus_client import Counter, Gauge, Histogram
+
+from oarlock_common import devices, rpc
+from oarlock_common.engine_process import EngineProcess
+from oarlock_common.service import SECONDS_BUCKETS, ServiceOptions, WorkerService, bind_address
+from oarlock_protos.v1 import rollout_pb2 as pb
+from oarlock_protos.v1.rollout_pb2_grpc import RolloutServicer, RolloutStub
+
+
+class RolloutService(WorkerService, RolloutServicer):
+    name = "Rollout"
+
+    def __init__(self, options: ServiceOptions) -> None:
+        super().__init__(options)
+        self.info.devices.extend(devices.detect())
+        self._engine: EngineProcess | None = None
+        ours = self.metrics
+        self._tokens = Counter("oarlock_rollout_tokens", "Tokens generated.", registry=ours)
+        self._samples = Counter("oarlock_rollout_samples", "Answers generated.", registry=ours)
+        self._cut_off = Counter("oarlock_rollout_cut_off", "Answers ended by the length limit.", registry=ours)
+        self._queue = Gauge("oarlock_rollout_queue_depth", "Groups waiting or being generated.", registry=ours)
+        self._version = Gauge("oarlock_rollout_weights_version", "Step of the last weights loaded.", registry=ours)
+        self._probe_gap = Gauge("oarlock_rollout_probe_gap", "Gap from the learner on the probe text.", registry=ours)
+        self._weight_bytes = Counter("oarlock_rollout_weight_bytes", "Bytes of weights loaded.", registry=ours)
+        self._seconds = Histogram(
+            "oarlock_rollout_phase_seconds", "Time for a call.", ["phase"], buckets=SECONDS_BUCKETS, registry=ours
+        )
+
+    @rpc.handler
+    async def Load(self, request: pb.LoadRolloutRequest) -> pb.LoadRolloutReply:
+        async with self.loading(request.job.id):
+            environment = {"OARLOCK_WEIGHTS_HOST": bind_address(self.options)}
+            engine = await EngineProcess.start("the engine", "oarlock_rollout.replica", RolloutStub, environment)
+            self._engine = engine
+            return await engine.call(engine.stub.Load(request, wait_for_ready=True))
+
+    @rpc.handler
+    async def ReceiveWeights(self, request: pb.ReceiveWeightsRequest) -> pb.ReceiveWeightsReply:
+        engine = self._engine_for(request.job_id)
+        with self._seconds.labels("weights").time():
+            reply = await engine.call(engine.stub.ReceiveWeights(request))
+        self.info.version = str(request.weights.version.step)
+        self._version.set(request.weights.version.step)
+        self._probe_gap.set(reply.probe_gap)
+        self._weight_bytes.inc(sum(spec.size_bytes for spec in request.weights.tensors))
+        return reply
+
+    @rpc.handler
+    async def Generate(self, request: pb.GenerateRequest) -> pb.GenerateReply:
+        engine = self._engine_for(request.job_id)
+        with self._queue.track_inprogress(), self._seconds.labels("generate").time():
+            reply = await engine.call(engine.stub.Generate(request))
+        self._samples.inc(len(reply.completions))
+        self._tokens.inc(sum(len(completion.token_ids) for completion in reply.completions))
+        self._cut_off.inc(sum(completion.cut_off for completion in reply.completions))
+        return reply
+
+    def _engine_for(self, job_id: str) -> EngineProcess:
+        self.require_job(job_id)
+        assert self._engine
+        return self._engine
+
+    async def release(self) -> None:
+        engine, self._engine = self._engine, None
+        if engine:
+            await engine.stop()

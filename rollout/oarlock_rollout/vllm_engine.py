@@ -1,0 +1,122 @@
+"""vLLM's async engine, set up so that what it reports is what it sampled."""
+
+import json
+import os
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from oarlock_common import devices
+from oarlock_common.errors import OarlockError
+from oarlock_common.settings import JobSettings
+from oarlock_common.tasks import all_of
+from oarlock_protos.v1.common_pb2 import TensorSpec
+from oarlock_protos.v1.rollout_pb2 import Completion, GenerateRequest
+
+_ENVIRONMENT = {
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # A fork is not safe beside gRPC.
+    # A replica's own processes all run on this machine.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    # Pinned threads would put every replica on the same cores, and hold one core back.
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
+}
+# Only whole blocks of a prompt are shared within its group, and the CPU's default is 128 tokens.
+_CPU_BLOCK_TOKENS = 32
+
+
+class VllmEngine:
+    def __init__(self, settings: JobSettings, model_dir: str) -> None:
+        rollout = settings.rollout
+        threads = max(1, devices.cpu_cores() // (rollout.replicas * rollout.tensor_parallel_size))
+        for name, value in {**_ENVIRONMENT, "OMP_NUM_THREADS": str(threads)}.items():
+            os.environ.setdefault(name, value)
+        # Imported only now, because vLLM and OpenMP read the environment as they load.
+        from vllm import AsyncEngineArgs
+        from vllm.platforms import current_platform
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        on_cpu = current_platform.is_cpu()
+        if on_cpu:
+            # Otherwise vLLM starts one more process, only in order to pin its threads.
+            os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+            memory = {"kv_cache_memory_bytes": cpu_cache_bytes(settings, model_dir), "block_size": _CPU_BLOCK_TOKENS}
+        else:
+            memory = {}
+        arguments = AsyncEngineArgs(
+            model=model_dir,
+            dtype={"fp32": "float32", "bf16": "bfloat16", "auto": "auto"}[rollout.dtype],
+            max_model_len=settings.data.max_length,
+            tensor_parallel_size=rollout.tensor_parallel_size,
+            # On a CPU this share only has to be free at start-up; the cache's size is given in bytes.
+            gpu_memory_utilization=0.01 if on_cpu else rollout.memory_share,
+            enforce_eager=on_cpu if rollout.enforce_eager is None else rollout.enforce_eager,
+            enable_prefix_caching=True,
+            logprobs_mode="processed_logprobs",  # After the temperature.
+            generation_config="vllm",  # The model's own sampling defaults play no part.
+            skip_tokenizer_init=True,
+            disable_log_stats=True,
+            worker_extension_cls="oarlock_rollout.vllm_worker.WeightLoader",
+            **memory,
+        )
+        self._llm = AsyncLLM.from_engine_args(arguments)
+        self._load_timeout_s = settings.timeouts.push_s
+        device = "CPU" if on_cpu else f"CUDA ({current_platform.get_device_name()})"
+        self.description = f"vLLM on {device}, {rollout.dtype}, tensor-parallel size {rollout.tensor_parallel_size}"
+
+    async def generate(self, request: GenerateRequest) -> list[Completion]:
+        # One request for each seed, as vLLM itself makes for `n`. They find the prompt in the prefix cache.
+        return await all_of(self._sample(request, seed) for seed in request.seeds)
+
+    async def _sample(self, request: GenerateRequest, seed: int) -> Completion:
+        result = await self._run(
+            request.prompt_ids,
+            seed=seed,
+            temperature=request.temperature,
+            max_tokens=request.max_new_tokens,
+            stop_token_ids=list(request.stop_token_ids),
+            logprobs=0,
+        )
+        output = result.outputs[0]
+        if output.finish_reason not in ("stop", "length"):
+            raise OarlockError(f"vLLM ended an answer early, with the reason {output.finish_reason!r}.")
+        return Completion(
+            token_ids=output.token_ids,
+            logprobs=[top[token].logprob for token, top in zip(output.token_ids, output.logprobs, strict=True)],
+            cut_off=output.finish_reason == "length",
+        )
+
+    async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
+        result = await self._run(token_ids, temperature=0, max_tokens=1, prompt_logprobs=0)
+        return [top[token].logprob for token, top in zip(token_ids[1:], result.prompt_logprobs[1:], strict=True)]
+
+    async def _run(self, token_ids: Sequence[int], **sampling: Any) -> Any:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        parameters = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY, **sampling)
+        prompt = {"type": "token", "prompt_token_ids": list(token_ids)}
+        return [result async for result in self._llm.generate(prompt, parameters, uuid.uuid4().hex)][-1]
+
+    async def load_weights(self, path: str, tensors: Sequence[TensorSpec]) -> None:
+        specs = [(spec.name, spec.dtype, list(spec.shape), spec.size_bytes) for spec in tensors]
+        await self._llm.pause_generation(mode="abort", clear_cache=True)
+        await self._llm.collective_rpc("load_staged_weights", timeout=self._load_timeout_s, args=(path, specs))
+        await self._llm.resume_generation()
+
+
+def cpu_cache_bytes(settings: JobSettings, model_dir: str) -> int:
+    """The attention cache's size on a CPU: the share asked for, or what a batch needs, up to 2 GiB."""
+    if share := settings.rollout.memory_share:
+        return int(share * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    config = json.loads((Path(model_dir) / "config.json").read_text(encoding="utf-8"))
+    try:
+        heads = config["num_attention_heads"]
+        width = config.get("num_key_value_heads", heads) * (config.get("head_dim") or config["hidden_size"] // heads)
+        token_bytes = 2 * config["num_hidden_layers"] * width * (2 if settings.rollout.dtype == "bf16" else 4)
+    except (KeyError, TypeError):
+        return 2 << 30
+    sequence_bytes = token_bytes * ((settings.data.max_length or 0) + 2 * _CPU_BLOCK_TOKENS)
+    batch_bytes = sequence_bytes * settings.train.batch_size * settings.rollout.group_size
+    return max(sequence_bytes, 256 << 20, min(batch_bytes, 2 << 30))
