@@ -1,0 +1,60 @@
+"""Splits a step into updates, and an update into padding-free micro-batches for each rank."""
+
+import itertools
+from collections.abc import Sequence
+
+from oarlock_common.seeds import derive_seed
+from oarlock_protos.v1.learner_pb2 import Example
+
+# Examples with one prompt, which is computed once for all of them.
+Tree = list[Example]
+# The trees of one forward pass.
+Pack = list[Tree]
+
+
+def mini_batches(examples: Sequence[Example], groups_each: int | None, seed: int, step: int) -> list[list[Example]]:
+    """Whole groups, in an order that depends on the seed and the step alone. Empty completions are left out."""
+    groups: dict[int, list[Example]] = {}
+    for example in examples:
+        if example.completion_ids:
+            groups.setdefault(example.group, []).append(example)
+    order = sorted(groups, key=lambda group: derive_seed(seed, "mini-batch", step, group))
+    size = groups_each or max(1, len(order))
+    return [[e for group in order[start : start + size] for e in groups[group]] for start in range(0, len(order), size)]
+
+
+def tree_tokens(tree: Tree) -> int:
+    """The last token of a completion is predicted but never fed in."""
+    return len(tree[0].prompt_ids) - 1 + sum(len(example.completion_ids) for example in tree)
+
+
+def pack_for_ranks(examples: Sequence[Example], ranks: int, max_tokens: int) -> list[list[Pack]]:
+    """Each rank's packs, of at most `max_tokens` unless one example alone is longer.
+
+    ZeRO needs every rank to make as many passes as the others, so short ranks get empty packs.
+    """
+    shares: list[list[Pack]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    room: list[list[int]] = [[] for _ in range(ranks)]
+    for tree in sorted(_trees(examples, max_tokens), key=tree_tokens, reverse=True):
+        rank, tokens = loads.index(min(loads)), tree_tokens(tree)
+        loads[rank] += tokens
+        index = next((i for i, free in enumerate(room[rank]) if tokens <= free), len(room[rank]))
+        if index == len(room[rank]):
+            shares[rank].append([])
+            room[rank].append(max_tokens)
+        shares[rank][index].append(tree)
+        room[rank][index] -= tokens
+    passes = max(map(len, shares))
+    return [share + [[] for _ in range(passes - len(share))] for share in shares]
+
+
+def _trees(examples: Sequence[Example], max_tokens: int) -> list[Tree]:
+    trees: list[Tree] = []
+    for _, siblings in itertools.groupby(examples, key=lambda example: tuple(example.prompt_ids)):
+        trees.append([])
+        for example in siblings:
+            if trees[-1] and tree_tokens(trees[-1]) + len(example.completion_ids) > max_tokens:
+                trees.append([])
+            trees[-1].append(example)
+    return trees

@@ -1,0 +1,38 @@
+"""Sends a snapshot of the weights to one replica over ZeroMQ."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import zmq
+import zmq.asyncio
+
+from oarlock_common import weights
+from oarlock_common.errors import UnavailableError
+from oarlock_protos.v1.common_pb2 import TensorSpec
+
+
+@dataclass(frozen=True)
+class HostTensor:
+    spec: TensorSpec
+    data: memoryview  # Flat bytes.
+
+
+async def send(tensors: Sequence[HostTensor], endpoint: str, transfer_id: str) -> int:
+    """Returns the bytes sent. Each transfer has its own socket, so a slow replica holds up no other."""
+    socket = zmq.asyncio.Context.instance().socket(zmq.PUSH)
+    socket.sndhwm = weights.QUEUED_BUCKETS
+    socket.sndtimeo = stall_ms = int(weights.STALL_S * 1000)
+    sent, linger_ms = 0, 0
+    try:
+        socket.connect(endpoint)
+        for tensor in tensors:
+            for start in range(0, len(tensor.data), weights.BUCKET_BYTES):
+                bucket = tensor.data[start : start + weights.BUCKET_BYTES]
+                await socket.send_multipart([transfer_id.encode(), sent.to_bytes(8), bucket], copy=False)
+                sent += len(bucket)
+        linger_ms = stall_ms  # The last buckets are still queued.
+    except zmq.Again:
+        raise UnavailableError(f"The weight channel to {endpoint} stalled after {sent} bytes.") from None
+    finally:
+        socket.close(linger=linger_ms)
+    return sent

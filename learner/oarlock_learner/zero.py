@@ -1,0 +1,121 @@
+"""A policy and its optimiser under DeepSpeed, behaving alike at every ZeRO stage and in both precisions."""
+
+import datetime
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+from torch import Tensor, nn
+
+from oarlock_common.errors import OarlockError
+from oarlock_common.settings import JobSettings, LearnerSettings, TrainSettings
+from oarlock_learner.micro_batch import MicroBatch
+from oarlock_learner.policy import Policy, TokenScores
+
+_TAG = "state"
+
+
+def join_gang(settings: JobSettings) -> torch.device:
+    """Starts the process group, and returns this rank's device."""
+    accelerator, rank = get_accelerator(), int(os.environ["RANK"])
+    device = torch.device(accelerator.device_name(rank))
+    if device.type != "cpu":
+        accelerator.set_device(rank)
+    dist.init_process_group(
+        accelerator.communication_backend_name(),
+        init_method=os.environ["OARLOCK_GANG_STORE"],
+        rank=rank,
+        world_size=int(os.environ["WORLD_SIZE"]),
+        timeout=datetime.timedelta(seconds=max(settings.timeouts.step_s, settings.timeouts.load_s)),
+    )
+    # On a CPU, DeepSpeed would compile this op, which only inference uses. That needs a compiler, and a
+    # build that is interrupted leaves a lock on which every later start waits for ever.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(accelerator.communication_backend_name(), auto_mpi_discovery=False)
+    return device
+
+
+def deepspeed_config(learner: LearnerSettings) -> dict[str, Any]:
+    zero: dict[str, Any] = {"stage": learner.zero_stage, "reduce_bucket_size": 50_000_000}
+    if learner.offload_optimizer:
+        zero["offload_optimizer"] = {"device": "cpu"}
+    config = {
+        "zero_optimization": zero,
+        # `backward` only accumulates and `step` always updates, whatever the number of micro-batches.
+        "managed_gradient_accumulation": False,
+        "gradient_accumulation_steps": 1,
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_clipping": 0.0,  # Set on the optimiser, for each step.
+        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler.
+        "bf16": {"enabled": learner.dtype == "bf16"},
+    }
+    if learner.dtype == "bf16" and learner.zero_stage > 0:
+        config["data_types"] = {"grad_accum_dtype": "fp32"}
+    return config
+
+
+class CheckedAdamW(torch.optim.AdamW):
+    """For fp32 at stage 0, where DeepSpeed has no wrapper to measure the gradient and skip one that is not finite.
+
+    The three attributes are those of DeepSpeed's wrappers. Gradients are already equal on all ranks.
+    """
+
+    clip_grad = 0.0
+    overflow = False
+    _global_grad_norm = 0.0
+
+    def step(self, closure: Any = None) -> Any:
+        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+        norm = nn.utils.clip_grad_norm_(parameters, self.clip_grad or float("inf"))
+        self._global_grad_norm, self.overflow = float(norm), not norm.isfinite()
+        return None if self.overflow else super().step(closure)
+
+
+class ZeroTrainer:
+    def __init__(self, policy: Policy, learner: LearnerSettings, device: torch.device) -> None:
+        self.policy, self.device = policy, device
+        self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+        self._partitioned = learner.zero_stage == 3
+        unwrapped = learner.zero_stage == 0 and learner.dtype != "bf16"
+        optimizer = (CheckedAdamW if unwrapped else torch.optim.AdamW)(policy.parameters(), fused=True)
+        self._engine, *_ = deepspeed.initialize(model=policy, optimizer=optimizer, config=deepspeed_config(learner))
+        self._engine.train()
+
+    def configure(self, lr: float, train: TrainSettings) -> None:
+        self._engine.optimizer.clip_grad = train.max_grad_norm
+        for group in self._engine.basic_optimizer.param_groups:
+            group.update(lr=lr, betas=train.betas, eps=train.eps, weight_decay=train.weight_decay)
+
+    def forward(self, batch: MicroBatch, temperature: float = 1.0, train_entropy: bool = False) -> TokenScores:
+        return self._engine(batch, temperature, train_entropy)
+
+    def backward(self, loss: Tensor) -> None:
+        """The gradient becomes the sum over all calls on all ranks. DeepSpeed averages ranks, which this undoes."""
+        self._engine.backward(loss * self.ranks)
+
+    def update(self) -> float | None:
+        """Returns the gradient's norm before clipping, or None if it was not finite and every rank skipped it."""
+        self._engine.step()
+        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None
+
+    def host_copies(self, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+        """Whole copies on rank 0, and nothing on the others. A collective."""
+        copies = {}
+        for name, tensor in tensors:
+            with deepspeed.zero.GatheredParameters([tensor], enabled=self._partitioned):
+                if self.rank == 0:
+                    copies[name] = tensor.detach().to("cpu", copy=True)
+        return copies
+
+    def save(self, folder: Path) -> None:
+        self._engine.save_checkpoint(str(folder), tag=_TAG, save_latest=False)
+
+    def restore(self, folder: Path) -> None:
+        path, _ = self._engine.load_checkpoint(str(folder), tag=_TAG)
+        if path is None:
+            raise OarlockError(f"DeepSpeed found no state in the checkpoint {folder}.")
