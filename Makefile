@@ -1,0 +1,42 @@
+# Every target sets up its own environment in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+SEED ?= 0
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: setup demo test test-quick test-install lint protos docs
+
+setup: $(READY)
+
+$(READY): pyproject.toml scripts/setup.sh
+	PYTHON="$(PYTHON)" sh scripts/setup.sh "$(VENV)"
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python examples/demo/make_data.py runs/demo-data
+	$(BIN)/oarlock run examples/demo/job.yaml seed=$(SEED) output_dir=runs/demo-$(SEED)
+	$(BIN)/python examples/demo/check.py runs/demo-$(SEED)
+
+test: lint
+	$(BIN)/pytest -rs
+
+test-quick: lint
+	$(BIN)/pytest -m "not slow and not install"
+
+test-install: $(READY)
+	$(BIN)/pytest -m install
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python scripts/protos.py --check
+	$(BIN)/python scripts/settings_doc.py --check
+
+protos: $(READY)
+	$(BIN)/python scripts/protos.py
+
+docs: $(READY)
+	$(BIN)/python scripts/settings_doc.py

@@ -1,0 +1,1 @@
+"""Oarlock: post-training for language models, as services."""

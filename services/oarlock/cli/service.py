@@ -1,0 +1,35 @@
+import os
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from oarlock.cli.options import AllowChanges, Cluster, Overrides, required
+from oarlock.job_file import load_job
+from oarlock.launch import roles
+from oarlock_common.environment import child_environment
+from oarlock_common.errors import InputError
+from oarlock_common.service import ServiceOptions
+
+
+def service(
+    role: Annotated[Literal["orchestrator", "learner", "rollout", "reward"], typer.Argument(help="Which service.")],
+    job: Annotated[Path | None, typer.Argument(metavar="[JOB.yaml]", help="A job for the orchestrator to run.")] = None,
+    overrides: Overrides = None,
+    cluster: Cluster = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="For gRPC. 0 takes a free port.")] = 0,
+    metrics_port: Annotated[int, typer.Option(min=0, max=65535, help="For /metrics. 0 takes a free port.")] = 0,
+    name: Annotated[str, typer.Option("--id", help="Its name in status and logs.")] = "",
+    insecure: Annotated[bool, typer.Option("--insecure", help="Listen beyond loopback, unauthenticated.")] = False,
+    allow_changes: AllowChanges = False,
+) -> None:
+    """Run one service in the foreground."""
+    options = ServiceOptions(id=name, host=host, port=port, metrics_port=metrics_port, insecure=insecure)
+    if role == "orchestrator":
+        command = roles.orchestrator_command(options, load_job(job, overrides or []) if job else None, allow_changes)
+    elif job:
+        raise InputError(f"Only the orchestrator takes a job file. The {role} service gets its job from there.")
+    else:
+        command = roles.worker_command(role, options.model_copy(update={"cluster": required(cluster)}))
+    os.execve(command[0], command, child_environment())

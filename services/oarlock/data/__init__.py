@@ -1,0 +1,1 @@
+"""Reads datasets and turns their rows into tokens."""

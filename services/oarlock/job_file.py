@@ -1,0 +1,139 @@
+"""Turns a job file and `key=value` overrides into checked settings."""
+
+import difflib
+import typing
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from oarlock.text_files import read_text
+from oarlock_common.errors import InputError
+from oarlock_common.settings import JobSettings
+
+_DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt", ".arrow", ".gz", ".xlsx"}
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, where PyYAML would keep the last and silently drop the rest."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"`{key.value}` is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 would read 010 as eight, 1:30 as ninety and 2024-01-01 as a date. Leave such text to the schema.
+_Loader.add_constructor(
+    "tag:yaml.org,2002:int",
+    lambda _, node: int(node.value) if node.value.removeprefix("-").isdigit() else node.value,
+)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
+def fields(model: type[BaseModel] = JobSettings, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every setting, by its dotted name."""
+    for name, field in model.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from fields(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+_FIELDS = dict(fields())
+_SECTIONS = {name.partition(".")[0] for name in _FIELDS if "." in name}
+
+
+def load_job(path: Path, overrides: Sequence[str] = ()) -> JobSettings:
+    """Paths in the result are absolute, taken from the working directory."""
+    tree = _parse(read_text(path), str(path)) or {}
+    if not isinstance(tree, dict):
+        raise InputError(f"{path} should hold settings as `name: value` lines, starting with `kind: grpo`.")
+    tree.setdefault("output_dir", f"runs/{path.stem}")
+    for section in _SECTIONS:
+        if tree.get(section) is None:  # Left out, or a heading with nothing under it.
+            tree[section] = {}
+    for override in overrides:
+        _apply(tree, override)
+    try:
+        settings = JobSettings.model_validate(tree)
+    except ValidationError as error:
+        raise InputError("\n".join(_explain(problem) for problem in error.errors())) from None
+    return _with_absolute_paths(settings)
+
+
+def _parse(text: str, source: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(
+            f"{source}{line}: {error.problem}. Check the YAML: indent with spaces, and quote text that has `:` or `{{`."
+        ) from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{source} is not valid YAML: {error}") from None
+
+
+def _apply(tree: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise InputError(f"{override!r} is not an override. Write key=value, such as train.lr=1e-6.")
+    annotation = _FIELDS[key].annotation if key in _FIELDS else None
+    is_text = str in (annotation, *typing.get_args(annotation)) and typing.get_origin(annotation) is not dict
+    value = text if is_text and text != "null" else _parse(text, key)
+    *parents, last = key.split(".")
+    for parent in parents:
+        tree = tree.setdefault(parent, {})
+        if not isinstance(tree, dict):
+            raise InputError(f"Cannot set {key}: `{parent}` is a single value, not a section.")
+    tree[last] = {**tree[last], **value} if key in _SECTIONS and isinstance(value, dict) else value
+
+
+def _explain(problem: Any) -> str:
+    name = ".".join(map(str, problem["loc"]))
+    match problem["type"]:
+        case "extra_forbidden":
+            same_leaf = [known for known in _FIELDS if known.split(".")[-1] == name.split(".")[-1]]
+            similar = same_leaf or difflib.get_close_matches(name, [*_FIELDS, *_SECTIONS], n=1, cutoff=0.7)
+            if name in _FIELDS:
+                return f"{name}: in a job file, write `{name.split('.')[-1]}:` indented under its section."
+            return f"{name} is not a setting. " + (
+                f"Did you mean {similar[0]}?" if similar else "See docs/settings.md."
+            )
+        case "missing":
+            return f"{name} is required."
+        case "model_type":
+            keys = ", ".join(known.partition(".")[2] for known in _FIELDS if known.startswith(f"{name}."))
+            return f"{name} should be a section with some of these keys: {keys}. Got {problem['input']!r:.80}."
+        case "value_error":
+            reason = str(problem["ctx"]["error"])
+            return f"{reason}." if name in _SECTIONS else f"{name} {reason}."
+    return f"{name} {problem['msg'].removeprefix('Input ').partition(', unable')[0]}; got {problem['input']!r:.80}."
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def _local_or_hub(name: str) -> str:
+    """An absolute path, unless `name` can only be meant as a Hub name."""
+    path = Path(name)
+    local = path.exists() or name.startswith((".", "~", "/")) or path.suffix.lower() in _DATA_SUFFIXES
+    return _absolute(name) if local or len(path.parts) > 2 else name
+
+
+def _with_absolute_paths(settings: JobSettings) -> JobSettings:
+    data = settings.data
+    settings = settings.replace("data", train=_local_or_hub(data.train), eval=data.eval and _local_or_hub(data.eval))
+    file, colon, function = settings.reward.use.rpartition(":")
+    if colon and file.endswith(".py"):
+        settings = settings.replace("reward", use=f"{_absolute(file)}:{function}")
+    paths = {"model": _local_or_hub(settings.model), "output_dir": _absolute(settings.output_dir)}
+    return settings.model_copy(update=paths)

@@ -1,0 +1,1 @@
+"""Starts services. A role is only ever started as a process, never imported."""

@@ -1,0 +1,92 @@
+"""Every step's batch as Parquet, kept for as long as a checkpoint might need it replayed."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from oarlock.run_folder import step_name, step_of
+from oarlock_common.errors import OarlockError
+from oarlock_common.files import hash_file, written_aside
+from oarlock_protos.v1.learner_pb2 import Example
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One row of the log: what the learner gets, and what a person needs in order to trace it."""
+
+    row: int
+    epoch: int
+    group: int
+    prompt: str
+    completion: str
+    reward: float | None
+    reward_error: str | None
+    advantage: float
+    cut_off: bool
+    seed: int
+    replica: str
+    prompt_ids: list[int]
+    completion_ids: list[int]
+    sampler_logprobs: list[float]
+    versions: list[int]
+
+
+SCHEMA = pa.schema(
+    {
+        "row": pa.int64(),
+        "epoch": pa.int64(),
+        "group": pa.int64(),
+        "prompt": pa.large_string(),
+        "completion": pa.large_string(),
+        "reward": pa.float64(),
+        "reward_error": pa.string(),
+        "advantage": pa.float64(),
+        "cut_off": pa.bool_(),
+        "seed": pa.int64(),
+        "replica": pa.string(),
+        "prompt_ids": pa.large_list(pa.int32()),
+        "completion_ids": pa.large_list(pa.int32()),
+        "sampler_logprobs": pa.large_list(pa.float32()),
+        "versions": pa.large_list(pa.int64()),
+    },
+    metadata={"oarlock.format": "1"},
+)
+
+
+class BatchLog:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def path(self, step: int) -> Path:
+        return self._folder / f"{step_name(step)}.parquet"
+
+    def write(self, step: int, samples: Sequence[Sample]) -> str:
+        """Returns the file's hash once it is on disk."""
+        with written_aside(self.path(step)) as aside:
+            pq.write_table(
+                pa.Table.from_pylist([vars(sample) for sample in samples], SCHEMA), aside, compression="zstd"
+            )
+        return hash_file(self.path(step))
+
+    def read(self, step: int, batch_hash: str) -> list[Example]:
+        path = self.path(step)
+        if not path.is_file() or hash_file(path) != batch_hash:
+            raise OarlockError(
+                f"The logged batch of step {step} is missing or damaged, so the run cannot be resumed exactly. "
+                f"Restore {path}; a committed step has a copy under samples/."
+            )
+        table = pq.ParquetFile(path).read(columns=[column.name for column in Example.DESCRIPTOR.fields])
+        return [Example(**row) for part in table.to_batches(max_chunksize=256) for row in part.to_pylist()]
+
+    def copy(self, step: int, target: Path) -> None:
+        with written_aside(target) as aside:
+            shutil.copyfile(self.path(step), aside)
+
+    def prune(self, through_step: int) -> None:
+        for path in self._folder.glob("*.parquet"):
+            if (step := step_of(path)) is not None and step <= through_step:
+                path.unlink()

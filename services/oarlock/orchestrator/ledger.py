@@ -1,0 +1,159 @@
+"""The run's record of truth. A step has happened if, and only if, it is committed here."""
+
+import json
+import sqlite3
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from oarlock.data.order import Cursor
+from oarlock_common.errors import InputError
+
+FORMAT = 1
+_SCHEMA = f"""
+BEGIN;
+-- A row for each start under new settings. `inputs` has the fingerprints of the model, the data and the reward.
+CREATE TABLE settings (id INTEGER PRIMARY KEY, settings TEXT NOT NULL, inputs TEXT NOT NULL);
+-- A row is an intent until it has `weights_hash` and `metrics`. The cursor is the one after the step.
+CREATE TABLE steps (
+    step INTEGER PRIMARY KEY,
+    settings_id INTEGER NOT NULL REFERENCES settings,
+    batch_hash TEXT NOT NULL,
+    lr REAL NOT NULL,
+    cursor_epoch INTEGER NOT NULL,
+    cursor_offset INTEGER NOT NULL,
+    rows TEXT NOT NULL,
+    batch_metrics TEXT NOT NULL,
+    weights_hash TEXT,
+    metrics TEXT
+);
+CREATE TABLE skipped_rows (data TEXT, row INTEGER, reason TEXT NOT NULL, PRIMARY KEY (data, row));
+CREATE TABLE checkpoints (step INTEGER PRIMARY KEY);
+CREATE TABLE evaluations (step INTEGER PRIMARY KEY, metrics TEXT NOT NULL);
+CREATE TABLE exports (step INTEGER PRIMARY KEY);
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+
+Metrics = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Intent:
+    """All that is needed, with the logged batch, to send a step again exactly as it was first sent."""
+
+    step: int
+    settings_json: str
+    batch_hash: str
+    lr: float
+    cursor: Cursor
+    batch_metrics: Metrics
+    weights_hash: str | None  # Set once committed.
+
+
+class Ledger:
+    def __init__(self, path: Path) -> None:
+        self._db = sqlite3.connect(path)
+        self._db.execute("PRAGMA synchronous = EXTRA")
+        found = self._value("PRAGMA user_version")
+        if found == 0:
+            self._db.executescript(_SCHEMA)
+        elif found > FORMAT:
+            raise InputError(f"{path} was written by a later Oarlock (format {found}). Upgrade to resume this run.")
+
+    def _value(self, query: str, *arguments: Any) -> Any:
+        row = self._db.execute(query, arguments).fetchone()
+        return row[0] if row else None
+
+    def _write(self, query: str, *arguments: Any) -> int:
+        with self._db:
+            return self._db.execute(query, arguments).rowcount
+
+    def settings(self) -> tuple[dict[str, Any], dict[str, str]] | None:
+        """The latest settings, and the fingerprints of their inputs."""
+        row = self._db.execute("SELECT settings, inputs FROM settings ORDER BY id DESC").fetchone()
+        return (json.loads(row[0]), json.loads(row[1])) if row else None
+
+    def record_settings(self, settings_json: str, inputs: Mapping[str, str], skipped: Mapping[int, str]) -> None:
+        if self.settings() == (json.loads(settings_json), inputs):
+            return
+        with self._db:
+            self._db.execute("INSERT INTO settings VALUES (NULL, ?, ?)", (settings_json, json.dumps(inputs)))
+            rows = [(inputs["data"], row, reason) for row, reason in skipped.items()]
+            self._db.executemany("INSERT OR REPLACE INTO skipped_rows VALUES (?, ?, ?)", rows)
+            if not self.last_logged():  # Nothing was trained, so an evaluation may be of another model.
+                self._db.execute("DELETE FROM evaluations")
+
+    def last_logged(self) -> int:
+        """The last step, committed or not."""
+        return self._value("SELECT max(step) FROM steps") or 0
+
+    def last_committed(self) -> int:
+        return self._value("SELECT step FROM steps WHERE metrics IS NOT NULL ORDER BY step DESC") or 0
+
+    def cursor(self, data_fingerprint: str) -> Cursor:
+        """Where the next batch starts. Data that has been replaced is begun from its first row."""
+        last = self.intent(self.last_logged())
+        if last is None:
+            return Cursor()
+        inputs = self._value("SELECT inputs FROM settings JOIN steps ON id = settings_id WHERE step = ?", last.step)
+        return last.cursor if json.loads(inputs)["data"] == data_fingerprint else Cursor(last.cursor.epoch, 0)
+
+    def intent(self, step: int) -> Intent | None:
+        row = self._db.execute(
+            "SELECT settings, batch_hash, lr, cursor_epoch, cursor_offset, batch_metrics, weights_hash "
+            "FROM steps JOIN settings ON id = settings_id WHERE step = ?",
+            (step,),
+        ).fetchone()
+        return Intent(step, row[0], row[1], row[2], Cursor(row[3], row[4]), json.loads(row[5]), row[6]) if row else None
+
+    def record_intent(
+        self, step: int, batch_hash: str, lr: float, cursor: Cursor, rows: list[int], batch_metrics: Metrics
+    ) -> Intent:
+        if not step - 1 == self.last_logged() == self.last_committed():
+            raise RuntimeError(f"Step {step} cannot be logged after step {self.last_logged()}.")
+        self._write(
+            "INSERT INTO steps VALUES (?, (SELECT max(id) FROM settings), ?, ?, ?, ?, ?, ?, NULL, NULL)",
+            *(step, batch_hash, lr, cursor.epoch, cursor.offset, json.dumps(rows), json.dumps(batch_metrics)),
+        )
+        intent = self.intent(step)
+        assert intent
+        return intent
+
+    def commit(self, step: int, weights_hash: str, metrics: Metrics) -> None:
+        query = "UPDATE steps SET weights_hash = ?, metrics = ? WHERE step = ? AND metrics IS NULL"
+        if not self._write(query, weights_hash, json.dumps(metrics, allow_nan=False), step):
+            raise RuntimeError(f"Step {step} has no open intent.")
+
+    def record_replayed_hash(self, step: int, weights_hash: str) -> None:
+        self._write("UPDATE steps SET weights_hash = ? WHERE step = ?", weights_hash, step)
+
+    def step_metrics(self) -> Iterator[Metrics]:
+        query = "SELECT metrics FROM steps WHERE metrics IS NOT NULL ORDER BY step"
+        return (json.loads(text) for (text,) in self._db.execute(query))
+
+    def checkpoints(self) -> list[int]:
+        return [step for (step,) in self._db.execute("SELECT step FROM checkpoints ORDER BY step")]
+
+    def record_checkpoint(self, step: int, keep: int) -> None:
+        """Adds it and forgets all but the newest `keep`, in one transaction."""
+        with self._db:
+            self._db.execute("INSERT OR REPLACE INTO checkpoints VALUES (?)", (step,))
+            newest = "SELECT step FROM checkpoints ORDER BY step DESC LIMIT ?"
+            self._db.execute(f"DELETE FROM checkpoints WHERE step NOT IN ({newest})", (keep,))
+
+    def evaluations(self) -> list[Metrics]:
+        return [json.loads(text) for (text,) in self._db.execute("SELECT metrics FROM evaluations ORDER BY step")]
+
+    def is_evaluated(self, step: int) -> bool:
+        return bool(self._value("SELECT 1 FROM evaluations WHERE step = ?", step))
+
+    def record_evaluation(self, step: int, metrics: Metrics) -> None:
+        self._write("INSERT INTO evaluations VALUES (?, ?)", step, json.dumps(metrics, allow_nan=False))
+
+    def last_export(self) -> int | None:
+        return self._value("SELECT max(step) FROM exports")
+
+    def record_export(self, step: int) -> None:
+        self._write("INSERT OR REPLACE INTO exports VALUES (?)", step)

@@ -1,0 +1,134 @@
+"""The step loop, which is the same for every kind of training."""
+
+import asyncio
+import logging
+import time
+
+from oarlock.orchestrator.activity import Activity
+from oarlock.orchestrator.learner import Learner
+from oarlock.orchestrator.ledger import Intent, Metrics
+from oarlock.orchestrator.progress import Progress
+from oarlock.orchestrator.schedule import learning_rate
+from oarlock.orchestrator.source import BatchSource
+from oarlock.orchestrator.store import RunStore
+from oarlock_common.errors import OarlockError
+from oarlock_common.settings import JobSettings
+from oarlock_protos.v1.common_pb2 import WeightsManifest
+from oarlock_protos.v1.learner_pb2 import StepReply
+
+log = logging.getLogger(__name__)
+
+_COUNTS = ("updates", "skipped_updates")
+
+
+class StepLoop:
+    def __init__(
+        self,
+        settings: JobSettings,
+        last_step: int,
+        store: RunStore,
+        source: BatchSource,
+        learner: Learner,
+        activity: Activity,
+        progress: Progress,
+    ) -> None:
+        self._settings, self._last_step, self._store, self._ledger = settings, last_step, store, store.ledger
+        self._source, self._learner, self._activity, self._progress = source, learner, activity, progress
+        self._skipped_in_a_row = 0
+
+    async def run(self, weights: WeightsManifest) -> None:
+        """`weights` are the learner's, from the last checkpoint or the starting model."""
+        weights = await self._replay(weights)
+        await self._publish_save_evaluate(weights)
+        self._last_commit = time.monotonic()
+        for step in range(self._ledger.last_committed() + 1, self._last_step + 1):
+            intent = self._ledger.intent(step) or await self._log_batch(step)  # An open intent is sent again as it is.
+            with self._activity.phase("learner", f"the learner, on step {step}"):
+                reply = await self._train(intent)
+            self._commit(intent, reply)
+            await self._publish_save_evaluate(reply.weights)
+        await self._export()
+
+    async def _log_batch(self, step: int) -> Intent:
+        with self._activity.phase("batch", f"the batch of step {step}"):
+            batch = await self._source.batch(step)
+            batch_hash = await asyncio.to_thread(self._store.batches.write, step, batch.samples)
+        lr = learning_rate(self._settings.train, step, self._last_step)
+        metrics = {**batch.metrics, "batch_seconds": self._activity.seconds["batch"]}
+        return self._ledger.record_intent(step, batch_hash, lr, batch.cursor, batch.rows, metrics)
+
+    async def _train(self, intent: Intent) -> StepReply:
+        """The learner gets the batch from the log, so that what is logged is what was trained."""
+        examples = await asyncio.to_thread(self._store.batches.read, intent.step, intent.batch_hash)
+        return await self._learner.step(intent, examples)
+
+    def _commit(self, intent: Intent, reply: StepReply) -> None:
+        now = time.monotonic()
+        seconds, self._last_commit = now - self._last_commit, now
+        metrics: Metrics = {
+            "step": intent.step,
+            "lr": intent.lr,
+            "logprob_gap": None,  # Unless some token has no lag.
+            **intent.batch_metrics,
+            **{name: int(value) if name in _COUNTS else value for name, value in sorted(reply.metrics.items())},
+            "seconds": seconds,
+            "learner_seconds": self._activity.seconds["learner"],
+            "tokens_per_second": intent.batch_metrics["tokens"] / seconds,
+            "samples_per_second": intent.batch_metrics["samples"] / seconds,
+        }
+        self._progress.step(self._store.commit(intent.step, reply.weights.version.hash, metrics))
+        self._activity.step = intent.step
+        self._check_skips(metrics)
+
+    def _check_skips(self, metrics: Metrics) -> None:
+        if skipped := metrics["skipped_updates"]:
+            log.warning("Step %d skipped %d update(s), whose gradient was not finite.", metrics["step"], skipped)
+        self._skipped_in_a_row = self._skipped_in_a_row + 1 if skipped and not metrics["updates"] else 0
+        if self._skipped_in_a_row >= self._settings.train.max_skipped_steps:
+            raise OarlockError(
+                f"The gradient was not finite in {self._skipped_in_a_row} steps in a row, to step {metrics['step']}. "
+                "The weights are unchanged by them. Look for huge rewards in samples/, lower train.lr, or use fp32."
+            )
+
+    async def _publish_save_evaluate(self, weights: WeightsManifest) -> None:
+        step, settings = weights.version.step, self._settings
+        self._source.publish(weights)
+        if step and self._is_due(step, settings.checkpoint.every) and step not in self._ledger.checkpoints():
+            await self._save(step)
+        if settings.data.eval and self._is_due(step, settings.eval.every) and not self._ledger.is_evaluated(step):
+            with self._activity.phase("evaluate", f"the evaluation of step {step}"):
+                metrics = await self._source.evaluate(step)
+            self._store.record_evaluation(step, metrics)
+            self._progress.evaluation(step, metrics)
+
+    def _is_due(self, step: int, every: int) -> bool:
+        return step in (0, self._last_step) or (every > 0 and step % every == 0)
+
+    async def _save(self, step: int) -> None:
+        with self._activity.phase("save", f"the checkpoint of step {step}"):
+            await self._learner.save(step, self._store.folder.checkpoint(step))
+            self._ledger.record_checkpoint(step, self._settings.checkpoint.keep)
+            await asyncio.to_thread(self._store.prune, self._store.stale_checkpoints(), self._ledger.checkpoints()[0])
+
+    async def _export(self) -> None:
+        with self._activity.phase("export", "the export"):
+            await self._learner.export(self._last_step, self._store.folder.model)
+        self._ledger.record_export(self._last_step)
+
+    async def _replay(self, weights: WeightsManifest) -> WeightsManifest:
+        """Takes the learner through the committed steps after its checkpoint. Nothing is generated again."""
+        committed = self._ledger.last_committed()
+        if (saved := self._ledger.intent(weights.version.step)) and saved.weights_hash != weights.version.hash:
+            raise OarlockError(
+                f"The checkpoint of step {saved.step} does not hold the weights that the ledger records."
+            )
+        for step in range(weights.version.step + 1, committed + 1):
+            intent = self._ledger.intent(step)
+            assert intent
+            log.info("Replaying step %d of %d from the batch log", step, committed)
+            with self._activity.phase("replay", f"the replay of step {step} of {committed}"):
+                weights = (await self._train(intent)).weights
+            if weights.version.hash != intent.weights_hash:
+                log.info("Its weights differ in rounding, as they can on a GPU or with other memory settings.")
+                self._ledger.record_replayed_hash(step, weights.version.hash)
+        return weights

@@ -1,0 +1,57 @@
+"""A job's figures, for Prometheus."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from oarlock.orchestrator.ledger import Metrics
+from oarlock_common.service import SECONDS_BUCKETS
+
+# Entries of metrics.jsonl that are also the gauges oarlock_NAME.
+_STEP_GAUGES = {
+    "step": "Last committed step.",
+    "loss": "Mean loss of the step's updates.",
+    "lr": "Learning rate.",
+    "grad_norm": "Gradient norm before clipping.",
+    "tokens_per_second": "Answer tokens trained, over the step's wall time.",
+    "samples_per_second": "Samples trained, over the step's wall time.",
+    "reward": "Mean reward.",
+    "kl": "Mean KL estimate to the reference.",
+    "entropy": "Mean entropy at trained positions.",
+    "clip_fraction": "Share of tokens whose ratio was clipped.",
+    "tied_groups": "Share of groups whose rewards were all equal.",
+    "cut_off": "Share of answers ended by the length limit.",
+    "no_verdict": "Share of answers that the reward failed to score.",
+    "completion_length": "Mean tokens in an answer.",
+    "staleness": "Age, in steps, of the oldest token.",
+    "logprob_gap": "Mean absolute gap between sampler and learner, on tokens with no lag.",
+    "logprob_gap_with_lag": "The same gap, on all tokens.",
+}
+_UNKNOWN = float("nan")
+
+
+class JobMetrics:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._step = {name: Gauge(f"oarlock_{name}", text, registry=registry) for name, text in _STEP_GAUGES.items()}
+        self._eval_reward = Gauge("oarlock_eval_reward", "Mean reward in the last evaluation.", registry=registry)
+        self.queue_depth = Gauge("oarlock_queue_depth", "Groups waiting or being generated.", registry=registry)
+        self.replicas = Gauge("oarlock_replicas", "Rollout replicas that are given work.", registry=registry)
+        self._tokens = Counter("oarlock_tokens", "Answer tokens in committed steps.", registry=registry)
+        self._samples = Counter("oarlock_samples", "Samples in committed steps.", registry=registry)
+        self._weight_bytes = Counter("oarlock_weight_bytes", "Bytes of weights pushed.", registry=registry)
+        self._weight_seconds = Histogram(
+            "oarlock_weight_seconds", "Time to update one replica.", buckets=SECONDS_BUCKETS, registry=registry
+        )
+        for gauge in (*self._step.values(), self._eval_reward):
+            gauge.set(_UNKNOWN)
+
+    def record_step(self, metrics: Metrics) -> None:
+        for name, gauge in self._step.items():
+            gauge.set(_UNKNOWN if metrics.get(name) is None else metrics[name])
+        self._tokens.inc(metrics["tokens"])
+        self._samples.inc(metrics["samples"])
+
+    def record_evaluation(self, metrics: Metrics) -> None:
+        self._eval_reward.set(metrics["reward"])
+
+    def record_push(self, sent_bytes: int, seconds: float) -> None:
+        self._weight_bytes.inc(sent_bytes)
+        self._weight_seconds.observe(seconds)

@@ -1,0 +1,63 @@
+"""Decides whether a run may go on under the settings that it is now given."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from oarlock.job_file import fields
+from oarlock.orchestrator.ledger import Ledger
+from oarlock_common.errors import InputError
+from oarlock_common.settings import JobSettings
+
+log = logging.getLogger(__name__)
+
+# Settings that leave each step's maths as it is. Files are compared by their contents, not by these paths.
+_FREE = (
+    *("model", "output_dir", "data.train", "data.eval", "data.config", "data.train_split", "data.eval_split"),
+    *("train.steps", "train.epochs", "train.max_skipped_steps"),
+    *("rollout.replicas", "rollout.tensor_parallel_size", "rollout.memory_share", "rollout.enforce_eager"),
+    *("rollout.probe_tolerance", "learner.ranks", "learner.zero_stage", "learner.offload_optimizer"),
+    *("learner.micro_batch_tokens", "learner.gradient_checkpointing"),
+    *("reward", "eval", "checkpoint", "timeouts"),
+)
+_INPUTS = {"data": "the training rows, or their tokens", "reward": "the reward's code"}
+
+
+def check_resume(ledger: Ledger, settings: JobSettings, inputs: Mapping[str, str], allow_changes: bool) -> None:
+    stored = ledger.settings()
+    if stored is None or not ledger.last_logged():
+        return
+    before, inputs_before = JobSettings.model_validate(stored[0]), stored[1]
+    elsewhere = "or choose another output_dir."
+    if inputs["model"] != inputs_before["model"]:
+        raise InputError(
+            f"The run in {settings.output_dir} began from other weights ({before.model}). Use those, {elsewhere}"
+        )
+    if ledger.checkpoints():
+        for name, value in settings.learner.checkpoint_layout().items():
+            if value != (saved := getattr(before.learner, name)):
+                raise InputError(
+                    f"The run's checkpoints were written with learner.{name}={saved}, and cannot be loaded with "
+                    f"{value}. Set it back, {elsewhere}"
+                )
+    changes = [
+        f"{name}: {_get(before, name)!r} -> {_get(settings, name)!r}"
+        for name, _ in fields()
+        if name not in _FREE and name.partition(".")[0] not in _FREE and _get(before, name) != _get(settings, name)
+    ]
+    changes += [f"{what}: changed" for name, what in _INPUTS.items() if inputs[name] != inputs_before[name]]
+    listing = "".join(f"\n  {change}" for change in changes)
+    if changes and not allow_changes:
+        raise InputError(
+            f"These changes would alter the maths of the run in {settings.output_dir}:{listing}\n"
+            f"Undo them, pass --allow-changes, {elsewhere}"
+        )
+    if changes:
+        log.warning("From step %d on:%s", ledger.last_logged() + 1, listing)
+
+
+def _get(settings: JobSettings, name: str) -> Any:
+    value = settings
+    for part in name.split("."):
+        value = getattr(value, part)
+    return value
