@@ -17,8 +17,11 @@ from oarlock_learner.policy import Policy
 
 def load_policy(settings: JobSettings, model_dir: str, probe_ids: Sequence[int], device: torch.device) -> Policy:
     dtype = torch.bfloat16 if settings.learner.dtype == "bf16" else torch.float32
+    config = _without_dropout(AutoConfig.from_pretrained(model_dir))
+    # transformers' SDPA silently leaves out a cap on the attention scores, which vLLM applies.
+    own_attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
     model, found = AutoModelForCausalLM.from_pretrained(
-        model_dir, config=_without_dropout(AutoConfig.from_pretrained(model_dir)), dtype=dtype, output_loading_info=True
+        model_dir, config=config, dtype=dtype, attn_implementation=own_attention, output_loading_info=True
     )
     if missing := sorted(found["missing_keys"]):
         raise InputError(

@@ -24,6 +24,8 @@ def join_gang(settings: JobSettings) -> torch.device:
     """Starts the process group, and returns this rank's device."""
     accelerator, rank = get_accelerator(), int(os.environ["RANK"])
     device = torch.device(accelerator.device_name(rank))
+    if dist.is_initialized():
+        return device
     if device.type != "cpu":
         accelerator.set_device(rank)
     dist.init_process_group(
@@ -82,8 +84,12 @@ class ZeroTrainer:
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         self._partitioned = learner.zero_stage == 3
         unwrapped = learner.zero_stage == 0 and learner.dtype != "bf16"
-        optimizer = (CheckedAdamW if unwrapped else torch.optim.AdamW)(policy.parameters(), fused=True)
+        optimizer = (CheckedAdamW if unwrapped else torch.optim.AdamW)(policy.parameters(), lr=0, fused=True)
         self._engine, *_ = deepspeed.initialize(model=policy, optimizer=optimizer, config=deepspeed_config(learner))
+        if learner.zero_stage == 0:
+            # DeepSpeed's bf16 wrapper takes a step on zeros to create the state, which would shift Adam's bias
+            # correction for good. The rate of 0 above keeps that step from decaying the weights.
+            optimizer.state.clear()
         self._engine.train()
 
     def configure(self, lr: float, train: TrainSettings) -> None:

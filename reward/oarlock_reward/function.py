@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import math
 import numbers
 import sys
 import traceback
@@ -65,7 +64,7 @@ def read_result(name: str, result: object) -> Verdict:
 def _finite_number(value: Any) -> float | None:
     if getattr(value, "shape", None) == ():  # A NumPy or torch scalar.
         value = value.item()
-    return float(value) if isinstance(value, numbers.Real) and math.isfinite(value) else None
+    return float(value) if isinstance(value, numbers.Real) and abs(value) <= sys.float_info.max else None
 
 
 def _built_in(name: str) -> Callable[..., Any]:

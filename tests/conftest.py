@@ -1,0 +1,47 @@
+import os
+import sys
+
+import pytest
+from hypothesis import settings
+
+from oarlock_common.environment import NO_TELEMETRY, mismatched_packages
+
+sys.modules.update(dict.fromkeys(mismatched_packages()))
+os.environ.update(NO_TELEMETRY, GRPC_VERBOSITY="ERROR", GRPC_ENABLE_FORK_SUPPORT="0", TOKENIZERS_PARALLELISM="false")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Returns a function that gives the folder of a tiny random model, built once for each set of arguments."""
+    from tests.support.models import build_model
+
+    built = {}
+
+    def get(architecture="llama", **config):
+        key = (architecture, repr(sorted(config.items())))
+        if key not in built:
+            built[key] = build_model(tmp_path_factory.mktemp(architecture), architecture, **config)
+        return built[key]
+
+    return get
+
+
+@pytest.fixture
+def processes():
+    """Starts commands, and kills whatever they leave."""
+    from tests.support.processes import Processes
+
+    with Processes() as started:
+        yield started
+
+
+@pytest.fixture
+def job(tmp_path, tiny_model, processes):
+    """A small job, run by the real command and services on fake engines."""
+    from tests.support.jobs import Job
+
+    return Job(tmp_path, tiny_model(), processes, fake=True)

@@ -1,0 +1,238 @@
+"""The real learner against plain PyTorch (G9)."""
+
+import json
+import math
+import typing
+
+import numpy as np
+import pytest
+import torch
+
+from oarlock_common.settings import Aggregation
+from oarlock_learner.packing import mini_batches
+from oarlock_protos.v1.learner_pb2 import Example
+from tests.support import oracle
+from tests.support.ranks import PROBE
+from tests.support.settings import make_settings
+
+pytestmark = pytest.mark.slow
+
+# With its usual epsilon, Adam's step hardly depends on the gradient's scale, and would hide a wrong one.
+TRAIN = {"eps": 0.1, "max_grad_norm": 0, "weight_decay": 0.1}
+LR = 0.02
+
+FP32 = [{"zero_stage": stage, "ranks": ranks} for ranks in (1, 2) for stage in (0, 1, 2, 3)]
+FP32 += [{"zero_stage": stage, "ranks": ranks, "offload_optimizer": True} for ranks in (1, 2) for stage in (1, 2, 3)]
+FP32 += [{"zero_stage": stage, "ranks": 2, "gradient_checkpointing": True} for stage in (2, 3)]
+BF16 = [learner | {"dtype": "bf16"} for learner in FP32]
+
+
+def name(learner):
+    return ",".join(f"{key}={value}" for key, value in learner.items())
+
+
+def flat(weights):
+    return np.concatenate([weights[key].ravel() for key in sorted(weights)]).astype(np.float64)
+
+
+def oracle_weights(plain):
+    return flat({key: value.detach().numpy() for key, value in plain.model.named_parameters()})
+
+
+def relative_error(found, expected, start):
+    """The distance between two updates, as a share of the expected one's length."""
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected - start)
+
+
+def assert_step_matches(ranks, plain, step, settings, lr=LR, **batch):
+    examples = oracle.random_examples(plain.model, step, temperature=settings.rollout.temperature, **batch)
+    before, ours_before = oracle_weights(plain), flat(ranks.weights())
+    metrics = ranks.train(step, lr, settings, examples)
+    loss, norm = plain.step(settings, lr, mini_batches(examples, settings.train.mini_batch_size, settings.seed, step))
+    assert metrics["loss"] == pytest.approx(loss, rel=1e-3, abs=1e-5)
+    assert metrics["grad_norm"] == pytest.approx(norm, rel=1e-3)
+    error = relative_error(flat(ranks.weights()) - ours_before + before, oracle_weights(plain), before)
+    print(f"relative error of the update: {error:.1e}")
+    assert error < 3e-4
+    return metrics
+
+
+@pytest.mark.parametrize("learner", FP32, ids=name)
+def test_f8_f9_updates_match_plain_pytorch_at_any_micro_batch_size(gang, tiny_model, learner):
+    model = tiny_model(tie_word_embeddings=learner["ranks"] == 2)
+    ranks, plain = gang(learner["ranks"]), oracle.Oracle(model)
+    ranks.start(make_settings(learner=learner), model)
+    for step, tokens in enumerate((4096, 70, 30, 1), start=1):
+        settings = make_settings(
+            learner=learner | {"micro_batch_tokens": tokens},
+            train=TRAIN | {"max_grad_norm": 0.5 if step == 3 else 0},
+            kl={"coef": 0.1},
+            loss={"entropy_coef": 0.01},
+            rollout={"temperature": 0.7},
+        )
+        metrics = assert_step_matches(ranks, plain, step, settings)
+        assert step != 3 or metrics["grad_norm"] > 0.5  # So the clip did act.
+    # One row: with two ranks, one of them has nothing to train.
+    assert_step_matches(ranks, plain, 5, settings, groups=[(5,)])
+
+
+OBJECTIVES = [{"loss": {"aggregation": mode, "entropy_coef": 0.05}} for mode in typing.get_args(Aggregation)]
+OBJECTIVES += [{"loss": {"aggregation": "seq-mean-token-sum-norm", "scale_factor": 10}}]
+OBJECTIVES += [{"kl": {"coef": 0.5, "estimator": estimator}} for estimator in ("k1", "k2", "k3")]
+OBJECTIVES += [{"loss": {"importance": mode, "importance_cap": 1.2}} for mode in ("token", "sequence", "none")]
+OBJECTIVES += [{"rollout": {"temperature": 1.4}}]
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES, ids=str)
+@pytest.mark.parametrize("size, tokens", [(1, 4096), (2, 25)])
+def test_f8_every_objective_matches_plain_pytorch(gang, tiny_model, objective, size, tokens):
+    settings = make_settings(learner={"ranks": size, "micro_batch_tokens": tokens}, train=TRAIN, **objective)
+    ranks, plain = gang(size), oracle.Oracle(tiny_model())
+    ranks.start(settings, tiny_model())
+    for step in (1, 2):  # The KL is zero in the first.
+        assert_step_matches(ranks, plain, step, settings)
+
+
+@pytest.mark.parametrize("learner", [{"ranks": 1}, {"ranks": 2, "zero_stage": 3, "micro_batch_tokens": 30}], ids=name)
+def test_mini_batches_and_epochs_clip_against_the_steps_first_weights(gang, tiny_model, learner):
+    settings = make_settings(
+        learner=learner,
+        train=TRAIN | {"mini_batch_size": 2, "update_epochs": 2},
+        loss={"clip_low": 0.1, "clip_high": 0.28, "dual_clip": 1.15},
+        kl={"coef": 0.05},
+    )
+    ranks, plain = gang(learner["ranks"]), oracle.Oracle(tiny_model())
+    ranks.start(settings, tiny_model())
+    metrics = assert_step_matches(ranks, plain, 1, settings, lr=0.05, groups=[(9, 3), (20, 30), (7, 7, 12), (25, 11)])
+    assert metrics["updates"] == 4
+    assert metrics["clip_fraction"] > 0.05 and metrics["dual_clip_fraction"] > 0
+
+
+@pytest.mark.parametrize("learner", BF16, ids=name)
+def test_bf16_follows_fp32_and_keeps_updates_too_small_for_it(gang, tiny_model, learner):
+    learner = learner | {"micro_batch_tokens": 30}
+    settings = make_settings(learner=learner, train=TRAIN)
+    ranks, plain = gang(learner["ranks"]), oracle.Oracle(tiny_model())
+    ranks.start(settings, tiny_model())
+    for step in (1, 2):
+        examples = oracle.random_examples(plain.model, step)
+        before, ours_before = oracle_weights(plain), flat(ranks.weights())
+        metrics, (_, norm) = ranks.train(step, 0.2, settings, examples), plain.step(settings, 0.2, [examples])
+        assert metrics["grad_norm"] == pytest.approx(norm, rel=0.05)
+        assert relative_error(flat(ranks.weights()) - ours_before + before, oracle_weights(plain), before) < 0.15
+
+    # Each step shrinks the weights by 0.1%, which is under half of bf16's spacing. Only fp32 copies remember it.
+    decay = make_settings(learner=learner, train={"eps": 1e9, "weight_decay": 1})
+    before = np.linalg.norm(flat(ranks.weights()))
+    for step in range(3, 13):
+        ranks.train(step, 0.001, decay, examples[:1])
+    assert np.linalg.norm(flat(ranks.weights())) / before == pytest.approx(0.99, abs=0.002)
+
+
+@pytest.mark.parametrize("learner", [each for each in FP32 + BF16 if each["ranks"] == 2], ids=name)
+def test_f14_f25_neither_a_nan_on_one_rank_nor_a_checkpoint_changes_what_follows(gang, tiny_model, learner, tmp_path):
+    settings, ranks = make_settings(learner=learner | {"micro_batch_tokens": 30}, kl={"coef": 0.1}), gang(2)
+    model = oracle.load(tiny_model())
+    first, second = (oracle.random_examples(model, seed) for seed in (1, 2))
+    ranks.start(settings, tiny_model())
+    ranks.train(1, 0.01, settings, first)
+    ranks.save(tmp_path)
+    saved = flat(ranks.weights())
+
+    metrics = ranks.train_with_nan_on_last_rank(2, 0.01, settings, second)
+    assert (metrics["updates"], metrics["skipped_updates"]) == (0, 1)
+    assert np.array_equal(flat(ranks.weights()), saved)
+    ranks.train(3, 0.005, settings, second)
+    after_skip = flat(ranks.weights())
+
+    ranks.start(settings, tiny_model())
+    ranks.restore(tmp_path)
+    assert np.array_equal(flat(ranks.weights()), saved)
+    ranks.train(3, 0.005, settings, second)
+    assert np.array_equal(flat(ranks.weights()), after_skip)
+    assert np.isfinite(after_skip).all() and not np.array_equal(after_skip, saved)
+
+
+def test_f9_the_first_micro_batch_counts(gang, tiny_model):
+    settings, results = make_settings(learner={"micro_batch_tokens": 1}, train=TRAIN), []
+    examples = oracle.random_examples(oracle.load(tiny_model()), 1)
+    for _ in range(2):
+        gang(1).start(settings, tiny_model())
+        gang(1).train(1, LR, settings, examples)
+        results.append(flat(gang(1).weights()))
+        max(examples, key=lambda example: len(example.completion_ids)).advantage *= -1  # The longest goes first.
+    assert np.abs(results[0] - results[1]).max() > 1e-4
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_f13_f14_tied_or_empty_batches_stay_finite(gang, tiny_model, stage):
+    settings, ranks = make_settings(learner={"ranks": 2, "zero_stage": stage}, train={"weight_decay": 0}), gang(2)
+    ranks.start(settings, tiny_model())
+    before = flat(ranks.weights())
+    tied = oracle.random_examples(oracle.load(tiny_model()), 1)
+    for example in tied:
+        example.advantage = 0
+    for step, examples in enumerate(([Example(prompt_ids=[3, 4], advantage=1)] * 2, tied), start=1):
+        metrics = ranks.train(step, LR, settings, examples)
+        assert all(map(math.isfinite, metrics.values()))
+        assert (metrics["loss"], metrics["grad_norm"], metrics["skipped_updates"]) == (0, 0, 0)
+    assert np.array_equal(flat(ranks.weights()), before)
+
+
+def test_the_gap_counts_only_tokens_with_no_lag(gang, tiny_model):
+    settings, ranks = make_settings(learner={"ranks": 2}), gang(2)
+    ranks.start(settings, tiny_model())
+    fresh, stale = oracle.random_examples(oracle.load(tiny_model()), 1, groups=[(10,), (30,)], noise=0)
+    fresh.versions[:], stale.versions[:] = [4] * 10, [3] * 30
+    fresh.sampler_logprobs[:] = [value - 0.1 for value in fresh.sampler_logprobs]
+    stale.sampler_logprobs[:] = [value + 0.5 for value in stale.sampler_logprobs]
+    metrics = ranks.train(5, 0, settings, [fresh, stale])
+    assert metrics["logprob_gap"] == pytest.approx(0.1, abs=1e-4)
+    assert metrics["logprob_gap_with_lag"] == pytest.approx(0.4, abs=1e-4)
+    assert "logprob_gap" not in ranks.train(6, 0, settings, [fresh, stale])
+
+
+def test_one_update_without_kl_makes_one_pass_with_few_logits_and_no_reference(gang, tiny_model):
+    settings = make_settings()
+    gang(1).start(settings, tiny_model())
+    examples = oracle.random_examples(oracle.load(tiny_model()), 1)
+    assert gang(1).count_passes(1, LR, settings, examples) == (1, 384 * 16, False)
+
+
+@pytest.mark.parametrize(
+    "architecture, config, packs",
+    [
+        ("qwen2", {}, True),
+        ("qwen3", {"attention_dropout": 0.5}, True),
+        ("gpt2", {}, True),
+        ("granite", {"logits_scaling": 4.0}, True),
+        ("mistral", {"sliding_window": 40}, False),
+        ("gemma2", {"final_logit_softcapping": 2.0, "attn_logit_softcapping": None}, True),
+        ("gemma2", {"attn_logit_softcapping": 0.5}, False),
+        ("bloom", {}, False),
+    ],
+)
+def test_other_architectures_match_packed_or_say_why_not(gang, tiny_model, architecture, config, packs):
+    model, settings = tiny_model(architecture, **config), make_settings(train=TRAIN)
+    description = gang(1).start(settings, model)
+    assert ("one sequence in each pass" not in description) == packs
+    assert_step_matches(gang(1), oracle.Oracle(model), 1, settings)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("stage", [2, 3])
+def test_f23_the_export_gives_the_learners_numbers_and_states_its_tying(gang, tiny_model, tmp_path, tied, stage):
+    model, ranks = tiny_model(tie_word_embeddings=tied), gang(2)
+    settings = make_settings(learner={"ranks": 2, "zero_stage": stage})
+    ranks.start(settings, model)
+    start = ranks.logprobs(PROBE)
+    ranks.train(1, 0.01, settings, oracle.random_examples(oracle.load(model), 1))
+    ranks.export(tmp_path / "model")
+
+    reloaded = oracle.load(tmp_path / "model")
+    with torch.no_grad():
+        logprobs = oracle.scores(reloaded, PROBE[:1], PROBE[1:])[0].tolist()
+    assert logprobs == pytest.approx(ranks.logprobs(PROBE), abs=1e-4)
+    assert logprobs != pytest.approx(start, abs=0.1)
+    assert json.loads((tmp_path / "model" / "config.json").read_text())["tie_word_embeddings"] == tied
+    assert (reloaded.lm_head.weight is reloaded.model.embed_tokens.weight) == tied

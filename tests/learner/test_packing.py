@@ -1,0 +1,42 @@
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from oarlock_learner.micro_batch import collate, sequence
+from oarlock_learner.packing import mini_batches, pack_for_ranks
+from oarlock_protos.v1.learner_pb2 import Example
+
+GROUPS = st.lists(st.tuples(st.integers(1, 20), st.lists(st.integers(1, 40), min_size=1, max_size=5)), min_size=1)
+
+
+@given(GROUPS, st.integers(1, 4), st.integers(0, 150))
+def test_every_example_is_packed_once_within_the_limit_and_ranks_make_equal_passes(groups, ranks, limit):
+    examples = [sequence([g] * prompt, [i] * n) for g, (prompt, ns) in enumerate(groups) for i, n in enumerate(ns)]
+    shares = pack_for_ranks(examples, ranks, limit)
+    packs = [pack for share in shares for pack in share]
+    assert len(shares) == ranks and len({len(share) for share in shares}) == 1
+    assert sorted(id(e) for pack in packs for tree in pack for e in tree) == sorted(map(id, examples))
+    for pack in filter(None, packs):
+        assert all(example.prompt_ids == tree[0].prompt_ids for tree in pack for example in tree)
+        assert len(collate(pack, torch.device("cpu")).input_ids) <= limit or sum(map(len, pack)) == 1
+
+
+def test_a_tree_has_its_prompt_once_and_no_padding():
+    pack = [[sequence([1, 2, 3], [4, 5]), sequence([1, 2, 3], [6])], [sequence([7], [8, 9])]]
+    batch = collate(pack, torch.device("cpu"))
+    assert batch.input_ids.tolist() == [1, 2, 3, 4, 3, 7, 8]
+    assert batch.position_ids.tolist() == [0, 1, 2, 3, 2, 0, 1]
+    assert batch.trained_positions.tolist() == [2, 3, 4, 5, 6]
+    assert batch.targets.tolist() == [4, 5, 6, 8, 9]
+
+
+def test_mini_batches_keep_groups_whole_and_follow_from_seed_and_step():
+    examples = [Example(group=group, completion_ids=[1]) for group in range(7) for _ in range(2)]
+
+    def split(seed, step):
+        return [[example.group for example in batch] for batch in mini_batches(examples, 3, seed, step)]
+
+    assert [(len(batch), len(set(batch))) for batch in split(0, 1)] == [(6, 3), (6, 3), (2, 1)]
+    assert {group for batch in split(0, 1) for group in batch} == set(range(7))
+    assert split(0, 1) == split(0, 1)
+    assert split(0, 2) != split(0, 1) != split(1, 1)

@@ -1,0 +1,63 @@
+import json
+
+import pytest
+
+from oarlock_reward.scorers.gsm8k import final_number, gsm8k
+from tests.support.processes import SHARED
+
+LABELS = ["1200", "1,200", 1200, 1200.0, "He pays 400 * 3 = <<400*3=1200>>1200 in 2 years.\n#### 1,200"]
+
+
+@pytest.mark.parametrize("label", LABELS)
+@pytest.mark.parametrize(
+    "reply, score",
+    [
+        ("#### 1,200", 1),
+        ("#### $1200.", 1),
+        ("#### 1200.00", 1),
+        (r"So \boxed{1{,}200} in 3 years", 1),
+        (r"$\boxed{\$1,\!200 \text{ dollars}}$", 1),
+        ("#### 1200" + " It took 3 steps." * 30, 1),
+        ("####1200", 1),
+        ("####\n**1200**", 1),
+        ("#### 7 was wrong\n#### 1200", 1),
+        ("#### Final answer: 1200", 1),
+        ("#### Step 1: multiply\n400 * 3 = 1200", 1),
+        ("#### 2. Multiply\n400 * 3 = 1200", 1),
+        ("#### Answer\n400 * 3 = 1200", 1),
+        ("1204-4 is 1200.", 1),
+        ("It is between 1100-1200", 1),
+        ("#### 12000", 0),
+        ("#### -1200", 0),
+        ("#### -$1200", 0),
+        ("#### \N{MINUS SIGN}1200", 0),
+        ("#### 1200.5", 0),
+        ("#### 1200/7", 0),
+        ("#### 1,2000", 0),
+        ("1200 is too many\n#### 12", 0),
+        (r"1200, so \boxed{none}", 0),
+        ("", 0),
+        ("9" * 10_000, 0),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_f16_answers_are_compared_by_value(reply, label, score):
+    assert gsm8k(reply, label) == score
+
+
+@pytest.mark.parametrize("reply, label", [("#### -5", "-5"), (r"\boxed{\frac{3}{4}}", "0.75"), ("It is .5", "1/2")])
+def test_signs_and_fractions(reply, label):
+    assert gsm8k(reply, label) == 1
+
+
+def test_a_label_without_a_number_is_an_error_not_a_zero():
+    with pytest.raises(ValueError, match="no number"):
+        gsm8k("#### 3", "Paris")
+
+
+@pytest.mark.skipif(not (SHARED / "data/gsm8k").is_dir(), reason="needs the GSM8K files")
+def test_every_gsm8k_solution_gives_its_own_answer():
+    for split in ("train", "test"):
+        with (SHARED / f"data/gsm8k/{split}.jsonl").open() as file:
+            for solution in (json.loads(line)["answer"] for line in file):
+                assert final_number(solution) == int(solution.rpartition("#### ")[2].replace(",", ""))

@@ -1,0 +1,108 @@
+"""The Rollout contract and the weight channel (G6), on a fake engine."""
+
+import asyncio
+import os
+import uuid
+from pathlib import Path
+
+import grpc
+import pytest
+import zmq
+
+from oarlock_common.weights import BUCKET_BYTES, content_hash
+from oarlock_learner.sender import HostTensor, send
+from oarlock_protos.v1 import rollout_pb2 as pb
+from oarlock_protos.v1.common_pb2 import Job, TensorSpec, WeightsManifest, WeightsVersion
+from oarlock_protos.v1.rollout_pb2_grpc import RolloutStub
+from oarlock_rollout.receiver import WeightReceiver
+from tests.support.fakes import probe
+from tests.support.processes import wait_until
+from tests.support.services import read_journal, start_service
+from tests.support.settings import make_settings
+
+
+def manifest(step, data, probed=None):
+    specs = [TensorSpec(name="w", dtype="uint8", shape=[len(data)], size_bytes=len(data))]
+    return WeightsManifest(
+        version=WeightsVersion(step=step, hash=content_hash(specs, [memoryview(data)])),
+        tensors=specs,
+        probe_token_ids=range(9),
+        probe_logprobs=probe(probed or data, range(9)),
+    )
+
+
+class Driver:
+    def __init__(self, processes, folder, **script):
+        self.stub = RolloutStub(start_service(processes, "rollout", folder, script))
+        job = Job(id="job", settings_json=make_settings().model_dump_json())
+        self.socket = zmq.Context.instance().socket(zmq.PUSH)
+        self.socket.linger = 0
+        self.socket.connect(self.stub.Load(pb.LoadRolloutRequest(job=job)).weights_endpoint)
+
+    def push(self, weights, *buckets):
+        transfer = uuid.uuid4().hex
+        for offset, data in buckets:
+            self.socket.send_multipart([transfer.encode(), offset.to_bytes(8), data])
+        return self.stub.ReceiveWeights(pb.ReceiveWeightsRequest(job_id="job", weights=weights, transfer_id=transfer))
+
+    def generate(self, min_version=0):
+        request = pb.GenerateRequest(job_id="job", prompt_ids=[1], seeds=[1], max_new_tokens=5, min_version=min_version)
+        return self.stub.Generate.future(request)
+
+    def version(self):
+        [version] = set(self.generate().result().completions[0].versions)
+        return version
+
+
+def test_g6_only_whole_verified_weights_are_served(processes, tmp_path):
+    replica = Driver(processes, tmp_path)
+    with pytest.raises(grpc.RpcError, match="no verified weights"):
+        replica.version()
+    replica.push(manifest(1, b"aaaabbbb"), (0, b"aaaa"), (4, b"bbbb"))
+    assert replica.version() == 1
+    with pytest.raises(grpc.RpcError, match="no verified weights of step 2"):
+        replica.generate(min_version=2).result()
+
+    for buckets, problem in [
+        ([(0, b"cccc"), (4, b"dddX")], "damaged"),
+        ([(0, b"cccc"), (4, b"ddddd")], "damaged"),
+        ([(4, b"dddd"), (0, b"cccc")], "out of order"),
+        ([(0, b"cccc"), (0, b"cccc"), (4, b"dddd")], "out of order"),
+        ([(0, b"ccc"), (4, b"dddd")], "out of order"),
+    ]:
+        with pytest.raises(grpc.RpcError, match=problem):
+            replica.push(manifest(2, b"ccccdddd"), *buckets)
+        assert replica.version() == 1  # The engine was never touched.
+
+    for weights, data, problem in [
+        (manifest(3, b"fail"), b"fail", "half of the tensors"),
+        (manifest(3, b"eeee", probed=b"other"), b"eeee", "disagrees with the learner"),
+    ]:
+        with pytest.raises(grpc.RpcError, match=problem):
+            replica.push(weights, (0, data))
+        with pytest.raises(grpc.RpcError, match="no verified weights"):
+            replica.version()
+        assert replica.push(manifest(4, b"good"), (0, b"good")).probe_gap == 0
+        assert replica.version() == 4
+
+
+def test_an_answer_under_way_finishes_on_the_weights_it_began_with(processes, tmp_path):
+    replica = Driver(processes, tmp_path, generate_s=1)
+    replica.push(manifest(1, b"old"), (0, b"old"))
+    answer = replica.generate()
+    wait_until(lambda: read_journal(tmp_path, "generate"))
+    replica.push(manifest(2, b"new"), (0, b"new"))
+    assert set(answer.result().completions[0].versions) == {1}
+    assert replica.version() == 2
+
+
+def test_a_tensor_larger_than_a_bucket_arrives_intact():
+    data = os.urandom(2 * BUCKET_BYTES + 5)
+
+    async def transfer():
+        receiver, weights = WeightReceiver("127.0.0.1"), manifest(1, data)
+        sending = asyncio.create_task(send([HostTensor(weights.tensors[0], memoryview(data))], receiver.endpoint, "t"))
+        async with receiver.staged("t", weights) as path:
+            return await sending, Path(path).read_bytes() == data
+
+    assert asyncio.run(transfer()) == (len(data), True)

@@ -1,0 +1,94 @@
+import pytest
+import yaml
+
+from oarlock.job_file import load_job
+from oarlock_common.errors import InputError
+from tests.support.processes import ROOT
+
+MINIMAL = "kind: grpo\nmodel: org/model\ndata: {train: train.jsonl}\nreward: {use: gsm8k}\n"
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def load_text(extra="", *overrides, text=MINIMAL, encoding="utf-8"):
+        (tmp_path / "job.yaml").write_bytes((text + extra).encode(encoding))
+        return load_job(tmp_path / "job.yaml", overrides)
+
+    return load_text
+
+
+@pytest.mark.parametrize("spelling", ["1e-6", "1.0e-6", "0.000001", "1E-6"])
+def test_f32_every_spelling_of_a_learning_rate_is_that_number(load, spelling):
+    assert load(f"train: {{lr: {spelling}}}").train.lr == load("", f"train.lr={spelling}").train.lr == 1e-6
+
+
+@pytest.mark.parametrize(
+    "override, message",
+    [
+        ("train.lr=fast", "train.lr should be a valid number; got 'fast'"),
+        ("train.lr=true", "train.lr should be a number"),
+        ("train.lr=.nan", "train.lr should be a finite number"),
+        ("train.steps=1.5", "train.steps should be a valid integer"),
+        ("train.batch_size=0", "train.batch_size should be greater than or equal to 1"),
+        ("train.batchsize=4", "train.batchsize is not a setting. Did you mean train.batch_size?"),
+        ("lr=1", "lr is not a setting. Did you mean train.lr?"),
+        ("train.mini_batch_size=99", "train.mini_batch_size (99) is more than train.batch_size (16)"),
+        ("learner.zero_stage=4", "learner.zero_stage should be less than or equal to 3"),
+        ("learner.dtype=fp16", "learner.dtype should be 'auto', 'fp32' or 'bf16'"),
+        ("rollout.temperature=0", "rollout.temperature should be greater than or equal to 0.01"),
+        ("rollout.top_p=0.8", "rollout.top_p must be 1: the learner trains on the whole distribution"),  # F10
+        ("rollout.top_k=20", "rollout.top_k must be 0"),
+        ("reward=gsm8k", "reward should be a section with some of these keys: use,"),
+        ("kind=dpo", "kind should be 'grpo'"),
+    ],
+)
+def test_f32_a_bad_setting_is_refused_by_name(load, override, message):
+    key, _, value = override.partition("=")
+    *section, leaf = key.split(".")
+    tree = yaml.safe_load(MINIMAL)
+    (tree.setdefault(section[0], {}) if section else tree)[leaf] = yaml.safe_load(value)
+    for attempt in (lambda: load("", override), lambda: load(text=yaml.safe_dump(tree))):
+        with pytest.raises(InputError) as refusal:
+            attempt()
+        assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        (MINIMAL + "train: {lr: 1}\ntrain: {steps: 2}", "line 6: `train` is given twice"),
+        (MINIMAL + "train:\n\tlr: 1", "line 6"),
+        (MINIMAL + "train.lr: 1", "write `lr:` indented under its section"),
+        ("kind: grpo", "model is required.\ndata.train is required.\nreward.use is required."),
+        ("- a list", "should hold settings"),
+    ],
+)
+def test_a_bad_file_is_explained(load, text, message):
+    with pytest.raises(InputError) as refusal:
+        load(text=text)
+    assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_is_the_same_job(load, encoding):
+    assert load(text=MINIMAL.replace("\n", "\r\n") + "kl:\r\n", encoding=encoding) == load()
+
+
+def test_overrides_keep_text_as_typed(load):
+    settings = load("seed: 010", "data.template=Q: {}", "output_dir=007", "data.eval=null", "train={steps: 2}")
+    assert (settings.data.template, settings.data.eval, settings.seed) == ("Q: {}", None, 10)
+    assert settings.output_dir.endswith("/007") and settings.train.steps == 2
+
+
+def test_paths_are_taken_from_the_working_directory_and_hub_names_are_left(load, tmp_path):
+    settings = load("", "reward.use=r.py:f", "data.eval=openai/gsm8k")
+    assert (settings.data.train, settings.reward.use) == (f"{tmp_path}/train.jsonl", f"{tmp_path}/r.py:f")
+    assert (settings.model, settings.data.eval) == ("org/model", "openai/gsm8k")
+    assert settings.output_dir == f"{tmp_path}/runs/job"
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").rglob("*.yaml")), ids=lambda path: path.name)
+def test_every_example_loads(path):
+    assert load_job(path).kind == "grpo"

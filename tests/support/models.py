@@ -1,0 +1,47 @@
+"""Tiny random models, with a real byte-level tokenizer."""
+
+import json
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+BOS, EOS = 0, 1
+TOKENIZER_SIZE = 320
+VOCAB_SIZE = TOKENIZER_SIZE + 64  # Spare output rows, as Qwen has.
+# Like Llama's, the template writes the start token that the tokenizer also adds.
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% if thinking is defined %}{{ thinking }}{% endif %}{% endif %}"
+)
+CORPUS = "What is the sum? The answer is twelve. A boat with rowers covers miles of the river in hours. user assistant "
+
+
+def build_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=TOKENIZER_SIZE, special_tokens=["<s>", "</s>"], initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator([CORPUS], trainer)
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+    )
+
+
+def build_model(folder, architecture, generation=None, **overrides):
+    sizes = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    if architecture not in ("gpt2", "bloom"):
+        sizes |= {"intermediate_size": 192, "num_key_value_heads": 1, "head_dim": 64}
+    common = {"vocab_size": VOCAB_SIZE, "max_position_embeddings": 512, "initializer_range": 0.1}
+    tokens = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None, "tie_word_embeddings": True}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(architecture, **(sizes | common | tokens | overrides))
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    build_tokenizer().save_pretrained(folder)
+    if generation:
+        (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": EOS, **generation}))
+    return folder

@@ -1,0 +1,99 @@
+"""Runs the real command, and keeps track of every process that descends from it."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).resolve().parents[2]
+SHARED = ROOT.parent / "shared"
+OARLOCK = str(Path(sys.executable).with_name("oarlock"))
+FAKE_ENGINES = {
+    "OARLOCK_LEARNER_ENGINE": "tests.support.fakes:FakeLearner",
+    "OARLOCK_ROLLOUT_ENGINE": "tests.support.fakes:FakeRollout",
+}
+
+
+def wait_until(condition, timeout_s=300):
+    """Returns the condition's first true value. The limit only keeps a failure from hanging."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+class Command:
+    def __init__(self, arguments, environment, cwd, **streams):
+        self._files = {name: tempfile.TemporaryFile("a+b") for name in ("stdout", "stderr")}  # noqa: SIM115
+        self.process = subprocess.Popen(
+            list(map(str, arguments)), env=environment, cwd=cwd, start_new_session=True, **(self._files | streams)
+        )
+
+    def _read(self, name):
+        return os.pread(self._files[name].fileno(), 1 << 24, 0).decode(errors="replace")
+
+    @property
+    def stdout(self):
+        return self._read("stdout")
+
+    @property
+    def stderr(self):
+        return self._read("stderr")
+
+    def wait_for(self, condition):
+        """Like `wait_until`, but fails at once if the command ends first."""
+
+        def check():
+            ended = self.process.poll() is not None
+            value = condition()
+            assert value or not ended, self.stderr
+            return value
+
+        return wait_until(check, 900)
+
+    def finish(self, status=0):
+        assert self.process.wait(1500) == status, self.stderr
+        assert "Traceback" not in self.stderr
+        return self
+
+    def descendants(self):
+        """Those still alive. Each command has a session of its own, which orphans keep."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, OSError):
+                if os.getsid(process.pid) == self.process.pid and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found
+
+
+class Processes(contextlib.AbstractContextManager):
+    def __init__(self):
+        self._commands = []
+
+    def start(self, *arguments, env=None, cwd=None, **streams):
+        environment = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+        environment.pop("OARLOCK_CLUSTER", None)
+        self._commands.append(Command(arguments, environment, cwd, **streams))
+        return self._commands[-1]
+
+    def oarlock(self, *arguments, **options):
+        return self.start(OARLOCK, *arguments, **options)
+
+    def __exit__(self, *_):
+        for command in self._commands:
+            for process in command.descendants():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+            command.process.wait()

@@ -1,0 +1,124 @@
+"""Long-lived processes that hold real DeepSpeed engines, so that a matrix of tests pays for the imports once."""
+
+import multiprocessing
+import os
+import sys
+import traceback
+
+from oarlock_common.environment import mismatched_packages
+
+PROBE = list(range(5, 29))
+
+
+class Ranks:
+    def __init__(self, size, folder):
+        context = multiprocessing.get_context("spawn")
+        self._pipes, self._processes = [], []
+        for rank in range(size):
+            ours, theirs = context.Pipe()
+            self._pipes.append(ours)
+            self._processes.append(context.Process(target=_serve, args=(theirs, rank, size, folder), daemon=True))
+            self._processes[-1].start()
+        self.broken = False
+
+    def __getattr__(self, method):
+        """Calls a method of `_Rank` on every rank, and returns rank 0's result."""
+
+        def call(*arguments):
+            self.broken = True
+            for pipe in self._pipes:
+                pipe.send((method, arguments))
+            results = []
+            for pipe in self._pipes:
+                assert pipe.poll(300), "a rank hangs"
+                error, result = pipe.recv()
+                if error:
+                    raise RuntimeError(error)
+                results.append(result)
+            self.broken = False
+            return results[0]
+
+        return call
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+
+
+class _Rank:
+    def start(self, settings, model_dir):
+        from oarlock_learner.deepspeed_engine import DeepSpeedEngine
+
+        self.engine = DeepSpeedEngine(settings, str(model_dir), PROBE)
+        return self.engine.description
+
+    def train(self, step, lr, settings, examples):
+        return self.engine.train(step, lr, settings, examples)
+
+    def train_with_nan_on_last_rank(self, *arguments):
+        trainer = self.engine.trainer
+        if trainer.rank < trainer.ranks - 1:
+            return self.train(*arguments)
+
+        def poison(module, inputs, output):
+            if output.requires_grad:
+                output.register_hook(lambda gradient: gradient * float("nan"))
+
+        with self.engine.policy.model.base_model.layers[0].mlp.register_forward_hook(poison):
+            return self.train(*arguments)
+
+    def count_passes(self, *arguments):
+        """Forward passes of the policy in one step, the most logits held at once, and whether a reference exists."""
+        import torch
+
+        passes, logits, log_softmax = [], [0], torch.log_softmax
+        torch.log_softmax = lambda x, dim: logits.append(x.numel()) or log_softmax(x, dim)
+        try:
+            with self.engine.policy.register_forward_hook(lambda *_: passes.append(1)):
+                self.train(*arguments)
+        finally:
+            torch.log_softmax = log_softmax
+        return len(passes), max(logits), "reference" in vars(self.engine)
+
+    def weights(self):
+        import torch
+
+        return {
+            t.spec.name: torch.frombuffer(t.data, dtype=getattr(torch, t.spec.dtype))
+            .view(*t.spec.shape)
+            .float()
+            .numpy()
+            for t in self.engine.snapshot()
+        }
+
+    def logprobs(self, ids):
+        return self.engine.logprobs(ids)
+
+    def save(self, folder):
+        self.engine.save(folder)
+
+    def restore(self, folder):
+        self.engine.restore(folder)
+
+    def export(self, folder):
+        tensors = self.engine.snapshot()
+        if tensors:
+            self.engine.export(folder, tensors)
+
+
+def _serve(pipe, rank, size, folder):
+    sys.modules.update(dict.fromkeys(mismatched_packages()))
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_SIZE=str(size))
+    os.environ.update(OARLOCK_GANG_STORE=f"file://{folder}/store", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(DS_ACCELERATOR="cpu", HF_HUB_DISABLE_PROGRESS_BARS="1")
+    from oarlock_learner import policy
+
+    policy.CHUNK_LOGITS = 384 * 16  # Several chunks, even for a tiny model.
+    state = _Rank()
+    while True:
+        method, arguments = pipe.recv()
+        try:
+            pipe.send((None, getattr(state, method)(*arguments)))
+        except Exception:
+            pipe.send((traceback.format_exc(), None))
