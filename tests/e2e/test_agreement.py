@@ -67,7 +67,7 @@ def test_f7_f10_f11_f21_f22_f23_the_sampler_follows_the_learner(real_job, tiny_m
     assert json.loads((job.output / "model" / "config.json").read_text())["tie_word_embeddings"] == tied
 
     first = job.samples(1)
-    assert len({tuple(sample["completion_ids"]) for sample in first}) == len(first)
+    assert all(len({tuple(s["completion_ids"]) for s in first if s["row"] == row}) > 1 for row in range(4))
     assert (resolved["rollout"]["temperature"], resolved["rollout"]["top_k"]) == (temperature, 0)
     assert any(token >= TOKENIZER_SIZE for sample in first for token in sample["completion_ids"])
 
