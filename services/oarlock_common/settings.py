@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, field_validator, model_validator
 
 
 def _not_boolean(value: Any) -> Any:
@@ -23,12 +23,38 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
+class Source(Section):
+    """One part of a mixture. What it leaves unset is taken from `data`."""
+
+    path: str = Field(min_length=1)
+    weight: Float | None = Field(default=None, gt=0)
+    config: str | None = None
+    directory: str | None = None
+    split: str | None = None
+    limit: Int | None = Field(default=None, ge=1)
+
+
+def _as_sources(value: Any) -> Any:
+    if isinstance(value, dict):
+        value = [value]
+    return [{"path": part} if isinstance(part, str) else part for part in value] if isinstance(value, list) else value
+
+
+Sources = Annotated[
+    Annotated[str, Field(min_length=1), Tag("one")] | Annotated[list[Source], Field(min_length=1), Tag("many")],
+    Discriminator(lambda value: "many" if isinstance(value, list) else "one"),
+    BeforeValidator(_as_sources),
+]
+
+
 class DataSettings(Section):
-    train: str = Field(min_length=1, description="A JSONL or Parquet file, or a Hub dataset.")
-    eval: str | None = Field(default=None, description="Held-out prompts, in the same forms. Unset: no evaluation.")
+    train: Sources = Field(description="A file, a folder or a Hub dataset, or a list of them.")
+    eval: Sources | None = Field(default=None, description="Held-out rows, in the same forms. Unset: no evaluation.")
     config: str | None = Field(default=None, description="The Hub dataset's configuration.")
-    train_split: str = Field(default="train", description="The Hub split for `data.train`.")
-    eval_split: str = Field(default="test", description="The Hub split for `data.eval`.")
+    directory: str | None = Field(default=None, description="A folder inside the dataset.")
+    train_split: str = Field(default="train", description="The split of a Hub dataset or a folder for `data.train`.")
+    eval_split: str = Field(default="test", description="The same for `data.eval`.")
+    encoding: str | None = Field(default=None, description="Of text files, such as `cp1252`. Unset: detected.")
     prompt_key: str | None = Field(default=None, description="The prompt's column. Unset: found by name.")
     answer_key: str | None = Field(default=None, description="The answer's column. Unset: found by name.")
     template: str | None = Field(
@@ -206,6 +232,9 @@ class JobSettings(Section):
     model: str = Field(min_length=1, description="A Hugging Face model folder, or a Hub name.")
     output_dir: str = Field(min_length=1, description="The run folder. Unset: `runs/` and the job file's name.")
     seed: Int = Field(default=0, ge=0, description="Fixes the data order, the sampling seeds and the mini-batches.")
+    hub: Literal["huggingface", "modelscope"] = Field(
+        default="huggingface", description="Where Hub names are looked up."
+    )
     data: DataSettings
     reward: RewardSettings
     rollout: RolloutSettings = RolloutSettings()
