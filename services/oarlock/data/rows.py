@@ -1,91 +1,108 @@
-"""The rows of a JSONL file, a Parquet file or a Hub dataset, with their values' types left as they are."""
+"""The rows of `data.train` or `data.eval`, with their values' types left as they are."""
 
-import json
+import os
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Literal, Protocol
 
-import pyarrow as pa
-import pyarrow.parquet as pq
+from oarlock.data.readers.base import Row, Table
+from oarlock.data.readers.cards import Card
+from oarlock.data.readers.files import form_of, open_file
+from oarlock.data.readers.joined import Chain, Mixture
+from oarlock.data.readers.splits import Wanted, choose_files
+from oarlock.hubs import HubDataset
+from oarlock_common.errors import InputError
+from oarlock_common.settings import DataSettings, JobSettings, Source
 
-from oarlock.text_files import read_text
-from oarlock_common.errors import InputError, describe
+__all__ = ["Row", "Rows", "open_data"]
 
-Row = dict[str, Any]
-
-
-class Rows(Protocol):
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, index: int) -> Row: ...
-
-    def where(self, index: int) -> str:
-        """The row's place, as a person would look it up."""
+Part = Literal["train", "eval"]
 
 
-def open_rows(source: str, config: str | None, split: str) -> Rows:
-    """`source` is an absolute path, or a Hub name."""
-    path = Path(source)
-    if not path.is_absolute():
-        return ArrowRows(f"{source} ({split})", _from_hub(source, config, split))
-    if not path.is_file():
-        problem = "is a folder" if path.is_dir() else "does not exist"
-        raise InputError(f"{path} {problem}. Give a JSONL or Parquet file, or the name of a Hub dataset.")
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
-        return JsonRows(path)
-    if path.suffix.lower() != ".parquet":
-        raise InputError(f"{path} is neither .jsonl nor .parquet. Convert it to one of those.")
-    try:
-        return ArrowRows(source, pq.ParquetFile(path).read())
-    except (OSError, pa.ArrowException) as error:
-        raise InputError(f"{path} cannot be read as Parquet: {error}") from None
+class Rows(Table, Protocol):
+    def source(self, index: int) -> str:
+        """The entry of `data.train` or `data.eval` that the row came from."""
 
 
-class JsonRows:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        # Not `splitlines`, which also cuts at characters that JSON allows inside a string. Joined files
-        # can have a byte-order mark at the start of any line.
-        lines = (line.removeprefix("\ufeff") for line in read_text(path).split("\n"))
-        self._lines = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
-
-    def __len__(self) -> int:
-        return len(self._lines)
-
-    def __getitem__(self, index: int) -> Row:
-        try:
-            row = json.loads(self._lines[index][1])
-        except (ValueError, RecursionError) as error:
-            reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            raise InputError(f"{self.where(index)} is not JSON ({reason}). Put one object on each line.") from None
-        if not isinstance(row, dict):
-            raise InputError(f"{self.where(index)} is not a JSON object. Put one object on each line.")
-        return row
-
-    def where(self, index: int) -> str:
-        return f"{self._path}, line {self._lines[index][0]}"
+def open_data(settings: JobSettings, part: Part) -> Rows:
+    sources = _sources(settings.data, part)
+    if not sources:
+        raise InputError(f"data.{part} is not set. Give a file, a folder or a Hub dataset.")
+    weights = [source.weight for source in sources if source.weight is not None]
+    if weights and (bare := [source.path for source in sources if source.weight is None]):
+        raise InputError(f"data.{part}: {bare[0]} has no weight. Give every source a weight, or none of them.")
+    tables = [_open_source(source, _wanted(source, settings.data, part), settings) for source in sources]
+    names = _names(sources)
+    return Mixture(tables, names, weights, settings.seed) if len(weights) > 1 else Chain(tables, names)
 
 
-class ArrowRows:
-    def __init__(self, name: str, table: pa.Table) -> None:
-        self._name, self._table = name, table
-
-    def __len__(self) -> int:
-        return self._table.num_rows
-
-    def __getitem__(self, index: int) -> Row:
-        return self._table.slice(index, 1).to_pylist()[0]
-
-    def where(self, index: int) -> str:
-        return f"{self._name}, row {index + 1}"
+def _sources(data: DataSettings, part: Part) -> list[Source]:
+    value = data.train if part == "train" else data.eval
+    return [Source(path=value)] if isinstance(value, str) else value or []
 
 
-def _from_hub(name: str, config: str | None, split: str) -> pa.Table:
-    import datasets
+def _names(sources: list[Source]) -> list[str]:
+    """Their paths, with whatever tells apart two parts of one dataset."""
+    paths = [source.path for source in sources]
+    details = [", ".join(filter(None, (source.config, source.directory, source.split))) for source in sources]
+    return [
+        f"{path} ({detail})" if detail and paths.count(path) > 1 else path
+        for path, detail in zip(paths, details, strict=True)
+    ]
 
-    try:
-        return datasets.load_dataset(name, config, split=split).with_format("arrow")[:]
-    except Exception as error:
-        raise InputError(
-            f"{name} is not a file here, and could not be loaded from the Hub. Check the name, data.config and "
-            f"the split. ({' '.join(describe(error).split())[:400]})"
-        ) from None
+
+def _wanted(source: Source, data: DataSettings, part: Part) -> Wanted:
+    directory = "" if Path(source.path).is_absolute() else source.path.partition("@")[2]
+    split = source.split or (data.train_split if part == "train" else data.eval_split)
+    # Files that name no split are the split `train`. They are also held-out rows if the job does not train on them.
+    place = (source.path, source.config, source.directory)
+    trained_on = any((other.path, other.config, other.directory) == place for other in _sources(data, "train"))
+    return Wanted(
+        config=source.config or data.config,
+        directory=(directory or source.directory or data.directory or "").strip("/") or None,
+        split=split,
+        or_unsplit=split == "train" or (part == "eval" and split == "test" and not trained_on),
+    )
+
+
+def _open_source(source: Source, wanted: Wanted, settings: JobSettings) -> Table:
+    local = Path(source.path).is_absolute()
+    files = _local_files(Path(source.path), wanted) if local else _hub_files(source.path, wanted, settings.hub)
+    tables: list[Table] = []
+    rows = 0
+    for name, path in files.items():
+        tables.append(open_file(path, name, settings.data.encoding))
+        rows += len(tables[-1])
+        if source.limit and rows >= source.limit:
+            break
+    if not rows:
+        raise InputError(f"{source.path} has no rows. Check that it is the right file.")
+    return Chain(tables, list(files), source.limit)
+
+
+def _local_files(path: Path, wanted: Wanted) -> dict[str, Path]:
+    if os.path.isfile(path):
+        return {str(path): path}
+    if not os.path.isdir(path):
+        problem = "is not a plain file" if os.path.exists(path) else "does not exist"
+        raise InputError(f"{path} {problem}. Give a data file, a folder of them, or the name of a Hub dataset.")
+    names = []
+    for folder, folders, files in os.walk(path, onerror=_unreadable, followlinks=True):
+        above = {parent.resolve() for parent in (Path(folder), *Path(folder).parents)}  # A link to one is a loop.
+        folders[:] = [name for name in folders if name[0] != "." and Path(folder, name).resolve() not in above]
+        names += [Path(folder, name).relative_to(path).as_posix() for name in files]
+    return {str(path / name): path / name for name in choose_files(str(path), names, Card.read(path), wanted)}
+
+
+def _unreadable(error: OSError) -> None:
+    raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.")
+
+
+def _hub_files(name: str, wanted: Wanted, hub: str) -> dict[str, Path]:
+    dataset = HubDataset(name.partition("@")[0], hub)
+    if wanted.directory in dataset.files and form_of(wanted.directory):
+        chosen = [wanted.directory]
+    else:
+        card = Card.read(dataset.download(["README.md"])) if "README.md" in dataset.files else Card()
+        chosen = choose_files(dataset.name, dataset.files, card, wanted)
+    folder = dataset.download(chosen)
+    return {f"{dataset.name}/{file}": folder / file for file in chosen}

@@ -1,0 +1,1 @@
+"""The parts behind `oarlock.data.rows`: one for each file form, and those that choose and join files."""

@@ -1,0 +1,33 @@
+"""What every reader gives, and the limits that all of them keep."""
+
+from typing import Any, Protocol
+
+from oarlock_common.errors import InputError
+
+Row = dict[str, Any]
+
+MAX_ROW_BYTES = 16 << 20
+MAX_DEPTH = 64
+
+
+class Table(Protocol):
+    fingerprint: str  # Of the contents, wherever they are kept.
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Row: ...
+
+    def where(self, index: int) -> str:
+        """The row's place, as a person would look it up."""
+
+
+def too_large(where: str) -> InputError:
+    return InputError(f"{where} is over {MAX_ROW_BYTES >> 20} MiB, the limit for one row. Split it into several rows.")
+
+
+def too_deep(where: str) -> InputError:
+    return InputError(f"{where} is nested more than {MAX_DEPTH} deep, which is the limit. Flatten it.")
+
+
+def changed(name: str) -> InputError:
+    return InputError(f"{name} has changed since the job opened it. Put it back and resume, or start a new run.")
