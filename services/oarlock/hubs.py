@@ -1,10 +1,24 @@
 """Fetches models and datasets from Hugging Face or ModelScope, into those clients' own caches."""
 
+import glob
+import json
 import logging
 import os
+import sys
+from contextlib import nullcontext, redirect_stderr, suppress
+from io import StringIO
 from pathlib import Path
+from typing import Literal, Protocol
+
+import xxhash
+
+from oarlock_common.environment import NO_TELEMETRY
+from oarlock_common.errors import InputError, OarlockError, describe
+from oarlock_common.files import write_text
 
 log = logging.getLogger(__name__)
+
+Kind = Literal["model", "dataset"]
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
@@ -16,18 +30,147 @@ def cache_folder() -> Path:
 
 def download_model(name: str, hub: str, weights: bool) -> Path:
     """The model's folder. Without `weights`, it need hold only the configuration and the tokenizer."""
-    from huggingface_hub import snapshot_download
-
-    return Path(
-        snapshot_download(
-            name, allow_patterns=[*_SMALL_FILES, *(_WEIGHTS[:1] if weights else [])], ignore_patterns=["*/*"]
-        )
-    )
+    client = _client(hub, name, "model")
+    # The first is asked for twice, since a snapshot can come back without its largest file.
+    for wanted in [[pattern] for pattern in (_WEIGHTS[0], *_WEIGHTS)] if weights else [[]]:
+        try:
+            path = client.download([*_SMALL_FILES, *wanted], ["*/*"], cached=_offline())
+        except Exception as error:
+            raise _not_fetched(f"model: {name} is not a folder here, and", client, error) from None
+        if not weights or any(any(path.glob(pattern)) for pattern in _WEIGHTS):
+            return path
+    if _offline():
+        raise _not_fetched(f"model: the file with the weights of {name}", client, None)
+    return path
 
 
 class HubDataset:
+    """A dataset's list of files, from which only those that are needed are fetched."""
+
     def __init__(self, name: str, hub: str) -> None:
-        self.name, self.files = name, list[str]()
+        self.name, self._client, self._cached = name, _client(hub, name, "dataset"), _offline()
+        self._failure: Exception | None = None
+        try:
+            self.files = self._cached_files() if self._cached else self._client.files()
+        except Exception as error:
+            try:
+                self.files, self._cached = self._cached_files(), True
+            except Exception:
+                raise _not_fetched(f"{name} is not a file here, and", self._client, error) from None
+            log.warning("%s: using the cached copy, since the Hub did not give it. (%s)", name, _brief(error))
+            self._failure = error
 
     def download(self, files: list[str]) -> Path:
-        raise NotImplementedError
+        """The folder that now holds them."""
+        try:
+            folder = self._client.download([glob.escape(file) for file in files], [], self._cached)
+            if missing := [file for file in files if not (folder / file).is_file()]:
+                raise FileNotFoundError(f"{missing[0]} is missing")
+        except Exception as error:
+            what = f"{self.name}/{files[0]}" if len(files) == 1 else f"Part of {self.name}"
+            raise _not_fetched(what, self._client, self._failure or error) from None
+        if not self._cached:
+            with suppress(OarlockError):  # Only an offline run needs it, and can do without.
+                write_text(self._listing(folder), json.dumps(self.files))
+        return folder
+
+    def _cached_files(self) -> list[str]:
+        """The list that the Hub last gave, so that a download that broke off is not taken for a whole split."""
+        folder = self._client.download(["*"], ["*"], cached=True)
+        with suppress(OSError, ValueError):
+            return list(json.loads(self._listing(folder).read_bytes()))
+        log.warning("%s: cannot check without the Hub that the copy in %s is whole.", self.name, folder)
+        return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+    def _listing(self, folder: Path) -> Path:
+        key = f"{self._client.title} {self.name} {folder.name}"  # The folder is named after the revision.
+        return cache_folder() / "listings" / xxhash.xxh3_128_hexdigest(key.encode())
+
+
+class _Client(Protocol):
+    title: str
+    variables: str  # What the user can set to get through.
+
+    def files(self) -> list[str]: ...
+
+    def download(self, allow: list[str], ignore: list[str], cached: bool) -> Path: ...
+
+
+class _HuggingFace:
+    title = "the Hub"
+    variables = "HF_ENDPOINT and HF_TOKEN"
+
+    def __init__(self, name: str, kind: Kind) -> None:
+        from huggingface_hub import HfApi
+        from huggingface_hub.utils import disable_progress_bars
+
+        if not sys.stderr.isatty():
+            disable_progress_bars()
+        self._api, self._name, self._kind = HfApi(), name, kind
+
+    def files(self) -> list[str]:
+        return self._api.list_repo_files(self._name, repo_type=self._kind)
+
+    def download(self, allow: list[str], ignore: list[str], cached: bool) -> Path:
+        folder = self._api.snapshot_download(
+            self._name, repo_type=self._kind, allow_patterns=allow, ignore_patterns=ignore, local_files_only=cached
+        )
+        return Path(str(folder))
+
+
+class _ModelScope:
+    title = "ModelScope"
+    variables = "MODELSCOPE_ENDPOINT and MODELSCOPE_API_TOKEN"
+
+    def __init__(self, name: str, kind: Kind) -> None:
+        # Otherwise the client asks a cloud's metadata service which region this is, and reports that.
+        os.environ.setdefault("MODELSCOPE_DOWNLOAD_INTRA_CLOUD", "false")
+        os.environ.setdefault("MODELSCOPE_LOG_LEVEL", "WARNING")
+        try:
+            from modelscope_hub import HubApi, HubConfig
+        except ImportError:
+            raise InputError("hub: modelscope needs its client. Run: pip install 'oarlock[modelscope]'") from None
+
+        class Anonymous(HubConfig):
+            def get_session_id(self) -> str:
+                """In place of an identifier that the client keeps on disk and sends as telemetry."""
+                return "0" * 32
+
+        self._api, self._name, self._kind = HubApi(Anonymous()), name, kind
+
+    def files(self) -> list[str]:
+        return [file.path for file in self._api.list_repo_files(self._name, self._kind) if file.type != "tree"]
+
+    def download(self, allow: list[str], ignore: list[str], cached: bool) -> Path:
+        with nullcontext() if sys.stderr.isatty() else redirect_stderr(StringIO()):  # Its bars have no switch.
+            return self._api.download_repo(
+                self._name, self._kind, allow_patterns=allow, ignore_patterns=ignore, local_files_only=cached
+            )
+
+
+def _client(hub: str, name: str, kind: Kind) -> _Client:
+    os.environ.update(NO_TELEMETRY)
+    client = _ModelScope(name, kind) if hub == "modelscope" else _HuggingFace(name, kind)
+    log.info("Fetching %s", name)
+    return client
+
+
+def _offline() -> bool:
+    variables = ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
+    return any(os.environ.get(name, "").lower() in ("1", "on", "yes", "true") for name in variables)
+
+
+def _not_fetched(subject: str, client: _Client, error: Exception | None) -> InputError:
+    if error is None or _offline():
+        return InputError(
+            f"{subject} is not in the cache, while offline mode is on. Run once without HF_HUB_OFFLINE and "
+            "TRANSFORMERS_OFFLINE, or give a local path."
+        )
+    return InputError(
+        f"{subject} could not be fetched from {client.title}. Check the name, the network, {client.variables}. "
+        f"({_brief(error)})"
+    )
+
+
+def _brief(error: Exception) -> str:
+    return " ".join(describe(error).split())[:300]

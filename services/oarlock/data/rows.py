@@ -1,6 +1,7 @@
 """The rows of `data.train` or `data.eval`, with their values' types left as they are."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -65,23 +66,22 @@ def _wanted(source: Source, data: DataSettings, part: Part) -> Wanted:
 
 
 def _open_source(source: Source, wanted: Wanted, settings: JobSettings) -> Table:
-    local = Path(source.path).is_absolute()
-    files = _local_files(Path(source.path), wanted) if local else _hub_files(source.path, wanted, settings.hub)
-    tables: list[Table] = []
-    rows = 0
-    for name, path in files.items():
-        tables.append(open_file(path, name, settings.data.encoding))
+    path = Path(source.path)
+    names, tables, rows = [], [], 0
+    for name, file in _local_files(path, wanted) if path.is_absolute() else _hub_files(source, wanted, settings.hub):
+        names.append(name)
+        tables.append(open_file(file, name, settings.data.encoding))
         rows += len(tables[-1])
         if source.limit and rows >= source.limit:
             break
     if not rows:
         raise InputError(f"{source.path} has no rows. Check that it is the right file.")
-    return Chain(tables, list(files), source.limit)
+    return Chain(tables, names, source.limit)
 
 
-def _local_files(path: Path, wanted: Wanted) -> dict[str, Path]:
+def _local_files(path: Path, wanted: Wanted) -> list[tuple[str, Path]]:
     if os.path.isfile(path):
-        return {str(path): path}
+        return [(str(path), path)]
     if not os.path.isdir(path):
         problem = "is not a plain file" if os.path.exists(path) else "does not exist"
         raise InputError(f"{path} {problem}. Give a data file, a folder of them, or the name of a Hub dataset.")
@@ -90,19 +90,21 @@ def _local_files(path: Path, wanted: Wanted) -> dict[str, Path]:
         above = {parent.resolve() for parent in (Path(folder), *Path(folder).parents)}  # A link to one is a loop.
         folders[:] = [name for name in folders if name[0] != "." and Path(folder, name).resolve() not in above]
         names += [Path(folder, name).relative_to(path).as_posix() for name in files]
-    return {str(path / name): path / name for name in choose_files(str(path), names, Card.read(path), wanted)}
+    return [(str(path / name), path / name) for name in choose_files(str(path), names, Card.read(path), wanted)]
 
 
 def _unreadable(error: OSError) -> None:
     raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.")
 
 
-def _hub_files(name: str, wanted: Wanted, hub: str) -> dict[str, Path]:
-    dataset = HubDataset(name.partition("@")[0], hub)
-    if wanted.directory in dataset.files and form_of(wanted.directory):
+def _hub_files(source: Source, wanted: Wanted, hub: str) -> Iterator[tuple[str, Path]]:
+    dataset = HubDataset(source.path.partition("@")[0], hub)
+    if wanted.directory and wanted.directory in dataset.files and form_of(wanted.directory):
         chosen = [wanted.directory]
     else:
         card = Card.read(dataset.download(["README.md"])) if "README.md" in dataset.files else Card()
         chosen = choose_files(dataset.name, dataset.files, card, wanted)
-    folder = dataset.download(chosen)
-    return {f"{dataset.name}/{file}": folder / file for file in chosen}
+    # With a limit, the later files may never be needed.
+    for files in [[file] for file in chosen] if source.limit else [chosen]:
+        folder = dataset.download(files)
+        yield from ((f"{dataset.name}/{file}", folder / file) for file in files)

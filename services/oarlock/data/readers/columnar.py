@@ -86,9 +86,8 @@ def _checked(batches: Iterator[pa.RecordBatch], name: str, form: str) -> Iterato
             before += batch.num_rows
             yield batch
     except (OSError, pa.ArrowException) as error:
-        raise InputError(
-            f"{name} cannot be read as {form.title()}: {str(error).strip().rstrip('.')}. Check that it was copied whole."
-        ) from None
+        reason = str(error).strip().rstrip(".")
+        raise InputError(f"{name} cannot be read as {form.title()}: {reason}. Check that it is whole.") from None
 
 
 def _oversized(batch: pa.RecordBatch) -> int | None:

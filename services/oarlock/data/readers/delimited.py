@@ -63,7 +63,7 @@ def delimited_records(text: TextIO, name: str, layout: Layout) -> Iterator[tuple
         raise InputError(f"{name}, line {header_line}: the header has the column {twice[0]!r} twice. Rename one.")
     named = max((at for at, column in enumerate(header, 1) if column), default=0)
     for line, cells in records:
-        if len(cells) < named or _filled(cells[len(header) :]) or _filled(cells[named:]):
+        if len(cells) < named or _filled(cells[named:]):
             raise InputError(
                 f"{name}, line {line} has {len(cells)} values, but the header on line {header_line} has {named} "
                 f"columns. Give every row a value for each, and put double quotes around any value that holds "

@@ -94,9 +94,9 @@ def _split_of(name: str, wanted: str) -> str | None:
     for folder in reversed(folders):
         if folder == wanted or folder.lower() in _SPLITS:
             return _SPLITS.get(folder.lower(), folder)
-    if shard := _SHARD.fullmatch(file):
-        if shard[1] == wanted or _named(shard[1]):  # `train_sft` and `train_gen` are two splits.
-            return _SPLITS.get(shard[1].lower(), shard[1])
+    if (shard := _SHARD.fullmatch(file)) and (shard[1] == wanted or _named(shard[1])):
+        # In the Hub's names for shards, `train_sft` and `train_gen` are two splits.
+        return _SPLITS.get(shard[1].lower(), shard[1])
     if wanted not in _SPLITS and re.search(rf"(?<![^\W_]){re.escape(wanted)}(?![^\W\d_])", name):
         return wanted
     return next(("+".join(sorted(found)) for part in (file, *reversed(folders)) if (found := _named(part))), None)
