@@ -41,6 +41,10 @@ def _sources(data: DataSettings, part: Part) -> list[Source]:
     return [Source(path=value)] if isinstance(value, str) else value or []
 
 
+def _is_local(source: Source) -> bool:
+    return Path(source.path).is_absolute()
+
+
 def _names(sources: list[Source]) -> list[str]:
     """Their paths, with whatever tells apart two parts of one dataset."""
     paths = [source.path for source in sources]
@@ -52,23 +56,26 @@ def _names(sources: list[Source]) -> list[str]:
 
 
 def _wanted(source: Source, data: DataSettings, part: Part) -> Wanted:
-    directory = "" if Path(source.path).is_absolute() else source.path.partition("@")[2]
+    after_at = "" if _is_local(source) else source.path.partition("@")[2]
     split = source.split or (data.train_split if part == "train" else data.eval_split)
     # Files that name no split are the split `train`. They are also held-out rows if the job does not train on them.
     place = (source.path, source.config, source.directory)
     trained_on = any((other.path, other.config, other.directory) == place for other in _sources(data, "train"))
+    # In a job that also has a Hub dataset, `data.config` and `data.directory` are that dataset's.
+    inherits = not _is_local(source) or all(map(_is_local, _sources(data, "train") + _sources(data, "eval")))
+    config, directory = (data.config, data.directory) if inherits else (None, None)
     return Wanted(
-        config=source.config or data.config,
-        directory=(directory or source.directory or data.directory or "").strip("/") or None,
+        config=source.config or config,
+        directory=(after_at or source.directory or directory or "").strip("/") or None,
         split=split,
         or_unsplit=split == "train" or (part == "eval" and split == "test" and not trained_on),
     )
 
 
 def _open_source(source: Source, wanted: Wanted, settings: JobSettings) -> Table:
-    path = Path(source.path)
+    files = _local_files(Path(source.path), wanted) if _is_local(source) else _hub_files(source, wanted, settings.hub)
     names, tables, rows = [], [], 0
-    for name, file in _local_files(path, wanted) if path.is_absolute() else _hub_files(source, wanted, settings.hub):
+    for name, file in files:
         names.append(name)
         tables.append(open_file(file, name, settings.data.encoding))
         rows += len(tables[-1])

@@ -23,6 +23,7 @@ class Layout:
     delimiter: str
     header_line: int
     titles: tuple[str, ...] = ()  # What stands above the header.
+    spaced: bool = False  # The header has a space after each delimiter, so such spaces are not part of the values.
 
 
 def find_layout(head: str, usual: str) -> Layout:
@@ -50,7 +51,9 @@ def find_layout(head: str, usual: str) -> Layout:
         if at and (share <= 0.5 or len(widths) == 1 or re.fullmatch(r"[a-z_]+", records[0][1][0].strip())):
             continue
         if (score := (share, -at)) > best_score:
-            best, best_score = Layout(delimiter, line, tuple(cells[0] for _, cells in records[:at])), score
+            titles = tuple(cells[0] for _, cells in records[:at])
+            spaced = all(cell.startswith(" ") for cell in header[1:]) and not header[0].endswith(" ")
+            best, best_score = Layout(delimiter, line, titles, spaced), score
     return best
 
 
@@ -90,7 +93,7 @@ def _records(text: TextIO, name: str, layout: Layout) -> Iterator[tuple[int, lis
             yield line.lstrip("\ufeff")
 
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
-    reader = csv.reader(lines(), delimiter=layout.delimiter, strict=True)
+    reader = csv.reader(lines(), delimiter=layout.delimiter, skipinitialspace=layout.spaced, strict=True)
     try:
         for cells in reader:
             if _filled(cells):

@@ -32,6 +32,7 @@ _NOT_TEXT = {
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
 _SAMPLE_BYTES = 1 << 16
+_BAD_BYTES = "\udfff"  # No valid text decodes to this.
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class EncodedFile:
     name: str  # For messages.
     zipped: bool
     encoding: str = "utf-8"
-    assumed: bool = False  # Neither the file nor the settings name the encoding.
+    stated: bool = False  # By a byte-order mark or the settings.
 
     @classmethod
     def inspect(cls, path: Path, name: str, encoding: str | None) -> Self:
@@ -53,14 +54,15 @@ class EncodedFile:
                 raise InputError(f"{name} is {what}.")
         # A mark comes first, since one `data.encoding` covers all of a job's files.
         if marked := next((codec for mark, codec in _MARKS.items() if head.startswith(mark)), None):
-            return replace(file, encoding=marked)
-        if encoding:
-            return replace(file, encoding=_codec(encoding))
-        if b"\0" in head:
-            even, odd = head[::2].count(0), head[1::2].count(0)
-            if abs(even - odd) > len(head) / 4:
-                return replace(file, encoding="utf-16-be" if even > odd else "utf-16-le")
-        return replace(file, assumed=True)
+            return replace(file, encoding=marked, stated=True)
+        even, odd = head[::2].count(0), head[1::2].count(0)
+        order = "-be" if even > odd else "-le"
+        if not encoding:
+            return replace(file, encoding="utf-16" + order) if abs(even - odd) > len(head) / 4 else file
+        codec = _codec(encoding)
+        if codec != "utf-8" and not head.isascii() and "\ufffd" not in head.decode(errors="replace")[:-1]:
+            log.warning("%s looks like UTF-8, but data.encoding has it read as %s.", name, encoding)
+        return replace(file, encoding=codec + order if codec in ("utf-16", "utf-32") else codec, stated=True)
 
     @contextmanager
     def binary(self) -> Iterator[IO[bytes]]:
@@ -82,19 +84,22 @@ class EncodedFile:
 
     def reconsidered(self) -> Self:
         """After a failure to decode: the file as GB18030 if it plainly is that, or else an error with the line."""
-        if self.assumed and self._is_chinese():
+        if self.encoding == "utf-8" and not self.stated and self._is_chinese():
             log.info("%s is not UTF-8, and is read as GB18030. If that is wrong, set data.encoding.", self.name)
-            return replace(self, encoding="gb18030", assumed=False)
-        raise self.undecodable()
+            return replace(self, encoding="gb18030")
+        raise self._undecodable()
 
-    def undecodable(self) -> InputError:
-        line = 1
-        with self.text(errors="oarlock-nul") as text:
-            while block := text.read(1 << 20):
-                good, bad, _ = block.partition("\0")
-                line += good.count("\n")
-                if bad:
-                    break
+    def _undecodable(self) -> InputError:
+        line, bad = 1, None
+        with self.text(errors="oarlock-mark") as text:
+            while not bad and (block := text.read(1 << 20)):
+                bad = re.search(f"[\0{_BAD_BYTES}]", block)
+                line += block.count("\n", 0, bad.start() if bad else None)
+        if bad and bad[0] == "\0":
+            return InputError(
+                f"{self.name}, line {line}: this is not {self.encoding.upper()} text, since it has a NUL byte. Remove "
+                "that, or set data.encoding if the file is UTF-16."
+            )
         return InputError(
             f"{self.name}, line {line}: this is not {self.encoding.upper()} text. Save the file as UTF-8, or set "
             "data.encoding to its encoding, such as cp1252 (Western European Windows) or gb18030 (Chinese)."
@@ -139,4 +144,4 @@ def _codec(encoding: str) -> str:
 
 
 # Marks bad bytes in the decoded text, where lines can be counted whatever the encoding.
-codecs.register_error("oarlock-nul", lambda error: ("\0", cast(UnicodeDecodeError, error).end))
+codecs.register_error("oarlock-mark", lambda error: (_BAD_BYTES, cast(UnicodeDecodeError, error).end))

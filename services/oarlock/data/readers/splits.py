@@ -81,7 +81,9 @@ def _of_split(dataset: str, names: list[str], top: str, wanted: Wanted) -> list[
     if not chosen:
         raise _no_split(dataset, wanted, {split or "train" for split in splits.values()})
     chosen = [name for name in chosen if form_of(name) != "text"] or chosen
-    if left := sorted({name for name in names if splits[name] in (None, splits[chosen[0]])} - set(chosen)):
+    # Leaving out another split is no news, unless the names follow no scheme and a word like `test` may be chance.
+    expected = set(_SPLITS.values()) - {splits[chosen[0]]} if splits[chosen[0]] else set()
+    if left := sorted({name for name in names if splits[name] not in expected} - set(chosen)):
         log.warning("%s: left out of the split %r: %s. To use one, list it.", dataset, wanted.split, _some(left))
     stems = Counter(str(PurePosixPath(name.removesuffix(".gz")).with_suffix("")) for name in chosen)
     if twice := [stem for stem, count in stems.items() if count > 1]:
