@@ -5,7 +5,7 @@ SEED ?= 0
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-quick test-install lint protos docs
+.PHONY: setup demo test test-quick test-long test-install bench-data lint protos docs
 
 setup: $(READY)
 
@@ -22,7 +22,13 @@ test: lint
 	$(BIN)/pytest -rs
 
 test-quick: lint
-	$(BIN)/pytest -m "not slow and not install"
+	$(BIN)/pytest -m "not slow and not long and not install"
+
+test-long: $(READY)
+	$(BIN)/pytest -rsP -m long
+
+bench-data: $(READY)
+	$(BIN)/python benchmarks/data_scale.py
 
 test-install: $(READY)
 	$(BIN)/pytest -m install

@@ -1,5 +1,13 @@
-"""Attention over a pack, one branch at a time, so that its cost follows the sequences' lengths and not the pack's."""
+"""Attention over a pack, one segment at a time, so that its cost follows the sequences' lengths and not the pack's.
 
+A trunk attends causally to itself; a branch to its trunk, and causally to itself. A kernel takes such segments
+as (query, key, value), each [1, heads, length, size], in which the queries are the last of the keys' positions.
+"""
+
+import functools
+import importlib
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -8,12 +16,78 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from oarlock_common.errors import InputError
 from oarlock_learner.micro_batch import Layout
 
-NAME = "oarlock_packed"
+Segment = tuple[Tensor, Tensor, Tensor]
+Kernel = Callable[[list[Segment], float], Tensor]  # Takes the scale of the scores. Returns [1, P, heads, size].
+
+
+def _for_every_head(segment: Segment) -> Segment:
+    q, k, v = segment
+    repeats = q.shape[1] // k.shape[1]
+    return q, k.repeat_interleave(repeats, dim=1), v.repeat_interleave(repeats, dim=1)
+
+
+def _eager(segments: list[Segment], scale: float) -> Tensor:
+    outputs = []
+    for q, k, v in map(_for_every_head, segments):
+        queries, keys = q.shape[2], k.shape[2]
+        future = torch.ones(queries, keys, dtype=torch.bool, device=q.device).triu(keys - queries + 1)
+        scores = (q @ k.mT * scale).masked_fill(future, -torch.inf)
+        outputs.append(scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v)
+    return torch.cat(outputs, 2).transpose(1, 2)
+
+
+def _sdpa(segments: list[Segment], scale: float) -> Tensor:
+    outputs = [
+        scaled_dot_product_attention(q, k, v, attn_mask=causal_lower_right(q.shape[2], k.shape[2]), scale=scale)
+        for q, k, v in map(_for_every_head, segments)
+    ]
+    return torch.cat(outputs, 2).transpose(1, 2)
+
+
+def _flash(segments: list[Segment], scale: float) -> Tensor:
+    """One call for the whole pack. Since version 2.1, flash-attn aligns its causal mask with the last key."""
+    from flash_attn import flash_attn_varlen_func
+
+    q, k, v = (torch.cat([part[0].transpose(0, 1) for part in parts]) for parts in zip(*segments, strict=True))
+    lengths = [[segment[index].shape[2] for segment in segments] for index in (0, 1)]
+    edges = [torch.tensor([0, *itertools.accumulate(each)], dtype=torch.int32, device=q.device) for each in lengths]
+    return flash_attn_varlen_func(q, k, v, *edges, *map(max, lengths), softmax_scale=scale, causal=True)[None]
+
+
+KERNELS: dict[str, Kernel] = {"eager": _eager, "sdpa": _sdpa, "flash": _flash}
+
+
+def choose_kernel(wanted: str, device: torch.device, dtype: torch.dtype) -> str:
+    if wanted not in ("auto", "flash"):
+        return wanted
+    problem = "" if device.type == "cuda" and dtype == torch.bfloat16 else "it needs CUDA and bf16"
+    try:
+        if not problem:
+            importlib.import_module("flash_attn").flash_attn_varlen_func  # noqa: B018
+    except (ImportError, AttributeError) as error:
+        problem = f"flash-attn cannot be imported ({error})"
+    if problem and wanted == "flash":
+        raise InputError(f"learner.attention is flash, but {problem}. Set it to auto.")
+    return "sdpa" if problem else "flash"
+
+
+def _segments(query: Tensor, key: Tensor, value: Tensor, layout: Layout) -> Iterator[Segment]:
+    # One split has one backward pass; a slice for each part would fill a whole pack with zeros each time.
+    sizes = [size for trunk, branches in layout for size in (trunk, *branches)]
+    parts = zip(query.split(sizes, 2), key.split(sizes, 2), value.split(sizes, 2), strict=True)
+    for trunk_length, branches in layout:
+        trunk = next(parts)
+        if trunk_length:
+            yield trunk
+        for q, k, v in itertools.islice(parts, len(branches)):
+            yield (q, torch.cat([trunk[1], k], 2), torch.cat([trunk[2], v], 2)) if trunk_length else (q, k, v)
 
 
 def packed_attention(
+    kernel: Kernel,
     module: Any,
     query: Tensor,
     key: Tensor,
@@ -24,29 +98,16 @@ def packed_attention(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """A trunk attends causally to itself; a branch to its trunk, and causally to itself.
-
-    query: [1, heads, P, size]. key, value: [1, key heads, P, size]. Returns [1, P, heads, size].
-    """
+    """query: [1, heads, P, size]. key, value: [1, key heads, P, size]. Returns [1, P, heads, size]."""
     extras = [name for name in ("softcap", "s_aux", "position_bias") if options.get(name) is not None]
     if extras or attention_mask is not None:
         raise NotImplementedError(f"its attention uses {extras[0] if extras else 'a mask of its own'}")
-    repeats = query.shape[1] // key.shape[1]
-    key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
-    # One split has one backward pass; a slice for each part would fill a whole pack with zeros each time.
-    sizes = [size for trunk, branches in pack_layout for size in (trunk, *branches)]
-    parts = zip(query.split(sizes, 2), key.split(sizes, 2), value.split(sizes, 2), strict=True)
-    outputs = []
-    for trunk, branches in pack_layout:
-        trunk_q, trunk_k, trunk_v = next(parts)
-        if trunk:
-            outputs.append(scaled_dot_product_attention(trunk_q, trunk_k, trunk_v, is_causal=True, scale=scaling))
-        for length in branches:
-            q, k, v = next(parts)
-            k, v = torch.cat([trunk_k, k], 2), torch.cat([trunk_v, v], 2)
-            mask = causal_lower_right(length, trunk + length)
-            outputs.append(scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scaling))
-    return torch.cat(outputs, 2).transpose(1, 2).contiguous(), None
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    return kernel(list(_segments(query, key, value, pack_layout)), scale).contiguous(), None
 
 
-AttentionInterface.register(NAME, packed_attention)
+def implementation(kernel: str) -> str:
+    """The name under which transformers knows a kernel. It treats any name with "flash" or "sdpa" in it as its own."""
+    name = f"oarlock_packed_{list(KERNELS).index(kernel)}"
+    AttentionInterface.register(name, functools.partial(packed_attention, KERNELS[kernel]))
+    return name

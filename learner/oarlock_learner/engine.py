@@ -6,21 +6,28 @@ from typing import Protocol
 
 from oarlock_common.settings import JobSettings
 from oarlock_learner.sender import HostTensor
-from oarlock_protos.v1.learner_pb2 import Example
+from oarlock_protos.v1.learner_pb2 import Example, GroupLoss
 
 
 class Engine(Protocol):
-    """Every rank makes the same calls in the same order, except for `export`."""
+    """Every rank makes the same calls in the same order."""
 
     description: str
+    adapter_config_json: str  # Empty unless it trains an adapter.
 
     def __init__(self, settings: JobSettings, model_dir: str, probe_ids: Sequence[int]) -> None: ...
 
     def train(self, step: int, lr: float, settings: JobSettings, examples: Sequence[Example]) -> dict[str, float]:
         """Takes one step, and returns its metrics."""
 
+    def evaluate(self, examples: Sequence[Example]) -> list[GroupLoss]:
+        """An entry for each example, in any order."""
+
     def snapshot(self) -> list[HostTensor]:
-        """On rank 0, a copy of the weights that later steps will not change. Empty on the other ranks."""
+        """On rank 0, a copy of the weights or the adapter, which later steps will not change. Empty on the others."""
+
+    def quantised_base(self) -> list[HostTensor]:
+        """Likewise, the weights under the adapter, in full precision. Empty unless they are quantised."""
 
     def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         """The log-probability, at temperature 1, of each token after the first."""
@@ -29,5 +36,5 @@ class Engine(Protocol):
 
     def restore(self, folder: Path) -> None: ...
 
-    def export(self, folder: Path, tensors: Sequence[HostTensor]) -> None:
-        """Writes a snapshot as a Hugging Face model. Called on rank 0 alone."""
+    def export(self, folder: Path, stop_ids: Sequence[int]) -> None:
+        """Rank 0 writes a Hugging Face model."""

@@ -1,56 +1,51 @@
-"""Weights under the names that checkpoints use, and the model folder made from them."""
+"""Writes a Hugging Face model folder: the starting model's, with new weights."""
 
 import json
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from huggingface_hub import save_torch_state_dict
-from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
+from safetensors.torch import save_file
 
-from oarlock_learner.sender import HostTensor
-from oarlock_protos.v1.common_pb2 import TensorSpec
+from oarlock_learner.weights import Weights
 
 _COMPANIONS = (
     *("tokenizer*", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
-    *("chat_template.*", "generation_config.json"),
+    "chat_template.*",
 )
 
 
-def distinct_tensors(model: Any) -> Iterator[tuple[str, Tensor]]:
-    """Parameters and saved buffers. A tied head appears once, as the embeddings."""
-    seen = set()
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if id(tensor) not in seen:
-            seen.add(id(tensor))
-            yield name, tensor
-
-
-def as_host_tensors(model: Any, copies: dict[str, Tensor]) -> list[HostTensor]:
-    """Wide types come first, so that every tensor is aligned when they are laid end to end."""
-    tensors = []
-    for name, tensor in sorted(revert_weight_conversion(model, copies).items(), key=lambda item: -item[1].itemsize):
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        spec = TensorSpec(name=name, dtype=dtype, shape=tensor.shape, size_bytes=tensor.nbytes)
-        tensors.append(HostTensor(spec, tensor.contiguous().view(-1).view(torch.uint8).numpy().data))
-    return tensors
-
-
-def write_model(folder: Path, model: Any, source: Path, tensors: Sequence[HostTensor]) -> None:
-    """The starting model's folder, with new weights."""
+def write_model(folder: Path, weights: Weights, source: Path, stop_ids: Sequence[int]) -> None:
+    """Every rank calls this, and the one that gets the tensors writes them."""
+    model, adapter = weights.model, weights.adapter
+    tensors, adapter_tensors = weights.whole(), weights.trained() if adapter else {}
+    if not tensors:
+        return
     folder.mkdir(parents=True)
     for path in {path for pattern in _COMPANIONS for path in source.glob(pattern) if path.is_file()}:
         shutil.copyfile(path, folder / path.name)
-    # The source's file, since the loaded configuration has had its dropout turned off.
-    config = json.loads((source / "config.json").read_text(encoding="utf-8"))
+    # From the source's file, since the loaded configuration has had its dropout turned off.
+    config = _read(source / "config.json")
     config["dtype"] = config["torch_dtype"] = str(model.dtype).removeprefix("torch.")
     config["tie_word_embeddings"] = model.get_output_embeddings().weight is model.get_input_embeddings().weight
-    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-    state = {
-        t.spec.name: torch.frombuffer(t.data, dtype=getattr(torch, t.spec.dtype)).view(list(t.spec.shape))
-        for t in tensors
-    }
-    save_torch_state_dict(state, folder)
+    _write(folder / "config.json", config)
+    generation = _read(source / "generation_config.json")
+    if stop_ids:
+        generation["eos_token_id"] = list(stop_ids) if len(stop_ids) > 1 else stop_ids[0]
+        generation.pop("_from_model_config", None)
+    _write(folder / "generation_config.json", generation)
+    save_torch_state_dict({name: tensor.contiguous() for name, tensor in tensors.items()}, folder)
+    if adapter:
+        (folder / "adapter").mkdir()
+        (folder / "adapter" / "adapter_config.json").write_text(adapter.config_json, encoding="utf-8")
+        save_file(adapter_tensors, folder / "adapter" / "adapter_model.safetensors", metadata={"format": "pt"})
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes()) if path.exists() else {}
+
+
+def _write(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -2,16 +2,18 @@
 
 A tree is laid out as its trunk (the prompt without its last token) and then a branch for each completion
 (the prompt's last token, and the completion without its own). Each position of a branch predicts one
-trained token, and no position of a trunk does.
+completion token, and no position of a trunk does.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from oarlock_learner.packing import Pack
+from oarlock_learner.packing import Pack, Tree, trained_count, tree_tokens
 from oarlock_protos.v1.learner_pb2 import Example
 
 # For each tree, the length of its trunk and the lengths of its branches.
@@ -28,9 +30,10 @@ class MicroBatch:
     trained_positions: Tensor  # [T], indices into P
     targets: Tensor  # [T]
     lengths: Tensor  # [S], which add up to T
+    groups: list[int]  # [S]
     advantages: Tensor  # [T]
-    sampler_logprobs: Tensor  # [T]
-    versions: Tensor  # [T]
+    sampler_logprobs: Tensor  # [T], in RL
+    versions: Tensor  # [T], in RL
     is_filler: bool  # Run only to keep the ranks in step, and given no weight.
 
 
@@ -38,6 +41,16 @@ def sequence(prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> Exampl
     """An example for which only log-probabilities are wanted."""
     zeros = [0] * len(completion_ids)
     return Example(prompt_ids=prompt_ids, completion_ids=completion_ids, sampler_logprobs=zeros, versions=zeros)
+
+
+def _trained(example: Example, values: Iterable[Any]) -> Iterable[Any]:
+    return itertools.compress(values, example.trained) if example.trained else values
+
+
+def _shape(tree: Tree) -> tuple[int, list[int]]:
+    if len(tree) == 1:  # Nothing is shared, so it is one plain sequence.
+        return 0, [tree_tokens(tree)]
+    return len(tree[0].prompt_ids) - 1, [len(example.completion_ids) for example in tree]
 
 
 def collate(pack: Pack, device: torch.device) -> MicroBatch:
@@ -52,7 +65,7 @@ def collate(pack: Pack, device: torch.device) -> MicroBatch:
         positions += range(len(trunk))
         for example in tree:
             length = len(example.completion_ids)
-            trained += range(len(ids), len(ids) + length)
+            trained += _trained(example, range(len(ids), len(ids) + length))
             ids += [fork, *example.completion_ids[:-1]]
             positions += range(len(trunk), len(trunk) + length)
 
@@ -62,12 +75,13 @@ def collate(pack: Pack, device: torch.device) -> MicroBatch:
     return MicroBatch(
         input_ids=tensor(ids),
         position_ids=tensor(positions),
-        layout=[(len(tree[0].prompt_ids) - 1, [len(e.completion_ids) for e in tree]) for tree in trees],
+        layout=[_shape(tree) for tree in trees],
         trained_positions=tensor(trained),
-        targets=tensor([token for e in examples for token in e.completion_ids]),
-        lengths=tensor([len(e.completion_ids) for e in examples]),
-        advantages=tensor([e.advantage for e in examples for _ in e.completion_ids], torch.float32),
-        sampler_logprobs=tensor([value for e in examples for value in e.sampler_logprobs], torch.float32),
-        versions=tensor([version for e in examples for version in e.versions]),
+        targets=tensor([token for e in examples for token in _trained(e, e.completion_ids)]),
+        lengths=tensor([trained_count(e) for e in examples]),
+        groups=[e.group for e in examples],
+        advantages=tensor([e.advantage for e in examples for _ in range(trained_count(e))], torch.float32),
+        sampler_logprobs=tensor([value for e in examples for value in _trained(e, e.sampler_logprobs)], torch.float32),
+        versions=tensor([version for e in examples for version in _trained(e, e.versions)]),
         is_filler=not pack,
     )

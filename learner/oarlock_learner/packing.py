@@ -12,11 +12,15 @@ Tree = list[Example]
 Pack = list[Tree]
 
 
+def trained_count(example: Example) -> int:
+    return sum(example.trained) if example.trained else len(example.completion_ids)
+
+
 def mini_batches(examples: Sequence[Example], groups_each: int | None, seed: int, step: int) -> list[list[Example]]:
-    """Whole groups, in an order that depends on the seed and the step alone. Empty completions are left out."""
+    """Whole groups, in an order that depends on the seed and the step alone. Untrained examples are left out."""
     groups: dict[int, list[Example]] = {}
     for example in examples:
-        if example.completion_ids:
+        if trained_count(example):
             groups.setdefault(example.group, []).append(example)
     order = sorted(groups, key=lambda group: derive_seed(seed, "mini-batch", step, group))
     size = groups_each or max(1, len(order))

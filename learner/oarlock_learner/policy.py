@@ -1,5 +1,6 @@
 """A causal language model that gives the log-probabilities of trained tokens, without ever holding all its logits."""
 
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ CHUNK_LOGITS = 1 << 25
 class TokenScores(NamedTuple):
     logprobs: Tensor  # [T], fp32
     entropy: Tensor  # [T], fp32
+    is_top: Tensor  # [T], whether the target was the likeliest token
+    balance_loss: Tensor | None = None  # A scalar, for a mixture of experts
 
 
 class ChunkedHead(nn.Module):
@@ -27,17 +30,15 @@ class ChunkedHead(nn.Module):
         self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self._softcap = getattr(config, "final_logit_softcapping", None)
 
-    def forward(
-        self, hidden: Tensor, targets: Tensor, temperature: float, train_entropy: bool
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, hidden: Tensor, targets: Tensor, temperature: float, train_entropy: bool) -> tuple[Tensor, ...]:
         """hidden: [T, width]. targets: [T]. A chunk's logits are dropped, and made again in the backward pass."""
         chunks = [
             checkpoint(self._chunk, *part, temperature, train_entropy, use_reentrant=False)
             for part in zip(hidden.split(self._chunk_tokens), targets.split(self._chunk_tokens), strict=True)
         ]
-        return torch.cat([logprobs for logprobs, _ in chunks]), torch.cat([entropy for _, entropy in chunks])
+        return tuple(torch.cat(parts) for parts in zip(*chunks, strict=True))
 
-    def _chunk(self, hidden: Tensor, targets: Tensor, temperature: float, train_entropy: bool) -> tuple[Tensor, Tensor]:
+    def _chunk(self, hidden: Tensor, targets: Tensor, temperature: float, train_entropy: bool) -> tuple[Tensor, ...]:
         logits = nn.functional.linear(hidden, self.weight, self.bias).float()
         scale = self._scale
         if self._softcap:
@@ -46,7 +47,7 @@ class ChunkedHead(nn.Module):
         logprobs = distribution.gather(-1, targets[:, None])[:, 0]
         if not train_entropy:
             distribution = distribution.detach()
-        return logprobs, -(distribution.exp() * distribution).sum(-1)
+        return logprobs, -(distribution.exp() * distribution).sum(-1), distribution.detach().amax(-1) == logprobs
 
 
 class Policy(nn.Module):
@@ -54,12 +55,31 @@ class Policy(nn.Module):
         super().__init__()
         self.model = model
         self.head = ChunkedHead(model.get_output_embeddings(), model.config.get_text_config())
-        # Why the model must take one sequence in each pass, with its own attention. Empty if it takes packs.
-        self.unpacked_because = "it has not been checked"
+        self.attention = ""  # The kernel's name.
+        self.packs = False  # If not, the model takes one sequence in each pass, with its own attention.
+        self.unpacked_because = ""
 
-    def forward(self, batch: MicroBatch, temperature: float = 1.0, train_entropy: bool = False) -> TokenScores:
-        packing = (
-            {} if self.unpacked_because else {"position_ids": batch.position_ids[None], "pack_layout": batch.layout}
+    def forward(
+        self, batch: MicroBatch, temperature: float = 1.0, train_entropy: bool = False, balance: bool = False
+    ) -> TokenScores:
+        options: dict[str, Any] = {"output_router_logits": True} if balance else {}
+        if self.packs:
+            options |= {"position_ids": batch.position_ids[None], "pack_layout": batch.layout}
+        output = self.model.base_model(input_ids=batch.input_ids[None], use_cache=False, **options)
+        logprobs, entropy, is_top = self.head(
+            output[0][0, batch.trained_positions], batch.targets, temperature, train_entropy
         )
-        hidden = self.model.base_model(input_ids=batch.input_ids[None], use_cache=False, **packing)[0][0]
-        return TokenScores(*self.head(hidden[batch.trained_positions], batch.targets, temperature, train_entropy))
+        return TokenScores(logprobs, entropy, is_top, self._balance_loss(output.router_logits) if balance else None)
+
+    @property
+    def has_experts(self) -> bool:
+        return hasattr(self._architecture, "load_balancing_loss_func") and hasattr(self.model, "num_experts_per_tok")
+
+    @property
+    def _architecture(self) -> Any:
+        return sys.modules[type(self.model).__module__]
+
+    def _balance_loss(self, router_logits: tuple[Tensor, ...]) -> Tensor:
+        """The architecture's own loss, over all of this pass's tokens."""
+        model = self.model
+        return self._architecture.load_balancing_loss_func(router_logits, model.num_experts, model.num_experts_per_tok)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,9 +12,8 @@ from oarlock_common.engine_process import engine_class, serve_parent
 from oarlock_common.errors import SupersededError
 from oarlock_common.service import run_process
 from oarlock_common.settings import JobSettings
-from oarlock_common.weights import content_hash
 from oarlock_learner.engine import Engine
-from oarlock_learner.sender import HostTensor, send
+from oarlock_learner.sender import HostTensor, hash_tensors, send
 from oarlock_protos.v1 import learner_pb2 as pb
 from oarlock_protos.v1.common_pb2 import WeightsManifest, WeightsVersion
 from oarlock_protos.v1.learner_pb2_grpc import LearnerServicer
@@ -21,58 +21,92 @@ from oarlock_protos.v1.learner_pb2_grpc import LearnerServicer
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
+class _Snapshot:
+    manifest: WeightsManifest
+    tensors: list[HostTensor]
+
+    @classmethod
+    def of(cls, step: int, tensors: list[HostTensor]) -> "_Snapshot":
+        version = WeightsVersion(step=step, hash=hash_tensors(tensors))
+        return cls(WeightsManifest(version=version, tensors=[tensor.spec for tensor in tensors]), tensors)
+
+
 class Rank(LearnerServicer):
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(max_workers=1)
-        self._snapshot: tuple[WeightsVersion | None, list[HostTensor]] = (None, [])
+        self._current: _Snapshot | None = None
+        self._base: _Snapshot | None = None
 
     async def _on_engine_thread(self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.wrap_future(self._thread.submit(function, *arguments))
 
     @rpc.handler
     async def Load(self, request: pb.LoadLearnerRequest) -> pb.LoadLearnerReply:
-        settings = JobSettings.model_validate_json(request.job.settings_json)
-        self._probe_ids = list(request.probe_token_ids)
+        self._request, self._settings = request, JobSettings.model_validate_json(request.job.settings_json)
+        return await self._on_engine_thread(self._load)
+
+    def _load(self) -> pb.LoadLearnerReply:
+        request = self._request
         engine = engine_class("OARLOCK_LEARNER_ENGINE", "oarlock_learner.deepspeed_engine:DeepSpeedEngine")
-        self._engine: Engine = await self._on_engine_thread(engine, settings, request.job.model_dir, self._probe_ids)
+        self._engine: Engine = engine(self._settings, request.job.model_dir, list(request.probe_token_ids))
         if request.checkpoint_dir:
-            await self._on_engine_thread(self._engine.restore, Path(request.checkpoint_dir))
-        weights = await self._on_engine_thread(self._take_snapshot, request.checkpoint_step)
-        return pb.LoadLearnerReply(description=self._engine.description, weights=weights)
+            self._engine.restore(Path(request.checkpoint_dir))
+        if self._settings.samples_answers and (base := self._engine.quantised_base()):
+            self._base = _Snapshot.of(0, base)
+        return pb.LoadLearnerReply(
+            description=self._engine.description,
+            weights=self._version(request.checkpoint_step),
+            base=self._base.manifest if self._base else None,
+        )
 
     @rpc.handler
     async def Step(self, stream: AsyncIterator[pb.StepChunk]) -> pb.StepReply:
-        chunks = [chunk async for chunk in stream]
-        header, examples = chunks[0].header, [example for chunk in chunks for example in chunk.examples]
+        header, examples = await _receive(stream)
         settings = JobSettings.model_validate_json(header.settings_json)
         metrics = await self._on_engine_thread(self._engine.train, header.step, header.lr, settings, examples)
-        return pb.StepReply(metrics=metrics, weights=await self._on_engine_thread(self._take_snapshot, header.step))
+        return pb.StepReply(metrics=metrics, weights=await self._on_engine_thread(self._version, header.step))
 
-    def _take_snapshot(self, step: int) -> WeightsManifest:
-        self._snapshot = (None, [])  # Frees the last one first. A transfer under way keeps its own hold on it.
-        tensors = self._engine.snapshot()
-        specs = [tensor.spec for tensor in tensors]
-        version = WeightsVersion(step=step, hash=content_hash(specs, (tensor.data for tensor in tensors)))
-        self._snapshot = (version, tensors)
-        logprobs = self._engine.logprobs(self._probe_ids)
-        return WeightsManifest(version=version, tensors=specs, probe_token_ids=self._probe_ids, probe_logprobs=logprobs)
+    @rpc.handler
+    async def Evaluate(self, stream: AsyncIterator[pb.StepChunk]) -> pb.EvaluateReply:
+        _, examples = await _receive(stream)
+        return pb.EvaluateReply(groups=await self._on_engine_thread(self._engine.evaluate, examples))
+
+    def _version(self, step: int) -> WeightsManifest:
+        """Takes a snapshot, if there are replicas to want one."""
+        if not self._settings.samples_answers:
+            return WeightsManifest(version=WeightsVersion(step=step))
+        self._current = None  # Frees the last one first. A transfer under way keeps its own hold on it.
+        self._current = _Snapshot.of(step, self._engine.snapshot())
+        manifest, probe_ids = self._current.manifest, list(self._request.probe_token_ids)
+        manifest.probe_token_ids.extend(probe_ids)
+        manifest.probe_logprobs.extend(self._engine.logprobs(probe_ids))
+        manifest.adapter_config_json = self._engine.adapter_config_json
+        manifest.base_hash = self._base.manifest.version.hash if self._base else ""
+        return manifest
 
     @rpc.handler
     async def Publish(self, request: pb.PublishRequest) -> pb.PublishReply:
-        version, tensors = self._snapshot
-        if version != request.version:
-            raise SupersededError(f"The weights of step {request.version.step} are no longer held.")
-        return pb.PublishReply(sent_bytes=await send(tensors, request.endpoint, request.transfer_id))
+        for held in (self._current, self._base):
+            if held and held.manifest.version == request.version:
+                return pb.PublishReply(sent_bytes=await send(held.tensors, request.endpoint, request.transfer_id))
+        raise SupersededError(f"The weights of step {request.version.step} are no longer held.")
 
     @rpc.handler
     async def Save(self, request: pb.WriteRequest) -> pb.WriteReply:
         await self._on_engine_thread(self._engine.save, Path(request.folder))
-        return pb.WriteReply()
+        held = self._current or await self._on_engine_thread(lambda: _Snapshot.of(0, self._engine.snapshot()))
+        return pb.WriteReply(weights_hash=held.manifest.version.hash)
 
     @rpc.handler
     async def Export(self, request: pb.WriteRequest) -> pb.WriteReply:
-        await self._on_engine_thread(self._engine.export, Path(request.folder), self._snapshot[1])
+        await self._on_engine_thread(self._engine.export, Path(request.folder), self._request.job.stop_token_ids)
         return pb.WriteReply()
+
+
+async def _receive(stream: AsyncIterator[pb.StepChunk]) -> tuple[pb.StepHeader, list[pb.Example]]:
+    chunks = [chunk async for chunk in stream]
+    return chunks[0].header, [example for chunk in chunks for example in chunk.examples]
 
 
 if __name__ == "__main__":

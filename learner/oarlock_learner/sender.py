@@ -17,6 +17,10 @@ class HostTensor:
     data: memoryview  # Flat bytes.
 
 
+def hash_tensors(tensors: Sequence[HostTensor]) -> str:
+    return weights.content_hash((tensor.spec for tensor in tensors), (tensor.data for tensor in tensors))
+
+
 async def send(tensors: Sequence[HostTensor], endpoint: str, transfer_id: str) -> int:
     """Returns the bytes sent. Each transfer has its own socket, so a slow replica holds up no other."""
     socket = zmq.asyncio.Context.instance().socket(zmq.PUSH)

@@ -14,6 +14,7 @@ from oarlock_common.service import SECONDS_BUCKETS, ServiceOptions, WorkerServic
 from oarlock_common.settings import JobSettings
 from oarlock_learner import checkpoints
 from oarlock_learner.gang import Gang
+from oarlock_learner.packing import trained_count
 from oarlock_protos.v1 import learner_pb2 as pb
 from oarlock_protos.v1.common_pb2 import WeightsVersion
 from oarlock_protos.v1.learner_pb2_grpc import LearnerServicer
@@ -49,13 +50,14 @@ class LearnerService(WorkerService, LearnerServicer):
 
     @rpc.handler
     async def Load(self, request: pb.LoadLearnerRequest) -> pb.LoadLearnerReply:
-        self._settings = JobSettings.model_validate_json(request.job.settings_json)
-        ranks, device = self._settings.learner.ranks, self.info.devices[0].kind
-        if device == "cuda" and ranks > len(self.info.devices):
-            raise InputError(f"learner.ranks is {ranks}, but the learner sees {len(self.info.devices)} GPU(s).")
+        settings = JobSettings.model_validate_json(request.job.settings_json)
+        ranks, device = settings.learner.ranks, self.info.devices[0].kind
+        if device != "cpu" and ranks > len(self.info.devices):
+            raise InputError(f"learner.ranks is {ranks}, but the learner sees {len(self.info.devices)} device(s).")
         async with self.loading(request.job.id):
+            self._request, self._settings = request, settings
             if request.checkpoint_dir:
-                await asyncio.to_thread(checkpoints.verify, Path(request.checkpoint_dir), self._settings.learner)
+                await asyncio.to_thread(checkpoints.verify, Path(request.checkpoint_dir), settings.learner)
             self._gang = Gang()
             await self._gang.start(ranks, device)
             reply = await self._gang.all_ranks(lambda stub: stub.Load(request, wait_for_ready=True))
@@ -64,10 +66,8 @@ class LearnerService(WorkerService, LearnerServicer):
 
     @rpc.handler
     async def Step(self, stream: AsyncIterator[pb.StepChunk]) -> pb.StepReply:
-        chunks = [chunk async for chunk in stream]
-        header = chunks[0].header if chunks else pb.StepHeader()
+        header, chunks = await self._receive(stream)
         gang = self._gang_for(header.job_id)
-        _check_examples(header, chunks)
         accepted = self._accepted
         if accepted and accepted.step == header.step:
             if accepted.batch_hash != header.batch_hash:
@@ -92,9 +92,23 @@ class LearnerService(WorkerService, LearnerServicer):
                 raise
             self._hold(reply.weights.version)
         self._samples.inc(chunks[0].header.example_count)
-        self._tokens.inc(sum(len(example.completion_ids) for chunk in chunks for example in chunk.examples))
+        self._tokens.inc(sum(trained_count(example) for chunk in chunks for example in chunk.examples))
         self._skipped.inc(reply.metrics.get("skipped_updates", 0))
         return reply
+
+    @rpc.handler
+    async def Evaluate(self, stream: AsyncIterator[pb.StepChunk]) -> pb.EvaluateReply:
+        header, chunks = await self._receive(stream)
+        async with self._ranks_busy:
+            with self._seconds.labels("evaluate").time():
+                return await self._gang_at(header).all_ranks(lambda stub: stub.Evaluate(iter(chunks)))
+
+    async def _receive(self, stream: AsyncIterator[pb.StepChunk]) -> tuple[pb.StepHeader, list[pb.StepChunk]]:
+        chunks = [chunk async for chunk in stream]
+        header = chunks[0].header if chunks else pb.StepHeader()
+        self.require_job(header.job_id)
+        _check_examples(header, chunks, self._settings.samples_answers)
+        return header, chunks
 
     @rpc.handler
     async def Publish(self, request: pb.PublishRequest) -> pb.PublishReply:
@@ -108,16 +122,16 @@ class LearnerService(WorkerService, LearnerServicer):
         async with self._ranks_busy:
             gang = self._gang_at(request)
             with self._seconds.labels("save").time(), written_aside(Path(request.folder)) as aside:
-                await gang.all_ranks(lambda stub: stub.Save(pb.WriteRequest(folder=str(aside))))
-                await asyncio.to_thread(checkpoints.seal, aside, self._version, self._settings.learner)
-        return pb.WriteReply()
+                reply = await gang.all_ranks(lambda stub: stub.Save(pb.WriteRequest(folder=str(aside))))
+                await asyncio.to_thread(checkpoints.seal, aside, request.step, reply.weights_hash, self._request)
+        return reply
 
     @rpc.handler
     async def Export(self, request: pb.WriteRequest) -> pb.WriteReply:
         async with self._ranks_busy:
             gang = self._gang_at(request)
             with self._seconds.labels("export").time(), written_aside(Path(request.folder)) as aside:
-                await gang.first_rank(lambda stub: stub.Export(pb.WriteRequest(folder=str(aside))))
+                await gang.all_ranks(lambda stub: stub.Export(pb.WriteRequest(folder=str(aside))))
         return pb.WriteReply()
 
     def _hold(self, version: WeightsVersion) -> None:
@@ -130,7 +144,7 @@ class LearnerService(WorkerService, LearnerServicer):
         assert self._gang
         return self._gang
 
-    def _gang_at(self, request: pb.WriteRequest) -> Gang:
+    def _gang_at(self, request: pb.WriteRequest | pb.StepHeader) -> Gang:
         gang = self._gang_for(request.job_id)
         if request.step != self._version.step:
             raise RefusedError(f"It holds the weights of step {self._version.step}, not {request.step}.")
@@ -142,14 +156,15 @@ class LearnerService(WorkerService, LearnerServicer):
             await gang.stop()
 
 
-def _check_examples(header: pb.StepHeader, chunks: list[pb.StepChunk]) -> None:
+def _check_examples(header: pb.StepHeader, chunks: list[pb.StepChunk], sampled: bool) -> None:
     examples = [example for chunk in chunks for example in chunk.examples]
     if len(examples) != header.example_count:
         raise InputError(f"Step {header.step} announced {header.example_count} examples and sent {len(examples)}.")
     for index, example in enumerate(examples):
-        lengths = {len(example.completion_ids), len(example.sampler_logprobs), len(example.versions)}
+        lengths = {len(example.completion_ids), len(example.trained or example.completion_ids)}
+        lengths |= {len(example.sampler_logprobs), len(example.versions)} if sampled else set()
         if not example.prompt_ids or len(lengths) > 1:
             raise InputError(
-                f"Example {index} of step {header.step} needs a prompt, and a log-probability and a version for "
-                "each completion token."
+                f"Example {index} of step {header.step} needs a prompt, a mask as long as its completion if it has "
+                "one, and in RL a log-probability and a version for each completion token."
             )

@@ -7,6 +7,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 
+def from_all_ranks(entries: list[Any]) -> list[Any]:
+    """Every rank's entries. A collective: every rank must call it."""
+    shares: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(shares, entries)
+    return [entry for share in shares for entry in share]
+
+
 class Tally:
     def __init__(self) -> None:
         self.sums: dict[str, Any] = defaultdict(float)  # Tensors until gathered, so that a GPU is not waited for.
@@ -18,11 +25,8 @@ class Tally:
             self.counts[name] += values.numel()
 
     def over_all_ranks(self) -> "Tally":
-        """A collective: every rank must call it."""
-        shares: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(shares, [(name, float(self.sums[name]), count) for name, count in self.counts.items()])
         total = Tally()
-        for name, value, count in (entry for share in shares for entry in share):
+        for name, value, count in from_all_ranks([(k, float(self.sums[k]), n) for k, n in self.counts.items()]):
             total.sums[name] += value
             total.counts[name] += count
         return total

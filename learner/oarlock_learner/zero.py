@@ -17,7 +17,7 @@ from oarlock_common.settings import JobSettings, LearnerSettings, TrainSettings
 from oarlock_learner.micro_batch import MicroBatch
 from oarlock_learner.policy import Policy, TokenScores
 
-_TAG = "state"
+TAG = "state"
 
 
 def join_gang(settings: JobSettings) -> torch.device:
@@ -79,26 +79,33 @@ class CheckedAdamW(torch.optim.AdamW):
 
 
 class ZeroTrainer:
-    def __init__(self, policy: Policy, learner: LearnerSettings, device: torch.device) -> None:
+    def __init__(self, policy: Policy, settings: JobSettings, device: torch.device) -> None:
+        learner = settings.learner
         self.policy, self.device = policy, device
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         self._partitioned = learner.zero_stage == 3
         unwrapped = learner.zero_stage == 0 and learner.dtype != "bf16"
-        optimizer = (CheckedAdamW if unwrapped else torch.optim.AdamW)(policy.parameters(), lr=0, fused=True)
+        trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
+        optimizer = (CheckedAdamW if unwrapped else torch.optim.AdamW)(trained, lr=0, fused=True)
+        if settings.train.steps == 0 and learner.zero_stage == 0:  # An evaluation needs no optimiser's state.
+            self._engine, *_ = deepspeed.initialize(model=policy, config=deepspeed_config(learner))
+            return
         self._engine, *_ = deepspeed.initialize(model=policy, optimizer=optimizer, config=deepspeed_config(learner))
         if learner.zero_stage == 0:
             # DeepSpeed's bf16 wrapper takes a step on zeros to create the state, which would shift Adam's bias
             # correction for good. The rate of 0 above keeps that step from decaying the weights.
             optimizer.state.clear()
-        self._engine.train()
+        self._has_frozen = any(not parameter.requires_grad for parameter in policy.parameters())
 
     def configure(self, lr: float, train: TrainSettings) -> None:
         self._engine.optimizer.clip_grad = train.max_grad_norm
         for group in self._engine.basic_optimizer.param_groups:
             group.update(lr=lr, betas=train.betas, eps=train.eps, weight_decay=train.weight_decay)
 
-    def forward(self, batch: MicroBatch, temperature: float = 1.0, train_entropy: bool = False) -> TokenScores:
-        return self._engine(batch, temperature, train_entropy)
+    def forward(self, batch: MicroBatch, temperature: float = 1.0, **options: bool) -> TokenScores:
+        """Without gradients, it is also without an adapter's dropout."""
+        self._engine.train(torch.is_grad_enabled())
+        return self._engine(batch, temperature, **options)
 
     def backward(self, loss: Tensor) -> None:
         """The gradient becomes the sum over all calls on all ranks. DeepSpeed averages ranks, which this undoes."""
@@ -119,9 +126,11 @@ class ZeroTrainer:
         return copies
 
     def save(self, folder: Path) -> None:
-        self._engine.save_checkpoint(str(folder), tag=_TAG, save_latest=False)
+        self._engine.save_checkpoint(
+            str(folder), tag=TAG, save_latest=False, exclude_frozen_parameters=self._has_frozen
+        )
 
     def restore(self, folder: Path) -> None:
-        path, _ = self._engine.load_checkpoint(str(folder), tag=_TAG)
+        path, _ = self._engine.load_checkpoint(str(folder), tag=TAG, load_module_strict=not self._has_frozen)
         if path is None:
             raise OarlockError(f"DeepSpeed found no state in the checkpoint {folder}.")

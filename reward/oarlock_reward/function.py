@@ -64,7 +64,8 @@ def read_result(name: str, result: object) -> Verdict:
 def _finite_number(value: Any) -> float | None:
     if getattr(value, "shape", None) == ():  # A NumPy or torch scalar.
         value = value.item()
-    return float(value) if isinstance(value, numbers.Real) and abs(value) <= sys.float_info.max else None
+    is_number = isinstance(value, numbers.Real)
+    return float(value) if is_number and abs(value) <= sys.float_info.max else None
 
 
 def _built_in(name: str) -> Callable[..., Any]:

@@ -19,5 +19,8 @@ class Engine(Protocol):
     async def load_weights(self, path: str, tensors: Sequence[TensorSpec]) -> None:
         """Replaces the weights with those in a staged file, and forgets all that it computed with the old."""
 
+    async def load_adapter(self, path: str, tensors: Sequence[TensorSpec], config_json: str) -> None:
+        """Likewise replaces the LoRA adapter, on the weights last loaded or else on the model folder's."""
+
     async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         """The log-probability, at temperature 1, of each token after the first."""

@@ -19,6 +19,7 @@ from oarlock_rollout.receiver import WeightReceiver
 class Replica(RolloutServicer):
     def __init__(self) -> None:
         self._version: int | None = None
+        self._base_hash = ""  # Of the last whole weights loaded. Empty while they are the model folder's.
         self._receiving = asyncio.Lock()
         # Held while weights change. A request passes through it on its way in, so it waits for the change.
         self._gate = asyncio.Lock()
@@ -31,6 +32,8 @@ class Replica(RolloutServicer):
         settings = JobSettings.model_validate_json(request.job.settings_json)
         exact = settings.learner.dtype == settings.rollout.dtype == "fp32"
         self._tolerance = settings.rollout.probe_tolerance or (0.002 if exact else 0.25)
+        # Rounding in bf16 differs from model to model. The first probe measures it, and sets a closer limit.
+        self._calibrating = not (exact or settings.rollout.probe_tolerance)
         engine = engine_class("OARLOCK_ROLLOUT_ENGINE", "oarlock_rollout.vllm_engine:VllmEngine")
         self._engine: Engine = engine(settings, request.job.model_dir)
         self._receiver = WeightReceiver(os.environ["OARLOCK_WEIGHTS_HOST"])
@@ -63,10 +66,22 @@ class Replica(RolloutServicer):
         async with self._receiving, self._receiver.staged(request.transfer_id, manifest) as path, self._gate:
             await self._drained.wait()
             self._version = None
-            await self._engine.load_weights(path, manifest.tensors)
+            await self._load(path, manifest)
+            if not manifest.probe_token_ids:  # A quantised base, which is checked with the adapter that follows it.
+                return pb.ReceiveWeightsReply()
             gap = await self._probe(manifest)
             self._version = manifest.version.step
         return pb.ReceiveWeightsReply(probe_gap=gap)
+
+    async def _load(self, path: str, manifest: WeightsManifest) -> None:
+        if not manifest.adapter_config_json:
+            self._base_hash = "partly loaded"
+            await self._engine.load_weights(path, manifest.tensors)
+            self._base_hash = manifest.version.hash
+        elif manifest.base_hash == self._base_hash:
+            await self._engine.load_adapter(path, manifest.tensors, manifest.adapter_config_json)
+        else:
+            raise RefusedError("The adapter belongs on other weights than this replica holds.")
 
     async def _probe(self, manifest: WeightsManifest) -> float:
         ours = await self._engine.logprobs(manifest.probe_token_ids)
@@ -76,6 +91,8 @@ class Replica(RolloutServicer):
                 f"With the weights of step {manifest.version.step} it disagrees with the learner: log-probabilities "
                 f"on the probe text differ by {gap:.3g} on average, and rollout.probe_tolerance is {self._tolerance:g}."
             )
+        if self._calibrating:
+            self._tolerance, self._calibrating = max(0.08, 3 * gap), False
         return gap
 
 

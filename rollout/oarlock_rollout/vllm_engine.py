@@ -5,46 +5,34 @@ import os
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from oarlock_common import devices
+from oarlock_common.engine_process import SCRATCH
 from oarlock_common.errors import OarlockError
 from oarlock_common.settings import JobSettings
 from oarlock_common.tasks import all_of
 from oarlock_protos.v1.common_pb2 import TensorSpec
 from oarlock_protos.v1.rollout_pb2 import Completion, GenerateRequest
+from oarlock_rollout import environment
+from oarlock_rollout.staged import Specs, plain_specs, staged_tensors
 
-_ENVIRONMENT = {
-    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # A fork is not safe beside gRPC.
-    # A replica's own processes all run on this machine.
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    # Pinned threads would put every replica on the same cores, and hold one core back.
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
-}
 # Only whole blocks of a prompt are shared within its group, and the CPU's default is 128 tokens.
 _CPU_BLOCK_TOKENS = 32
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
 class VllmEngine:
     def __init__(self, settings: JobSettings, model_dir: str) -> None:
         rollout = settings.rollout
-        threads = max(1, devices.cpu_cores() // (rollout.replicas * rollout.tensor_parallel_size))
-        for name, value in {**_ENVIRONMENT, "OMP_NUM_THREADS": str(threads)}.items():
-            os.environ.setdefault(name, value)
-        # Imported only now, because vLLM and OpenMP read the environment as they load.
+        on_cpu = environment.prepare(devices.cpu_cores() // (rollout.replicas * rollout.tensor_parallel_size))
         from vllm import AsyncEngineArgs
         from vllm.platforms import current_platform
         from vllm.v1.engine.async_llm import AsyncLLM
 
-        on_cpu = current_platform.is_cpu()
+        memory = {}
         if on_cpu:
-            # Otherwise vLLM starts one more process, only in order to pin its threads.
-            os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
             memory = {"kv_cache_memory_bytes": cpu_cache_bytes(settings, model_dir), "block_size": _CPU_BLOCK_TOKENS}
-        else:
-            memory = {}
         arguments = AsyncEngineArgs(
             model=model_dir,
             dtype={"fp32": "float32", "bf16": "bfloat16", "auto": "auto"}[rollout.dtype],
@@ -61,10 +49,18 @@ class VllmEngine:
             worker_extension_cls="oarlock_rollout.vllm_worker.WeightLoader",
             **memory,
         )
+        # On a GPU, vLLM's adapter kernels take only 16-bit weights.
+        self._merges = bool(settings.lora) and not (
+            (on_cpu or rollout.dtype == "bf16") and _enable_lora(arguments, settings)
+        )
+        self._adapter: Any = None
+        self._base: tuple[BinaryIO, Specs] | None = None  # Kept only to merge adapters into.
         self._llm = AsyncLLM.from_engine_args(arguments)
         self._load_timeout_s = settings.timeouts.push_s
-        device = "CPU" if on_cpu else f"CUDA ({current_platform.get_device_name()})"
+        device = "CPU" if on_cpu else f"{current_platform.device_type.upper()} ({current_platform.get_device_name()})"
         self.description = f"vLLM on {device}, {rollout.dtype}, tensor-parallel size {rollout.tensor_parallel_size}"
+        if self._merges:
+            self.description += "; each adapter is merged into the weights, as vLLM cannot apply this one itself"
 
     async def generate(self, request: GenerateRequest) -> list[Completion]:
         # One request for each seed, as vLLM itself makes for `n`. They find the prompt in the prefix cache.
@@ -97,13 +93,55 @@ class VllmEngine:
 
         parameters = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY, **sampling)
         prompt = {"type": "token", "prompt_token_ids": list(token_ids)}
-        return [result async for result in self._llm.generate(prompt, parameters, uuid.uuid4().hex)][-1]
+        results = self._llm.generate(prompt, parameters, uuid.uuid4().hex, lora_request=self._adapter)
+        return [result async for result in results][-1]
 
     async def load_weights(self, path: str, tensors: Sequence[TensorSpec]) -> None:
-        specs = [(spec.name, spec.dtype, list(spec.shape), spec.size_bytes) for spec in tensors]
+        if self._merges:
+            self._base = (open(path, "rb"), plain_specs(tensors))  # noqa: SIM115
+        else:
+            await self._reload("load_staged_weights", path, plain_specs(tensors))
+
+    async def load_adapter(self, path: str, tensors: Sequence[TensorSpec], config_json: str) -> None:
+        if self._merges:
+            base = self._base and (f"/proc/{os.getpid()}/fd/{self._base[0].fileno()}", self._base[1])
+            await self._reload("load_merged_weights", path, plain_specs(tensors), config_json, base)
+            return
+        from safetensors.torch import save_file
+        from vllm.lora.request import LoRARequest
+
+        # vLLM reads adapters from folders. It never reloads an id that it knows, and keys its prefix cache on
+        # the name, so each version gets a new one of both.
+        folder = Path(os.environ[SCRATCH])
+        (folder / "adapter_config.json").write_text(config_json)
+        copies = {name: tensor.clone() for name, tensor in staged_tensors(path, plain_specs(tensors))}
+        (folder / "adapter_model.safetensors").unlink(missing_ok=True)
+        save_file(copies, folder / "adapter_model.safetensors")
+        number = self._adapter.lora_int_id + 1 if self._adapter else 1
+        if self._adapter:
+            await self._llm.remove_lora(self._adapter.lora_int_id)
+        self._adapter = LoRARequest(lora_name=f"version-{number}", lora_int_id=number, lora_path=str(folder))
+        await self._llm.add_lora(self._adapter)
+        await self._llm.reset_prefix_cache()
+
+    async def _reload(self, method: str, *arguments: Any) -> None:
         await self._llm.pause_generation(mode="abort", clear_cache=True)
-        await self._llm.collective_rpc("load_staged_weights", timeout=self._load_timeout_s, args=(path, specs))
+        await self._llm.collective_rpc(method, timeout=self._load_timeout_s, args=arguments)
         await self._llm.resume_generation()
+
+
+def _enable_lora(arguments: Any, settings: JobSettings) -> bool:
+    """Turns on vLLM's own adapters, if it has them for this architecture and rank."""
+    from vllm.model_executor.models import supports_lora
+
+    assert settings.lora
+    config = arguments.create_model_config()
+    architecture, _ = config.registry.resolve_model_cls(config.architectures, model_config=config)
+    ranks = [rank for rank in _LORA_RANKS if rank >= settings.lora.rank]
+    if not ranks or config.is_moe or not supports_lora(architecture):
+        return False
+    arguments.enable_lora, arguments.max_lora_rank = True, ranks[0]
+    return True
 
 
 def cpu_cache_bytes(settings: JobSettings, model_dir: str) -> int:

@@ -1,6 +1,8 @@
 """Turns a job file and `key=value` overrides into checked settings."""
 
 import difflib
+import os
+import sys
 import typing
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,9 +12,10 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
+from oarlock.run_folder import RunFolder
 from oarlock.text_files import read_text
 from oarlock_common.errors import InputError
-from oarlock_common.settings import JobSettings
+from oarlock_common.settings import JobSettings, Source
 
 _DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt", ".arrow", ".gz", ".xlsx"}
 
@@ -41,8 +44,11 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 def fields(model: type[BaseModel] = JobSettings, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     """Every setting, by its dotted name."""
     for name, field in model.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from fields(field.annotation, f"{prefix}{name}.")
+        kinds = [field.annotation, *typing.get_args(field.annotation)]
+        if not prefix and (
+            section := next((k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)), None)
+        ):
+            yield from fields(section, f"{name}.")
         else:
             yield prefix + name, field
 
@@ -52,21 +58,37 @@ _SECTIONS = {name.partition(".")[0] for name in _FIELDS if "." in name}
 
 
 def load_job(path: Path, overrides: Sequence[str] = ()) -> JobSettings:
-    """Paths in the result are absolute, taken from the working directory."""
+    return build_job({"output_dir": f"runs/{path.stem}", **read_tree(path)}, overrides)
+
+
+def read_tree(path: Path) -> dict[str, Any]:
     tree = _parse(read_text(path), str(path)) or {}
     if not isinstance(tree, dict):
-        raise InputError(f"{path} should hold settings as `name: value` lines, starting with `kind: grpo`.")
-    tree.setdefault("output_dir", f"runs/{path.stem}")
-    for section in _SECTIONS:
-        if tree.get(section) is None:  # Left out, or a heading with nothing under it.
-            tree[section] = {}
+        raise InputError(f"{path} should hold settings as `name: value` lines, starting with `kind: sft`.")
+    return tree
+
+
+def build_job(tree: dict[str, Any], overrides: Sequence[str]) -> JobSettings:
+    """Paths in the result are absolute, taken from the working directory."""
+    # A heading with nothing under it is the same as none.
+    tree = {"data": {}} | {key: value for key, value in tree.items() if not (key in _SECTIONS and value is None)}
     for override in overrides:
         _apply(tree, override)
     try:
         settings = JobSettings.model_validate(tree)
     except ValidationError as error:
         raise InputError("\n".join(_explain(problem) for problem in error.errors())) from None
-    return _with_absolute_paths(settings)
+    return _with_absolute_paths(settings if settings.samples_answers else _without_rl(settings))
+
+
+def _without_rl(settings: JobSettings) -> JobSettings:
+    """Says which settings only RL would use, and puts them back to their defaults."""
+    plain = JobSettings(kind=settings.kind, model=settings.model, output_dir=settings.output_dir, data=settings.data)
+    shared = settings.loss.model_dump(include={"aggregation", "scale_factor", "moe_aux_coef"})
+    usual = {"reward": None, "rollout": plain.rollout, "kl": plain.kl, "loss": plain.loss.model_copy(update=shared)}
+    if ignored := [name for name, value in usual.items() if getattr(settings, name) != value]:
+        print(f"warning: `kind: {settings.kind}` ignores the RL settings under {', '.join(ignored)}.", file=sys.stderr)
+    return settings.model_copy(update=usual)
 
 
 def _parse(text: str, source: str) -> Any:
@@ -87,17 +109,19 @@ def _apply(tree: dict[str, Any], override: str) -> None:
         raise InputError(f"{override!r} is not an override. Write key=value, such as train.lr=1e-6.")
     annotation = _FIELDS[key].annotation if key in _FIELDS else None
     is_text = str in (annotation, *typing.get_args(annotation)) and typing.get_origin(annotation) is not dict
+    is_text = is_text or (key in ("data.train", "data.eval") and not text.startswith(("[", "{")))
     value = text if is_text and text != "null" else _parse(text, key)
     *parents, last = key.split(".")
     for parent in parents:
         tree = tree.setdefault(parent, {})
         if not isinstance(tree, dict):
             raise InputError(f"Cannot set {key}: `{parent}` is a single value, not a section.")
-    tree[last] = {**tree[last], **value} if key in _SECTIONS and isinstance(value, dict) else value
+    merges = key in _SECTIONS and isinstance(value, dict) and isinstance(tree.get(last), dict)
+    tree[last] = tree[last] | value if merges else value
 
 
 def _explain(problem: Any) -> str:
-    name = ".".join(map(str, problem["loc"]))
+    name = ".".join(str(part) for part in problem["loc"] if part not in ("one", "many"))  # Those tag a union.
     match problem["type"]:
         case "extra_forbidden":
             same_leaf = [known for known in _FIELDS if known.split(".")[-1] == name.split(".")[-1]]
@@ -114,26 +138,46 @@ def _explain(problem: Any) -> str:
             return f"{name} should be a section with some of these keys: {keys}. Got {problem['input']!r:.80}."
         case "value_error":
             reason = str(problem["ctx"]["error"])
-            return f"{reason}." if name in _SECTIONS else f"{name} {reason}."
+            return f"{reason}." if not name or name in _SECTIONS else f"{name} {reason}."
     return f"{name} {problem['msg'].removeprefix('Input ').partition(', unable')[0]}; got {problem['input']!r:.80}."
 
 
 def _absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())
+    return str(Path(os.path.expanduser(path)).absolute())
 
 
 def _local_or_hub(name: str) -> str:
-    """An absolute path, unless `name` can only be meant as a Hub name."""
-    path = Path(name)
-    local = path.exists() or name.startswith((".", "~", "/")) or path.suffix.lower() in _DATA_SUFFIXES
+    """An absolute path, unless `name` can only be meant as a Hub name, perhaps with `@directory`."""
+    path = Path(name.partition("@")[0])
+    local = os.path.exists(name) or name.startswith((".", "~", "/")) or path.suffix.lower() in _DATA_SUFFIXES
     return _absolute(name) if local or len(path.parts) > 2 else name
 
 
+def model_location(name: str) -> str:
+    """A folder's absolute path, or a Hub name. A run folder stands for its result."""
+    location = _local_or_hub(name)
+    run = RunFolder(Path(location))
+    if not (run.root.is_absolute() and run.ledger.exists()):
+        return location
+    if not run.model.is_dir():
+        raise InputError(f"The run in {name} has not finished. Resume it, or use `oarlock export` on a checkpoint.")
+    return str(run.model)
+
+
+def _sources(value: str | list[Source] | None) -> str | list[Source] | None:
+    if isinstance(value, list):
+        return [source.model_copy(update={"path": _local_or_hub(source.path)}) for source in value]
+    return value and _local_or_hub(value)
+
+
 def _with_absolute_paths(settings: JobSettings) -> JobSettings:
-    data = settings.data
-    settings = settings.replace("data", train=_local_or_hub(data.train), eval=data.eval and _local_or_hub(data.eval))
-    file, colon, function = settings.reward.use.rpartition(":")
+    settings = settings.replace("data", train=_sources(settings.data.train), eval=_sources(settings.data.eval))
+    file, colon, function = (settings.reward.use if settings.reward else "").rpartition(":")
     if colon and file.endswith(".py"):
         settings = settings.replace("reward", use=f"{_absolute(file)}:{function}")
-    paths = {"model": _local_or_hub(settings.model), "output_dir": _absolute(settings.output_dir)}
+    paths = {"model": model_location(settings.model), "output_dir": _absolute(settings.output_dir)}
+    if Path(paths["model"]).resolve() == RunFolder(Path(paths["output_dir"])).model.resolve():
+        raise InputError(
+            f"The job would overwrite its own starting model, {paths['model']}. Choose another output_dir."
+        )
     return settings.model_copy(update=paths)

@@ -49,6 +49,15 @@ class RunFolder:
     def checkpoints(self) -> Path:
         return self.root / "checkpoints"
 
+    @property
+    def best_checkpoint(self) -> Path:
+        """A link to one of the others."""
+        return self.checkpoints / "best"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.root / "tensorboard"
+
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / step_name(step)
 

@@ -21,6 +21,10 @@ class Child:
         self.name = name
         self._process = process
         self._guard = guard
+        # One waiter for all callers: asyncio never forgets a waiter that was cancelled.
+        self._ended = asyncio.Event()
+        self._watcher = asyncio.create_task(process.wait())
+        self._watcher.add_done_callback(lambda _: self._ended.set())
 
     @classmethod
     async def start(
@@ -48,12 +52,9 @@ class Child:
     def pid(self) -> int:
         return self._process.pid
 
-    @property
-    def running(self) -> bool:
-        return self._process.returncode is None
-
     async def wait(self) -> int:
-        return await self._process.wait()
+        await self._ended.wait()
+        return self._watcher.result()
 
     async def obituary(self) -> str:
         """Waits for the child to end, and says how it did."""

@@ -19,9 +19,9 @@ def announced(run_folder: Path) -> tuple[str, int] | None:
     """The address and process id of the folder's orchestrator, if one has announced itself."""
     try:
         entry = json.loads((run_folder / ADDRESS_FILE).read_text())
-    except OSError:
+        return entry["address"], entry["pid"]
+    except (OSError, ValueError, KeyError, TypeError):
         return None
-    return entry["address"], entry["pid"]
 
 
 def orchestrator_address(cluster: str) -> str:

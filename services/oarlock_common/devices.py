@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 from collections.abc import Sequence
+from pathlib import Path
 
 from oarlock_protos.v1.orchestrator_pb2 import Device
 
@@ -50,10 +51,18 @@ def _listing() -> str:
         return ""
 
 
+def _npus() -> list[Device]:
+    if not installed_version("torch-npu"):
+        return []
+    present = [str(number) for number in range(len(list(Path("/dev").glob("davinci[0-9]*"))))]
+    visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES", ",".join(present)).replace(" ", "").split(",")
+    return [Device(id=f"npu{n}@{socket.gethostname()}", kind="npu", fast_bf16=True) for n in visible if n in present]
+
+
 def detect() -> list[Device]:
-    """The visible CUDA devices if torch can use any, else this machine's CPU."""
+    """The visible CUDA devices if torch can use any, else Ascend NPUs, else this machine's CPU."""
     gpus = [] if torch_is_cpu_only() else parse_gpus(_listing(), os.environ.get("CUDA_VISIBLE_DEVICES"))
-    return gpus or [Device(id=f"cpu@{socket.gethostname()}", kind="cpu")]
+    return gpus or _npus() or [Device(id=f"cpu@{socket.gethostname()}", kind="cpu")]
 
 
 def visibility(gpu_ids: Sequence[str]) -> dict[str, str]:

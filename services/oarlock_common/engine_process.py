@@ -6,6 +6,7 @@ import pkgutil
 import sys
 import uuid
 from collections.abc import Awaitable, Mapping
+from tempfile import TemporaryDirectory
 from typing import Any, NoReturn, Self, TypeVar
 
 from oarlock_common import rpc
@@ -16,17 +17,22 @@ from oarlock_common.tasks import first_of, stop_signal
 
 T = TypeVar("T")
 
+# Names, in the child's environment, a folder that is removed when the child is stopped.
+SCRATCH = "OARLOCK_SCRATCH"
+
 
 class EngineProcess:
-    def __init__(self, child: Child, address: str, stub_class: Any) -> None:
-        self.child = child
+    def __init__(self, child: Child, address: str, stub_class: Any, scratch: TemporaryDirectory[str]) -> None:
+        self.child, self._scratch = child, scratch
         self._channel = rpc.channel(address)
         self.stub = stub_class(self._channel)
 
     @classmethod
     async def start(cls, name: str, module: str, stub_class: Any, environment: Mapping[str, str]) -> Self:
         address = f"unix-abstract:oarlock-{uuid.uuid4().hex}"
-        return cls(await Child.start(name, python_module(module, address), environment), address, stub_class)
+        scratch = TemporaryDirectory(prefix="oarlock-")
+        child = await Child.start(name, python_module(module, address), {**environment, SCRATCH: scratch.name})
+        return cls(child, address, stub_class, scratch)
 
     async def call(self, pending: Awaitable[T]) -> T:
         """Awaits a call on `stub`. If the engine dies, the error says how."""
@@ -42,6 +48,7 @@ class EngineProcess:
     async def stop(self) -> None:
         await self.child.stop()
         await self._channel.close()
+        self._scratch.cleanup()
 
 
 def engine_class(variable: str, default: str) -> Any:

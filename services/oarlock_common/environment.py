@@ -37,6 +37,13 @@ def _prepend(environment: dict[str, str], name: str, folder: Path) -> None:
     environment[name] = os.pathsep.join([str(folder), *others])
 
 
+def work_without_torch() -> None:
+    """transformers imports torch wherever it is installed, which costs seconds and memory for nothing."""
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ.update(NO_TELEMETRY)
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+
 def python_module(module: str, *arguments: str) -> list[str]:
     """A command that runs a module. With -P, a user's `random.py` in the working folder shadows nothing."""
     return [sys.executable, "-P", "-m", module, *arguments]

@@ -25,6 +25,10 @@ class SupersededError(OarlockError):
     """The weights asked for have been replaced by newer ones."""
 
 
+class DamagedError(OarlockError):
+    """A stored file is not as it was written."""
+
+
 def first_cause(error: BaseException) -> BaseException:
     """Unwraps the groups that task groups raise."""
     while isinstance(error, BaseExceptionGroup):

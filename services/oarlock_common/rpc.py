@@ -11,7 +11,15 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from oarlock_common.errors import InputError, OarlockError, RefusedError, SupersededError, UnavailableError, describe
+from oarlock_common.errors import (
+    DamagedError,
+    InputError,
+    OarlockError,
+    RefusedError,
+    SupersededError,
+    UnavailableError,
+    describe,
+)
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -38,6 +46,7 @@ _SERVER_OPTIONS = [
 
 _CODES: dict[type[OarlockError], grpc.StatusCode] = {
     InputError: grpc.StatusCode.INVALID_ARGUMENT,
+    DamagedError: grpc.StatusCode.DATA_LOSS,
     RefusedError: grpc.StatusCode.FAILED_PRECONDITION,
     SupersededError: grpc.StatusCode.ABORTED,
     UnavailableError: grpc.StatusCode.UNAVAILABLE,

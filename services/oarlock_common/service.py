@@ -161,6 +161,16 @@ def public_name(address: str) -> str:
     return socket.gethostname() if address == "0.0.0.0" else address
 
 
+class PlainHandler(logging.Handler):
+    """For a person at a terminal. It writes to whatever stderr now is, so that lines land above a progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not getattr(record, "shown_by_bar", False):
+            prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+            with contextlib.suppress(OSError):
+                print(prefix + logging.Formatter().format(record), file=sys.stderr, flush=True)
+
+
 def run_process(main: Callable[[], Coroutine[Any, Any, int]], handler: logging.Handler | None = None) -> NoReturn:
     """Runs a process's main coroutine and exits with its status, or with that of its error."""
     logging.basicConfig(format=LOG_FORMAT, handlers=[handler or logging.StreamHandler()])

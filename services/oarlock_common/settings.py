@@ -56,7 +56,9 @@ class DataSettings(Section):
     eval_split: str = Field(default="test", description="The same for `data.eval`.")
     encoding: str | None = Field(default=None, description="Of text files, such as `cp1252`. Unset: detected.")
     prompt_key: str | None = Field(default=None, description="The prompt's column. Unset: found by name.")
-    answer_key: str | None = Field(default=None, description="The answer's column. Unset: found by name.")
+    answer_key: str | None = Field(default=None, description="GRPO: the answer's column. Unset: found by name.")
+    response_key: str | None = Field(default=None, description="SFT: the response's column. Unset: found by name.")
+    text_key: str | None = Field(default=None, description="Pretraining: the text's column. Unset: found by name.")
     template: str | None = Field(
         default=None, description="Text around a string prompt: `{}` is the prompt and `{name}` a column."
     )
@@ -72,8 +74,14 @@ class DataSettings(Section):
     max_length: Int | None = Field(
         default=None,
         ge=8,
-        description="Most tokens in a prompt and its answer together. Unset: 1024 + `rollout.max_new_tokens`, "
-        "within the model's context.",
+        description="Most tokens in a prompt and its answer together. Unset: 2048, or for GRPO 1024 + "
+        "`rollout.max_new_tokens`; and within the model's context.",
+    )
+    overlong: Literal["cut", "drop", "error"] = Field(
+        default="cut", description="What to do with a longer row. A GRPO prompt is never cut, but dropped."
+    )
+    bad_rows: Literal["error", "drop"] = Field(
+        default="error", description="What to do with a row that cannot be read."
     )
     shuffle: bool = Field(default=True, description="Shuffle the rows anew in each epoch.")
     limit: Int | None = Field(default=None, ge=1, description="Use only the first so many training rows.")
@@ -85,7 +93,7 @@ class RewardSettings(Section):
     workers: Int = Field(default=2, ge=1, description="Worker processes in each.")
     timeout_s: Float = Field(default=30, gt=0, description="Time for one sample, after which it has no verdict.")
     max_failure_share: Float = Field(
-        default=0.5, ge=0, lt=1, description="If more of a batch than this has no verdict, the job waits and retries."
+        default=0.5, ge=0, le=1, description="If more of a batch than this has no verdict, the job waits and retries."
     )
     patience_s: Float = Field(default=60, ge=0, description="How long it retries before it fails.")
 
@@ -120,7 +128,7 @@ class RolloutSettings(Section):
         default=None,
         gt=0,
         description="Largest mean log-probability gap from the learner on the probe text. Unset: 0.002 if both "
-        "are fp32, else 0.25.",
+        "are fp32; else 0.25 at first, and then three times the first gap or 0.08, whichever is more.",
     )
 
     @field_validator("top_p", "top_k")
@@ -136,16 +144,19 @@ class RolloutSettings(Section):
 
 
 class TrainSettings(Section):
-    steps: Int | None = Field(default=None, ge=1, description="Stop after so many steps.")
+    steps: Int | None = Field(default=None, ge=0, description="Stop after so many steps. 0 only evaluates.")
     epochs: Int | None = Field(
         default=None, ge=1, description="Stop after so many passes over the data. With neither limit: one pass."
     )
     batch_size: Int = Field(default=16, ge=1, description="Dataset rows in a step.")
     mini_batch_size: Int | None = Field(default=None, ge=1, description="Rows in one update. Unset: the whole batch.")
     update_epochs: Int = Field(default=1, ge=1, description="Passes over each batch.")
-    lr: Float = Field(default=1e-6, ge=0, description="Peak learning rate.")
+    lr: Float = Field(
+        default=1e-6, ge=0, description="Peak learning rate. For SFT and pretraining the default is 2e-5."
+    )
     schedule: Literal["constant", "linear", "cosine"] = Field(default="constant", description="Decay after warm-up.")
     warmup_steps: Int = Field(default=0, ge=0, description="Steps over which the rate rises from 0.")
+    warmup_ratio: Float = Field(default=0, ge=0, le=1, description="The same as a share of all steps, rounded up.")
     min_lr_ratio: Float = Field(default=0, ge=0, le=1, description="Where the decay ends, as a share of the peak.")
     betas: tuple[Beta, Beta] = Field(default=(0.9, 0.999), description="AdamW's betas.")
     eps: Float = Field(default=1e-8, gt=0, description="AdamW's epsilon.")
@@ -162,6 +173,8 @@ class TrainSettings(Section):
                 f"train.mini_batch_size ({self.mini_batch_size}) is more than train.batch_size ({self.batch_size}). "
                 "Both count dataset rows; lower the first"
             )
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("train.warmup_steps and train.warmup_ratio are both set. Keep one")
         return self
 
 
@@ -179,6 +192,17 @@ class LossSettings(Section):
         default="token", description="Importance weights between the sampler and the learner."
     )
     importance_cap: Float = Field(default=2.0, gt=0, description="Where those weights are truncated.")
+    moe_aux_coef: Float = Field(default=0, ge=0, description="Weight of a mixture of experts' load-balancing loss.")
+
+
+class LoraSettings(Section):
+    rank: Int = Field(default=8, ge=1, description="The adapter's rank. Leave the section out for full training.")
+    alpha: Float = Field(default=16, gt=0, description="The adapter is scaled by alpha / rank.")
+    dropout: Float = Field(default=0, ge=0, lt=1, description="On the adapter's input. Must be 0 for GRPO.")
+    target_modules: list[str] | None = Field(
+        default=None, min_length=1, description="Such as `[q_proj, v_proj]`. Unset: every linear layer but the head."
+    )
+    quantize: Literal["none", "nf4"] = Field(default="none", description="`nf4` holds the base in 4 bits (QLoRA).")
 
 
 class KlSettings(Section):
@@ -192,6 +216,12 @@ class LearnerSettings(Section):
     dtype: Dtype = Field(default="auto", description="`auto` is bf16 on a GPU that has it, else fp32.")
     micro_batch_tokens: Int = Field(
         default=4096, ge=1, description="Tokens in one forward pass. A longer sequence gets a pass of its own."
+    )
+    packing: bool = Field(
+        default=True, description="Put several sequences in one pass, with no attention between them."
+    )
+    attention: Literal["auto", "eager", "sdpa", "flash"] = Field(
+        default="auto", description="`auto` is flash-attn if it is installed and can run, else SDPA."
     )
     offload_optimizer: bool = Field(default=False, description="Keep the optimiser's state in host memory.")
     gradient_checkpointing: bool = Field(default=False, description="Recompute activations to save memory.")
@@ -210,12 +240,29 @@ class LearnerSettings(Section):
 class EvalSettings(Section):
     every: Int = Field(default=20, ge=0, description="Steps between evaluations. The first and last are always run.")
     limit: Int | None = Field(default=None, ge=1, description="Use only the first so many held-out rows.")
-    temperature: Float = Field(default=0, ge=0, description="0 is greedy.")
+    temperature: Float = Field(default=0, ge=0, description="GRPO: 0 is greedy.")
+    samples: Int = Field(default=1, ge=1, description="GRPO: answers to each prompt, and the largest k of pass@k.")
+    pass_score: Float = Field(default=1, description="GRPO: an answer is right if its reward is at least this.")
+
+    @model_validator(mode="after")
+    def _samples_differ(self) -> Self:
+        if self.samples > 1 and not self.temperature:
+            raise ValueError("eval.samples is above 1, but greedy answers are all the same. Set eval.temperature")
+        return self
 
 
 class CheckpointSettings(Section):
     every: Int = Field(default=20, ge=0, description="Steps between checkpoints. The last step is always saved.")
-    keep: Int = Field(default=2, ge=1, description="How many to keep.")
+    keep: Int = Field(default=2, ge=1, description="How many of the newest to keep.")
+    keep_best: bool = Field(default=False, description="Also keep the one with the best held-out loss or reward.")
+
+
+class TrackSettings(Section):
+    tensorboard: bool = Field(default=False, description="Write TensorBoard events to the run folder.")
+    wandb: bool = Field(default=False, description="Log to Weights & Biases. The key comes from its usual places.")
+    project: str = Field(default="oarlock", description="The W&B project.")
+    entity: str | None = Field(default=None, description="The W&B team.")
+    name: str | None = Field(default=None, description="The W&B run's name. Unset: the run folder's.")
 
 
 class TimeoutSettings(Section):
@@ -228,7 +275,7 @@ class TimeoutSettings(Section):
 
 
 class JobSettings(Section):
-    kind: Literal["grpo"] = Field(description="The kind of training.")
+    kind: Literal["grpo", "sft", "pretrain"] = Field(description="The kind of training.")
     model: str = Field(min_length=1, description="A Hugging Face model folder, or a Hub name.")
     output_dir: str = Field(min_length=1, description="The run folder. Unset: `runs/` and the job file's name.")
     seed: Int = Field(default=0, ge=0, description="Fixes the data order, the sampling seeds and the mini-batches.")
@@ -236,15 +283,49 @@ class JobSettings(Section):
         default="huggingface", description="Where Hub names are looked up."
     )
     data: DataSettings
-    reward: RewardSettings
+    reward: RewardSettings | None = None
     rollout: RolloutSettings = RolloutSettings()
     train: TrainSettings = TrainSettings()
     loss: LossSettings = LossSettings()
     kl: KlSettings = KlSettings()
     learner: LearnerSettings = LearnerSettings()
+    lora: LoraSettings | None = None
     eval: EvalSettings = EvalSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
+    track: TrackSettings = TrackSettings()
     timeouts: TimeoutSettings = TimeoutSettings()
+
+    @property
+    def samples_answers(self) -> bool:
+        """Whether the job needs rollout replicas and a reward."""
+        return self.kind == "grpo"
+
+    def services_needed(self) -> dict[str, int]:
+        rollout, reward = (
+            (self.rollout.replicas, self.reward.replicas) if self.samples_answers and self.reward else (0, 0)
+        )
+        return {"learner": 1, "rollout": rollout, "reward": reward}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_the_kind(cls, tree: Any) -> Any:
+        if isinstance(tree, dict) and tree.get("kind") != "grpo" and isinstance(train := tree.get("train", {}), dict):
+            return {**tree, "train": {"lr": 2e-5, **train}}
+        return tree
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if self.samples_answers and not self.reward:
+            raise ValueError("reward.use is required for GRPO")
+        if self.lora and self.lora.dropout and self.samples_answers:
+            raise ValueError("lora.dropout must be 0 for GRPO, or the learner would differ from the sampler")
+        if self.lora and self.lora.quantize != "none" and self.learner.zero_stage == 3:
+            raise ValueError("ZeRO-3 cannot divide 4-bit weights. With lora.quantize, use a learner.zero_stage below 3")
+        if not self.data.eval and (self.checkpoint.keep_best or self.train.steps == 0):
+            raise ValueError(
+                f"{'checkpoint.keep_best' if self.checkpoint.keep_best else 'train.steps=0'} needs data.eval"
+            )
+        return self
 
     def replace(self, section: str, **values: Any) -> Self:
         """A copy with some values of one section changed."""

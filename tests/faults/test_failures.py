@@ -60,6 +60,13 @@ def test_a_dead_replicas_work_goes_to_the_other(job):
 
 
 @pytest.mark.slow
+def test_an_unscorable_row_alone_in_an_epochs_last_batch_does_not_stop_the_job(job):
+    (job.folder / "reward.py").write_text("def score(answer): return None if answer == '10' else 1")
+    job.run("data.limit=9", "data.shuffle=false", "reward.patience_s=0")
+    assert [line["reward"] for line in job.metrics()] == [1, 1, None]
+
+
+@pytest.mark.slow
 def test_g7_a_reward_outage_holds_the_batch_and_a_few_failures_are_no_verdict(job):
     (job.folder / "reward.py").write_text(
         "import os\n"

@@ -65,11 +65,29 @@ def test_changes_to_the_maths_are_shown_and_refused_without_the_flag(job, tiny_m
     ]:
         assert message in job.run(change, "--allow-changes", status=2).stderr
 
-    job.run(*changes, "--allow-changes")
+    assert "so epoch 1 starts again" not in job.run(*changes, "--allow-changes").stderr
     # The step that was already logged keeps the settings and the reward that it was logged with.
     assert [(entry["step"], entry["clip_low"]) for entry in job.journal("train")[-2:]] == [(3, 0.2), (4, 0.1)]
     versions = [line["reward_version"] for line in job.metrics()]
     assert versions[0] == versions[2] != versions[3]
+
+
+def test_mended_rows_keep_the_cursor_and_a_new_order_says_that_it_does_not(job):
+    job.run("train.steps=1")
+    job.run("train.steps=2", "data.system_prompt=Hi", "--allow-changes")
+    assert len({row for rows in job.rows_by_step() for row in rows}) == 8
+    assert "epoch 0 starts again" in job.run("train.steps=3", "seed=1", "--allow-changes").stderr
+
+
+def test_g8_a_damaged_checkpoint_gives_way_to_an_older_one_but_never_to_a_fresh_start(job):
+    job.run("checkpoint.every=2", "train.steps=4", "output_dir=unbroken")
+    job.run("checkpoint.every=2")
+    (job.output / "checkpoints" / "step-000003" / "weights").write_bytes(bytes(32))
+    assert "The one before it is used" in job.run("checkpoint.every=2", "train.steps=4").stderr
+    assert history(job, "run") == history(job, "unbroken")
+    for path in (job.output / "checkpoints").glob("*/weights"):
+        path.unlink()
+    assert "is damaged" in job.run("train.steps=5", status=1).stderr
 
 
 def test_g8_a_failed_save_keeps_the_last_checkpoint_and_a_damaged_log_is_named(job):

@@ -27,6 +27,12 @@ LABELS = ["1200", "1,200", 1200, 1200.0, "He pays 400 * 3 = <<400*3=1200>>1200 i
         ("#### Answer\n400 * 3 = 1200", 1),
         ("1204-4 is 1200.", 1),
         ("It is between 1100-1200", 1),
+        ("#### 1200. That is the total.\nI checked it against 3 cases.", 1),
+        ("#### Day 1\n400\n#### Day 2\n800\n#### Final answer\n\\boxed{1200}", 1),
+        ("#### Cost of 3 apples\nThey cost 1200", 1),
+        ("#### 600 + 600 = 1200", 1),
+        (r"\boxed{1200 \text{ cm}^2}", 1),
+        ("#### \N{EN DASH}1200", 0),
         ("#### 12000", 0),
         ("#### -1200", 0),
         ("#### -$1200", 0),
@@ -45,7 +51,10 @@ def test_f16_answers_are_compared_by_value(reply, label, score):
     assert gsm8k(reply, label) == score
 
 
-@pytest.mark.parametrize("reply, label", [("#### -5", "-5"), (r"\boxed{\frac{3}{4}}", "0.75"), ("It is .5", "1/2")])
+@pytest.mark.parametrize(
+    "reply, label",
+    [("#### -5", "-5"), (r"\boxed{\frac{3}{4}}", "0.75"), ("It is .5", "1/2"), (r"\boxed{2\frac{1}{2}}", "2.5")],
+)
 def test_signs_and_fractions(reply, label):
     assert gsm8k(reply, label) == 1
 

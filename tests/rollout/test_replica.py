@@ -86,6 +86,19 @@ def test_g6_only_whole_verified_weights_are_served(processes, tmp_path):
         assert replica.version() == 4
 
 
+def test_an_adapter_is_taken_only_on_the_base_that_it_names(processes, tmp_path):
+    replica, base, adapter = Driver(processes, tmp_path), manifest(0, b"base"), manifest(1, b"lora")
+    del base.probe_token_ids[:], base.probe_logprobs[:]
+    adapter.adapter_config_json, adapter.base_hash = "{}", base.version.hash
+    with pytest.raises(grpc.RpcError, match="belongs on other weights"):
+        replica.push(adapter, (0, b"lora"))
+    replica.push(base, (0, b"base"))
+    with pytest.raises(grpc.RpcError, match="no verified weights"):
+        replica.version()
+    replica.push(adapter, (0, b"lora"))
+    assert replica.version() == 1
+
+
 def test_an_answer_under_way_finishes_on_the_weights_it_began_with(processes, tmp_path):
     replica = Driver(processes, tmp_path, generate_s=1)
     replica.push(manifest(1, b"old"), (0, b"old"))

@@ -41,7 +41,7 @@ def test_f32_every_spelling_of_a_learning_rate_is_that_number(load, spelling):
         ("rollout.top_p=0.8", "rollout.top_p must be 1: the learner trains on the whole distribution"),  # F10
         ("rollout.top_k=20", "rollout.top_k must be 0"),
         ("reward=gsm8k", "reward should be a section with some of these keys: use,"),
-        ("kind=dpo", "kind should be 'grpo'"),
+        ("kind=dpo", "kind should be 'grpo', 'sft' or 'pretrain'"),
     ],
 )
 def test_f32_a_bad_setting_is_refused_by_name(load, override, message):
@@ -61,7 +61,11 @@ def test_f32_a_bad_setting_is_refused_by_name(load, override, message):
         (MINIMAL + "train: {lr: 1}\ntrain: {steps: 2}", "line 6: `train` is given twice"),
         (MINIMAL + "train:\n\tlr: 1", "line 6"),
         (MINIMAL + "train.lr: 1", "write `lr:` indented under its section"),
-        ("kind: grpo", "model is required.\ndata.train is required.\nreward.use is required."),
+        ("kind: grpo", "model is required.\ndata.train is required."),
+        (MINIMAL.replace("reward", "#"), "reward.use is required"),
+        (MINIMAL + "lora: {dropout: 0.1}", "lora.dropout must be 0 for GRPO"),
+        (MINIMAL + "lora: {quantize: nf4}\nlearner: {zero_stage: 3}", "ZeRO-3 cannot divide 4-bit weights"),
+        (MINIMAL.replace("train.jsonl", "[{path: a, weight: 0}]"), "data.train.0.weight should be greater than 0"),
         ("- a list", "should hold settings"),
     ],
 )
@@ -74,6 +78,13 @@ def test_a_bad_file_is_explained(load, text, message):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_is_the_same_job(load, encoding):
     assert load(text=MINIMAL.replace("\n", "\r\n") + "kl:\r\n", encoding=encoding) == load()
+
+
+def test_sft_needs_no_reward_has_its_own_rate_and_names_the_settings_that_it_ignores(load, capsys):
+    settings = load("", "kind=sft", "lora.rank=4", "data.train=[a.csv, {path: org/set@en, limit: 5}]")
+    assert (settings.reward, settings.train.lr, settings.lora.alpha) == (None, 2e-5, 16)
+    assert [source.path.startswith("/") for source in settings.data.train] == [True, False]
+    assert "ignores the RL settings under reward." in capsys.readouterr().err
 
 
 def test_overrides_keep_text_as_typed(load):
@@ -91,4 +102,4 @@ def test_paths_are_taken_from_the_working_directory_and_hub_names_are_left(load,
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").rglob("*.yaml")), ids=lambda path: path.name)
 def test_every_example_loads(path):
-    assert load_job(path).kind == "grpo"
+    assert load_job(path).kind in ("grpo", "sft")

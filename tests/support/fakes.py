@@ -13,6 +13,7 @@ from pathlib import Path
 
 from oarlock_learner.sender import HostTensor
 from oarlock_protos.v1.common_pb2 import TensorSpec
+from oarlock_protos.v1.learner_pb2 import GroupLoss
 from oarlock_protos.v1.rollout_pb2 import Completion
 
 SCRIPT = json.loads(os.environ.get("FAKE_SCRIPT", "{}"))
@@ -32,6 +33,7 @@ class FakeLearner:
     """Its weights are a hash of every batch and learning rate so far, so any difference in history shows."""
 
     description = "a fake learner"
+    adapter_config_json = ""
 
     def __init__(self, settings, model_dir, probe_ids):
         self.weights = bytes(32)
@@ -40,6 +42,7 @@ class FakeLearner:
     def train(self, step, lr, settings, examples):
         tokens = [[list(e.prompt_ids), list(e.completion_ids), len(e.sampler_logprobs), e.advantage] for e in examples]
         note("train", step=step, lr=lr, examples=tokens, clip_low=settings.loss.clip_low)
+        self.step = step
         if step == SCRIPT.get("crash_at"):
             os._exit(3)
         time.sleep(600 if step == SCRIPT.get("hang_at") else SCRIPT.get("step_s", 0))
@@ -47,6 +50,16 @@ class FakeLearner:
             return {"loss": 0.0, "grad_norm": float("nan"), "updates": 0, "skipped_updates": 1}
         self.weights = hashlib.sha256(self.weights + repr((lr, tokens)).encode()).digest()
         return {"loss": 0.0, "grad_norm": 1.0, "updates": 1, "skipped_updates": 0}
+
+    def evaluate(self, examples):
+        losses = SCRIPT.get("eval_losses", {})
+        loss = losses.get(str(getattr(self, "step", 0)), 9)
+        return [
+            GroupLoss(group=e.group, loss=loss * len(e.completion_ids), tokens=len(e.completion_ids)) for e in examples
+        ]
+
+    def quantised_base(self):
+        return []
 
     def snapshot(self):
         return [HostTensor(TensorSpec(name="w", dtype="uint8", shape=[32], size_bytes=32), memoryview(self.weights))]
@@ -63,7 +76,7 @@ class FakeLearner:
     def restore(self, folder):
         self.weights = (folder / "weights").read_bytes()
 
-    def export(self, folder, tensors):
+    def export(self, folder, stop_ids):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "weights").write_bytes(self.weights)
 
@@ -98,6 +111,9 @@ class FakeRollout:
             raise RuntimeError("half of the tensors were loaded")
         if not (self.weights and SCRIPT.get("ignore_pushes")):
             self.weights = weights
+
+    async def load_adapter(self, path, tensors, config_json):
+        self.weights = Path(path).read_bytes()
 
     async def logprobs(self, token_ids):
         return probe(self.weights, token_ids)

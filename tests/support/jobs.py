@@ -45,6 +45,20 @@ class Job:
         }
         (folder / "job.yaml").write_text(yaml.safe_dump(settings))
 
+    def as_sft(self, **data):
+        settings = yaml.safe_load((self.folder / "job.yaml").read_text())
+        del settings["reward"], settings["rollout"]
+        settings["data"] |= {"eval": "test.jsonl", **data}
+        (self.folder / "job.yaml").write_text(yaml.safe_dump(settings | {"kind": "sft"}))
+        return self
+
+    def preview(self, *overrides):
+        lines = self.command("preview", "job.yaml", "--json", *overrides).finish().stdout.splitlines()
+        return [json.loads(line) for line in lines]
+
+    def evaluations(self, output="run"):
+        return read_jsonl(self.folder / output / "eval.jsonl")
+
     def command(self, *arguments, script=None, env=None, **streams):
         fakes = {**FAKE_ENGINES, "FAKE_SCRIPT": json.dumps(script or {}), "FAKE_JOURNAL": str(self.folder / "journal")}
         env = {**(fakes if self._fake else {}), **(env or {})}

@@ -14,25 +14,32 @@ CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% if thinking is defined %}{{ thinking }}{% endif %}{% endif %}"
 )
-CORPUS = "What is the sum? The answer is twelve. A boat with rowers covers miles of the river in hours. user assistant "
+MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+CORPUS = (
+    "What is the sum? The answer is twelve. A boat with rowers covers miles of the river in hours. "
+    "user assistant: Lima\n\nLima\n\n"
+)
 
 
-def build_tokenizer():
+def build_tokenizer(chat_template):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
-        vocab_size=TOKENIZER_SIZE, special_tokens=["<s>", "</s>"], initial_alphabet=alphabet, show_progress=False
+        vocab_size=TOKENIZER_SIZE,
+        special_tokens=["<s>", "</s>", "<|end|>"],
+        initial_alphabet=alphabet,
+        show_progress=False,
     )
     tokenizer.train_from_iterator([CORPUS], trainer)
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
     return PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=chat_template
     )
 
 
-def build_model(folder, architecture, generation=None, **overrides):
+def build_model(folder, architecture, generation=None, chat_template=CHAT_TEMPLATE, **overrides):
     sizes = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
     if architecture not in ("gpt2", "bloom"):
         sizes |= {"intermediate_size": 192, "num_key_value_heads": 1, "head_dim": 64}
@@ -41,7 +48,7 @@ def build_model(folder, architecture, generation=None, **overrides):
     torch.manual_seed(0)
     config = AutoConfig.for_model(architecture, **(sizes | common | tokens | overrides))
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    build_tokenizer().save_pretrained(folder)
+    build_tokenizer(chat_template).save_pretrained(folder)
     if generation:
         (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": EOS, **generation}))
     return folder

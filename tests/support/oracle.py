@@ -92,3 +92,13 @@ def random_examples(model, seed, groups=((1, 3), (20, 60), (7, 7, 12)), temperat
                 )
             )
     return examples
+
+
+def supervised_loss(model, examples):
+    """The mean cross-entropy over the trained tokens of `oarlock preview`'s examples, from transformers' own loss."""
+    total, count = 0, sum(sum(example["trained"]) for example in examples)
+    for example in examples:
+        ids = torch.tensor([example["input_ids"]])
+        labels = ids.masked_fill(~torch.tensor([example["trained"]]), -100)
+        total = total + model(ids, labels=labels).loss * sum(example["trained"]) / count
+    return total

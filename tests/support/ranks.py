@@ -102,9 +102,21 @@ class _Rank:
         self.engine.restore(folder)
 
     def export(self, folder):
-        tensors = self.engine.snapshot()
-        if tensors:
-            self.engine.export(folder, tensors)
+        self.engine.export(folder, [])
+
+    def evaluate(self, examples):
+        return self.engine.evaluate(examples)
+
+    def seal(self, folder, settings, model_dir):
+        """Saves as the service does, with a manifest."""
+        from oarlock_learner import checkpoints
+        from oarlock_learner.sender import hash_tensors
+        from oarlock_protos.v1.learner_pb2 import LoadLearnerRequest
+
+        self.engine.save(folder)
+        if tensors := self.engine.snapshot():
+            job = {"settings_json": settings.model_dump_json(), "model_dir": str(model_dir)}
+            checkpoints.seal(folder, 1, hash_tensors(tensors), LoadLearnerRequest(job=job, probe_token_ids=PROBE))
 
 
 def _serve(pipe, rank, size, folder):

@@ -7,14 +7,16 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Job(_message.Message):
-    __slots__ = ("id", "settings_json", "model_dir")
+    __slots__ = ("id", "settings_json", "model_dir", "stop_token_ids")
     ID_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_JSON_FIELD_NUMBER: _ClassVar[int]
     MODEL_DIR_FIELD_NUMBER: _ClassVar[int]
+    STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     id: str
     settings_json: str
     model_dir: str
-    def __init__(self, id: _Optional[str] = ..., settings_json: _Optional[str] = ..., model_dir: _Optional[str] = ...) -> None: ...
+    stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[str] = ..., settings_json: _Optional[str] = ..., model_dir: _Optional[str] = ..., stop_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class UnloadRequest(_message.Message):
     __slots__ = ("job_id",)
@@ -47,13 +49,17 @@ class TensorSpec(_message.Message):
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., size_bytes: _Optional[int] = ...) -> None: ...
 
 class WeightsManifest(_message.Message):
-    __slots__ = ("version", "tensors", "probe_token_ids", "probe_logprobs")
+    __slots__ = ("version", "tensors", "probe_token_ids", "probe_logprobs", "adapter_config_json", "base_hash")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     PROBE_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROBE_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
+    BASE_HASH_FIELD_NUMBER: _ClassVar[int]
     version: WeightsVersion
     tensors: _containers.RepeatedCompositeFieldContainer[TensorSpec]
     probe_token_ids: _containers.RepeatedScalarFieldContainer[int]
     probe_logprobs: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, version: _Optional[_Union[WeightsVersion, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., probe_token_ids: _Optional[_Iterable[int]] = ..., probe_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
+    adapter_config_json: str
+    base_hash: str
+    def __init__(self, version: _Optional[_Union[WeightsVersion, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., probe_token_ids: _Optional[_Iterable[int]] = ..., probe_logprobs: _Optional[_Iterable[float]] = ..., adapter_config_json: _Optional[str] = ..., base_hash: _Optional[str] = ...) -> None: ...

@@ -20,12 +20,14 @@ class LoadLearnerRequest(_message.Message):
     def __init__(self, job: _Optional[_Union[_common_pb2.Job, _Mapping]] = ..., checkpoint_dir: _Optional[str] = ..., checkpoint_step: _Optional[int] = ..., probe_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class LoadLearnerReply(_message.Message):
-    __slots__ = ("description", "weights")
+    __slots__ = ("description", "weights", "base")
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
     description: str
     weights: _common_pb2.WeightsManifest
-    def __init__(self, description: _Optional[str] = ..., weights: _Optional[_Union[_common_pb2.WeightsManifest, _Mapping]] = ...) -> None: ...
+    base: _common_pb2.WeightsManifest
+    def __init__(self, description: _Optional[str] = ..., weights: _Optional[_Union[_common_pb2.WeightsManifest, _Mapping]] = ..., base: _Optional[_Union[_common_pb2.WeightsManifest, _Mapping]] = ...) -> None: ...
 
 class StepHeader(_message.Message):
     __slots__ = ("job_id", "step", "batch_hash", "lr", "settings_json", "example_count")
@@ -44,20 +46,22 @@ class StepHeader(_message.Message):
     def __init__(self, job_id: _Optional[str] = ..., step: _Optional[int] = ..., batch_hash: _Optional[str] = ..., lr: _Optional[float] = ..., settings_json: _Optional[str] = ..., example_count: _Optional[int] = ...) -> None: ...
 
 class Example(_message.Message):
-    __slots__ = ("group", "prompt_ids", "completion_ids", "sampler_logprobs", "versions", "advantage")
+    __slots__ = ("group", "prompt_ids", "completion_ids", "sampler_logprobs", "versions", "advantage", "trained")
     GROUP_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
     COMPLETION_IDS_FIELD_NUMBER: _ClassVar[int]
     SAMPLER_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
     ADVANTAGE_FIELD_NUMBER: _ClassVar[int]
+    TRAINED_FIELD_NUMBER: _ClassVar[int]
     group: int
     prompt_ids: _containers.RepeatedScalarFieldContainer[int]
     completion_ids: _containers.RepeatedScalarFieldContainer[int]
     sampler_logprobs: _containers.RepeatedScalarFieldContainer[float]
     versions: _containers.RepeatedScalarFieldContainer[int]
     advantage: float
-    def __init__(self, group: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., completion_ids: _Optional[_Iterable[int]] = ..., sampler_logprobs: _Optional[_Iterable[float]] = ..., versions: _Optional[_Iterable[int]] = ..., advantage: _Optional[float] = ...) -> None: ...
+    trained: _containers.RepeatedScalarFieldContainer[bool]
+    def __init__(self, group: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., completion_ids: _Optional[_Iterable[int]] = ..., sampler_logprobs: _Optional[_Iterable[float]] = ..., versions: _Optional[_Iterable[int]] = ..., advantage: _Optional[float] = ..., trained: _Optional[_Iterable[bool]] = ...) -> None: ...
 
 class StepChunk(_message.Message):
     __slots__ = ("header", "examples")
@@ -81,6 +85,24 @@ class StepReply(_message.Message):
     metrics: _containers.ScalarMap[str, float]
     weights: _common_pb2.WeightsManifest
     def __init__(self, metrics: _Optional[_Mapping[str, float]] = ..., weights: _Optional[_Union[_common_pb2.WeightsManifest, _Mapping]] = ...) -> None: ...
+
+class GroupLoss(_message.Message):
+    __slots__ = ("group", "loss", "tokens", "correct")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CORRECT_FIELD_NUMBER: _ClassVar[int]
+    group: int
+    loss: float
+    tokens: int
+    correct: int
+    def __init__(self, group: _Optional[int] = ..., loss: _Optional[float] = ..., tokens: _Optional[int] = ..., correct: _Optional[int] = ...) -> None: ...
+
+class EvaluateReply(_message.Message):
+    __slots__ = ("groups",)
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    groups: _containers.RepeatedCompositeFieldContainer[GroupLoss]
+    def __init__(self, groups: _Optional[_Iterable[_Union[GroupLoss, _Mapping]]] = ...) -> None: ...
 
 class PublishRequest(_message.Message):
     __slots__ = ("job_id", "version", "endpoint", "transfer_id")
@@ -111,5 +133,7 @@ class WriteRequest(_message.Message):
     def __init__(self, job_id: _Optional[str] = ..., step: _Optional[int] = ..., folder: _Optional[str] = ...) -> None: ...
 
 class WriteReply(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("weights_hash",)
+    WEIGHTS_HASH_FIELD_NUMBER: _ClassVar[int]
+    weights_hash: str
+    def __init__(self, weights_hash: _Optional[str] = ...) -> None: ...

@@ -51,6 +51,11 @@ class LearnerStub:
                 request_serializer=oarlock__protos_dot_v1_dot_learner__pb2.StepChunk.SerializeToString,
                 response_deserializer=oarlock__protos_dot_v1_dot_learner__pb2.StepReply.FromString,
                 _registered_method=True)
+        self.Evaluate = channel.stream_unary(
+                '/oarlock.v1.Learner/Evaluate',
+                request_serializer=oarlock__protos_dot_v1_dot_learner__pb2.StepChunk.SerializeToString,
+                response_deserializer=oarlock__protos_dot_v1_dot_learner__pb2.EvaluateReply.FromString,
+                _registered_method=True)
         self.Publish = channel.unary_unary(
                 '/oarlock.v1.Learner/Publish',
                 request_serializer=oarlock__protos_dot_v1_dot_learner__pb2.PublishRequest.SerializeToString,
@@ -88,6 +93,13 @@ class LearnerServicer:
     def Step(self, request_iterator, context):
         """Trains on one batch. After step n the learner takes step n + 1, answers a repeat of step n
         from memory, and refuses anything else with FAILED_PRECONDITION.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Evaluate(self, request_iterator, context):
+        """Measures the loss on a batch, and changes nothing. The header's step is the learner's current one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -131,6 +143,11 @@ def add_LearnerServicer_to_server(servicer, server):
                     servicer.Step,
                     request_deserializer=oarlock__protos_dot_v1_dot_learner__pb2.StepChunk.FromString,
                     response_serializer=oarlock__protos_dot_v1_dot_learner__pb2.StepReply.SerializeToString,
+            ),
+            'Evaluate': grpc.stream_unary_rpc_method_handler(
+                    servicer.Evaluate,
+                    request_deserializer=oarlock__protos_dot_v1_dot_learner__pb2.StepChunk.FromString,
+                    response_serializer=oarlock__protos_dot_v1_dot_learner__pb2.EvaluateReply.SerializeToString,
             ),
             'Publish': grpc.unary_unary_rpc_method_handler(
                     servicer.Publish,
@@ -230,6 +247,33 @@ class Learner:
             '/oarlock.v1.Learner/Step',
             oarlock__protos_dot_v1_dot_learner__pb2.StepChunk.SerializeToString,
             oarlock__protos_dot_v1_dot_learner__pb2.StepReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Evaluate(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/oarlock.v1.Learner/Evaluate',
+            oarlock__protos_dot_v1_dot_learner__pb2.StepChunk.SerializeToString,
+            oarlock__protos_dot_v1_dot_learner__pb2.EvaluateReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -14,24 +14,41 @@ _NUMBER = re.compile(
     re.VERBOSE,
 )
 _MARKER = re.compile(r"#{4,}([^#]*)")
+# What may stand between a marker and its number. After anything else, it is a Markdown heading: "#### Day 2".
+_LEAD_IN = re.compile(r"[\s*_`:=(\\]*(?:(?:the|final|answer|result|total|is)\b[\s*_`:=(\\]*)*", re.IGNORECASE)
+_NUMBERED_HEADING = re.compile(r"[\s*]*\d[.)][ \t]+\w[^\n.!]*\n\s*\S")
+_SUM = re.compile(r"[\d\s$.,+*/x()-]*=")
 _BOXED = re.compile(r"\\boxed\s*\{((?:[^{}]|\{[^{}]*\})*)\}")
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+_LATEX_FRACTION = re.compile(r"(\d{0,30}) ?\\[dt]?frac\{(\d{1,30})\}\{(\d{1,30})\}")
 _LATEX_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})")
-# "#### Step 2: ..." is a Markdown heading, not an answer.
-_HEADING = re.compile(r"\W*(?:(?:step|part)\s*\d|\d+[.)][ \t]+\w[^\n]*\n\s*\S)", re.IGNORECASE)
+_UNIT_POWER = re.compile(r"(?<=[a-z}])\^\{?\d\}?")
 _MAX_DIGITS = 300
 
 
 def final_number(text: str) -> Fraction | None:
-    """The first number after the last `####`; else the one in the last `\\boxed{}`; else the last number."""
-    text = _LATEX_FRACTION.sub(r"\1/\2", _LATEX_THOUSANDS.sub(",", text))
-    text = text.replace("\N{MINUS SIGN}", "-").replace("\\$", "$")
-    for marked in reversed(_MARKER.findall(text)):
-        if not _HEADING.match(marked) and (found := _NUMBER.search(marked.strip().partition("\n")[0])):
+    """The number after the last `####` or in the last `\\boxed{}`, whichever is later; else the last number."""
+    text = _LATEX_FRACTION.sub(_plain_fraction, _LATEX_THOUSANDS.sub(",", text))
+    text = _UNIT_POWER.sub("", text).replace("\N{MINUS SIGN}", "-").replace("\N{EN DASH}", "-").replace("\\$", "$")
+    box = max(_BOXED.finditer(text), key=re.Match.start, default=None)
+    for marked in reversed(_MARKER.findall(text, box.start() if box else 0)):
+        if found := _marked_number(marked):
             return _value(found)
-    boxes = _BOXED.findall(text)
-    numbers = list(_NUMBER.finditer(boxes[-1] if boxes else text))
+    numbers = list(_NUMBER.finditer(box[1] if box else text))
     return _value(numbers[-1]) if numbers else None
+
+
+def _plain_fraction(found: re.Match[str]) -> str:
+    whole, top, bottom = (int(part or 0) for part in found.groups())
+    return f"{' ' if found[0].startswith(' ') else ''}{whole * bottom + top}/{bottom}"
+
+
+def _marked_number(marked: str) -> re.Match[str] | None:
+    if _NUMBERED_HEADING.match(marked):
+        return None
+    lead_in = _LEAD_IN.match(marked)
+    line = marked[lead_in.end() if lead_in else 0 :].partition("\n")[0]
+    working = _SUM.match(line)
+    return _NUMBER.match(line[working.end() :].strip() if working else line)
 
 
 def _value(found: re.Match[str]) -> Fraction | None:

@@ -10,7 +10,7 @@ from oarlock_common.errors import OarlockError
 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Read when gRPC is imported.
-    from oarlock.cli import run, service, status
+    from oarlock.cli import evaluate, export, preview, run, serve, service, status
 
     app = typer.Typer(
         help="Post-training for language models.",
@@ -19,8 +19,9 @@ def main() -> None:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for command in (run.run, status.status, service.service):
+    for command in (run.run, preview.preview, status.status, export.export, serve.serve, service.service):
         app.command()(command)
+    app.command("eval")(evaluate.evaluate)
     try:
         app(prog_name="oarlock")
     except OarlockError as error:

@@ -5,6 +5,7 @@ import typer
 
 from oarlock import client
 from oarlock.cli.options import Cluster, required
+from oarlock.cli.tables import table
 
 
 def status(
@@ -26,5 +27,4 @@ def status(
 def _table(entries: list[dict[str, Any]], names: tuple[str, ...]) -> str:
     rows = [[name.upper() for name in names]]
     rows += [["-" if entry[name] is None else str(entry[name]) for name in names] for entry in entries]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return table(rows)

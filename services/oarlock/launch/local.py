@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 from oarlock.launch import roles
 from oarlock.launch.placement import place
@@ -25,13 +25,13 @@ class _Worker:
     environment: dict[str, str] = field(default_factory=dict)
 
 
-async def run_locally(settings: JobSettings, allow_changes: bool) -> int:
+async def run_locally(settings: JobSettings, allow_changes: bool, stdout: TextIO | None = None) -> int:
     """Returns the exit status. The orchestrator shares this process's output, and reports the job's progress."""
     folder = RunFolder(Path(settings.output_dir))
     workers = list(_workers(settings))
     command = roles.orchestrator_command(ServiceOptions(id="orchestrator"), settings, allow_changes)
     stopped = stop_signal()
-    orchestrator = await Child.start("The orchestrator", command)
+    orchestrator = await Child.start("The orchestrator", command, stdout=stdout)
     children: list[Child] = []
     try:
         status = await first_of(stopped, orchestrator.wait(), _run_workers(folder, orchestrator, workers, children))
@@ -62,13 +62,15 @@ def _workers(settings: JobSettings) -> Iterator[_Worker]:
         options = ServiceOptions(id=f"{role}-{index}", cluster=settings.output_dir)
         return _Worker(options.id, roles.worker_command(role, options), devices.visibility(gpus) if gpus else {})
 
-    rollout = settings.rollout
+    rollout, needed = settings.rollout, settings.services_needed()
     learner_gpus: list[str] = []
-    replica_gpus: list[list[str]] = [[]] * rollout.replicas
+    replica_gpus: list[list[str]] = [[]] * needed["rollout"]
     if gpus := [device.id for device in devices.detect() if device.kind == "cuda"]:
-        learner_gpus, replica_gpus = place(gpus, settings.learner.ranks, rollout.replicas, rollout.tensor_parallel_size)
+        learner_gpus, replica_gpus = place(
+            gpus, settings.learner.ranks, needed["rollout"], rollout.tensor_parallel_size
+        )
     yield worker("learner", 0, learner_gpus)
     for index, own in enumerate(replica_gpus):
         yield worker("rollout", index, own)
-    for index in range(settings.reward.replicas):
+    for index in range(needed["reward"]):
         yield worker("reward", index, [])

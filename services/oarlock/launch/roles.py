@@ -1,27 +1,44 @@
 """The command that starts each role."""
 
 import importlib.util
+from typing import Any
 
+from oarlock_common.children import Child
 from oarlock_common.environment import python_module
-from oarlock_common.errors import InputError
+from oarlock_common.errors import InputError, OarlockError
 from oarlock_common.service import ServiceOptions
 from oarlock_common.settings import JobSettings
+from oarlock_common.tasks import first_of, stop_signal
 
 _NEEDS = {"orchestrator": ("transformers", "pyarrow"), "learner": ("deepspeed", "zmq"), "rollout": ("vllm", "zmq")}
 
 
 def orchestrator_command(options: ServiceOptions, job: JobSettings | None, allow_changes: bool) -> list[str]:
-    _require_libraries("orchestrator")
+    require_libraries("orchestrator")
     job_arguments = [job.model_dump_json(), *(["--allow-changes"] if allow_changes else [])] if job else []
     return python_module("oarlock.orchestrator", options.model_dump_json(), *job_arguments)
 
 
 def worker_command(role: str, options: ServiceOptions) -> list[str]:
-    _require_libraries(role)
+    require_libraries(role)
     return python_module(f"oarlock_{role}", options.model_dump_json())
 
 
-def _require_libraries(role: str) -> None:
+async def run_in_foreground(
+    name: str, command: list[str], environment: dict[str, str] | None = None, **options: Any
+) -> int:
+    """Runs a role's tool until it ends or this process is told to. Returns the exit status."""
+    stopped = stop_signal()
+    child = await Child.start(name, command, environment, **options)
+    try:
+        if (status := await first_of(stopped, child.wait())) < 0:
+            raise OarlockError(f"{await child.obituary()}.")
+        return status
+    finally:
+        await child.stop(grace_s=15)
+
+
+def require_libraries(role: str) -> None:
     for library in _NEEDS.get(role, ()):
         if importlib.util.find_spec(library) is None:
             raise InputError(

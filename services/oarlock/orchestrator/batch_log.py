@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pyarrow as pa
@@ -21,20 +21,26 @@ class Sample:
     row: int
     epoch: int
     group: int
-    prompt: str
-    completion: str
-    reward: float | None
-    reward_error: str | None
-    advantage: float
-    cut_off: bool
-    seed: int
-    replica: str
     prompt_ids: list[int]
     completion_ids: list[int]
-    sampler_logprobs: list[float]
-    versions: list[int]
+    cut_off: bool
+    trained: list[bool] = field(default_factory=list)  # Over the completion. Empty means all of it.
+    # The rest are RL's.
+    sampler_logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    advantage: float = 0.0
+    prompt: str | None = None
+    completion: str | None = None
+    reward: float | None = None
+    reward_error: str | None = None
+    seed: int | None = None
+    replica: str | None = None
+
+    def example(self) -> Example:
+        return Example(**{name: getattr(self, name) for name in _FOR_THE_LEARNER})
 
 
+_FOR_THE_LEARNER = [column.name for column in Example.DESCRIPTOR.fields]
 SCHEMA = pa.schema(
     {
         "row": pa.int64(),
@@ -50,6 +56,7 @@ SCHEMA = pa.schema(
         "replica": pa.string(),
         "prompt_ids": pa.large_list(pa.int32()),
         "completion_ids": pa.large_list(pa.int32()),
+        "trained": pa.large_list(pa.bool_()),
         "sampler_logprobs": pa.large_list(pa.float32()),
         "versions": pa.large_list(pa.int64()),
     },
@@ -77,14 +84,17 @@ class BatchLog:
         if not path.is_file() or hash_file(path) != batch_hash:
             raise OarlockError(
                 f"The logged batch of step {step} is missing or damaged, so the run cannot be resumed exactly. "
-                f"Restore {path}; a committed step has a copy under samples/."
+                f"Restore {path}; in RL, a committed step has a copy under samples/."
             )
-        table = pq.ParquetFile(path).read(columns=[column.name for column in Example.DESCRIPTOR.fields])
+        table = pq.ParquetFile(path).read(columns=_FOR_THE_LEARNER)
         return [Example(**row) for part in table.to_batches(max_chunksize=256) for row in part.to_pylist()]
 
-    def copy(self, step: int, target: Path) -> None:
+    def copy(self, step: int, target: Path, with_tokens: bool) -> None:
         with written_aside(target) as aside:
-            shutil.copyfile(self.path(step), aside)
+            if with_tokens:
+                shutil.copyfile(self.path(step), aside)
+            else:
+                pq.write_table(pq.ParquetFile(self.path(step)).read(columns=["row", "epoch", "cut_off"]), aside)
 
     def prune(self, through_step: int) -> None:
         for path in self._folder.glob("*.parquet"):

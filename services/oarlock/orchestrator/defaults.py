@@ -9,14 +9,21 @@ from oarlock_common.settings import JobSettings
 from oarlock_protos.v1.orchestrator_pb2 import ServiceInfo
 
 _PROMPT_TOKENS = 1024
+_SUPERVISED_TOKENS = 2048
 
 
 def for_model(settings: JobSettings, model: ModelFolder) -> JobSettings:
     asked, context = settings.data.max_length, model.context_length
     if asked and context and asked > context:
         raise InputError(f"data.max_length is {asked}, but the model's context is {context} tokens. Lower it.")
-    usual = _PROMPT_TOKENS + settings.rollout.max_new_tokens
+    usual = _PROMPT_TOKENS + settings.rollout.max_new_tokens if settings.samples_answers else _SUPERVISED_TOKENS
     return settings.replace("data", max_length=asked or min(usual, context or usual))
+
+
+def share_an_accelerator(services: Sequence[ServiceInfo]) -> bool:
+    """Such services must load one by one: vLLM sizes its cache by how the device's free memory falls as it starts."""
+    ids = [device.id for service in services for device in service.devices if device.kind != "cpu"]
+    return len(ids) > len(set(ids))
 
 
 def for_devices(settings: JobSettings, learner: ServiceInfo, replicas: Sequence[ServiceInfo]) -> JobSettings:
@@ -28,10 +35,13 @@ def for_devices(settings: JobSettings, learner: ServiceInfo, replicas: Sequence[
     dtype = settings.learner.dtype
     if dtype == "auto":
         dtype = "bf16" if all(device.fast_bf16 for device in training) else "fp32"
+    settings = settings.replace("learner", dtype=dtype)
+    if not replicas:
+        return settings
     memory_share = rollout.memory_share
-    if memory_share is None and (on_gpus := Counter(device.id for device in sampling if device.kind == "cuda")):
+    if memory_share is None and (on_gpus := Counter(device.id for device in sampling if device.kind != "cpu")):
         memory_share = round((0.35 if shared else 0.85) / max(on_gpus.values()), 3)
-    return settings.replace("learner", dtype=dtype).replace(
+    return settings.replace(
         "rollout",
         dtype=dtype if rollout.dtype == "auto" else rollout.dtype,
         max_staleness=(0 if shared else 1) if rollout.max_staleness is None else rollout.max_staleness,

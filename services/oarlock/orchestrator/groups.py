@@ -2,15 +2,13 @@
 
 import asyncio
 import logging
-import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from oarlock.data.prompts import Prompt
+from oarlock.data.dataset import Record
 from oarlock.data.tokens import Tokens
 from oarlock.orchestrator.activity import Activity
-from oarlock.orchestrator.ledger import Metrics
 from oarlock.orchestrator.replicas import ReplicaPool
 from oarlock.orchestrator.rewards import RewardPool
 from oarlock_common.errors import OarlockError
@@ -28,7 +26,7 @@ _RETRY_S = 2.0
 class Group:
     """One prompt's answers. The lists have an entry for each."""
 
-    prompt: Prompt
+    record: Record
     replica: str
     seeds: list[int]
     completions: Sequence[Completion]
@@ -48,19 +46,18 @@ class GroupMaker:
         self._replicas, self._rewards = replicas, rewards
 
     async def make(
-        self, prompts: Sequence[Prompt], seeds: Sequence[list[int]], temperature: float, min_version: int
+        self, records: Sequence[Record], seeds: Sequence[list[int]], temperature: float, min_version: int
     ) -> list[Group]:
         """A group for each prompt, with an answer for each of its seeds. Each is scored as soon as it is sampled."""
-        work = (self._make_one(*pair, temperature, min_version) for pair in zip(prompts, seeds, strict=True))
-        groups = await all_of(work)
-        await self._insist_on_verdicts(groups)
-        return groups
+        work = (self._make_one(*pair, temperature, min_version) for pair in zip(records, seeds, strict=True))
+        return await all_of(work)
 
-    async def _make_one(self, prompt: Prompt, seeds: list[int], temperature: float, min_version: int) -> Group:
-        room = (self._settings.data.max_length or 0) - len(prompt.token_ids)
+    async def _make_one(self, record: Record, seeds: list[int], temperature: float, min_version: int) -> Group:
+        prompt_ids = record.encoded.sequences[0].ids
+        room = (self._settings.data.max_length or 0) - len(prompt_ids)
         request = GenerateRequest(
             job_id=self._activity.job_id,
-            prompt_ids=prompt.token_ids,
+            prompt_ids=prompt_ids,
             seeds=seeds,
             max_new_tokens=min(self._settings.rollout.max_new_tokens, room),
             temperature=temperature,
@@ -70,16 +67,17 @@ class GroupMaker:
         replica, completions = await self._replicas.generate(request)
         texts = [self._tokens.decode(completion.token_ids) for completion in completions]
         return Group(
-            prompt, replica, seeds, completions, texts, await self._rewards.score(prompt.arguments_json, texts)
+            record, replica, seeds, completions, texts, await self._rewards.score(record.encoded.arguments_json, texts)
         )
 
-    async def _insist_on_verdicts(self, groups: list[Group]) -> None:
+    async def insist_on_verdicts(self, groups: list[Group], out_of: int) -> None:
         """Holds the batch back while too much of it has no verdict, so that an outage does not use up the data."""
         limits = self._settings.reward
+        assert limits
         total, deadline = sum(len(group.verdicts) for group in groups), time.monotonic() + limits.patience_s
         while errors := [v.error for group in groups for v in group.verdicts if not v.HasField("score")]:
             problem = f"{len(errors)} of {total} answers have no verdict. The first: {errors[0]}"
-            if len(errors) <= limits.max_failure_share * total:
+            if len(errors) <= limits.max_failure_share * out_of:
                 log.warning("%s", problem)
                 break
             if time.monotonic() >= deadline:
@@ -95,25 +93,6 @@ class GroupMaker:
 
     async def _score_again(self, group: Group) -> None:
         if failed := [index for index, reward in enumerate(group.rewards) if reward is None]:
-            verdicts = await self._rewards.score(group.prompt.arguments_json, [group.texts[i] for i in failed])
+            verdicts = await self._rewards.score(group.record.encoded.arguments_json, [group.texts[i] for i in failed])
             for index, verdict in zip(failed, verdicts, strict=True):
                 group.verdicts[index] = verdict
-
-
-def summarise(groups: Sequence[Group]) -> Metrics:
-    completions = [completion for group in groups for completion in group.completions]
-    rewards = [reward for group in groups for reward in group.rewards if reward is not None]
-    extras: dict[str, list[float]] = {}
-    for name, value in (item for group in groups for verdict in group.verdicts for item in verdict.extras.items()):
-        extras.setdefault(f"reward/{name}", []).append(value)
-    tokens = sum(len(completion.token_ids) for completion in completions)
-    return {
-        "reward": statistics.fmean(rewards),
-        "reward_std": statistics.pstdev(rewards),
-        **{name: statistics.fmean(values) for name, values in sorted(extras.items())},
-        "no_verdict": 1 - len(rewards) / len(completions),
-        "cut_off": statistics.fmean(completion.cut_off for completion in completions),
-        "completion_length": tokens / len(completions),
-        "samples": len(completions),
-        "tokens": tokens,
-    }

@@ -4,100 +4,116 @@ import asyncio
 import json
 import statistics
 
-from oarlock.data.order import Cursor, DataOrder
-from oarlock.data.prompts import PromptSet
+from oarlock.data.dataset import Record
 from oarlock.orchestrator.advantages import group_advantages, is_tied
 from oarlock.orchestrator.batch_log import Sample
-from oarlock.orchestrator.groups import Group, GroupMaker, summarise
+from oarlock.orchestrator.groups import Group, GroupMaker
 from oarlock.orchestrator.ledger import Metrics
 from oarlock.orchestrator.replicas import ReplicaPool
-from oarlock.orchestrator.source import Batch
+from oarlock.orchestrator.rewards import RewardPool
+from oarlock.orchestrator.source import BatchSource, Context, count, describe_updates
+from oarlock.orchestrator.summaries import accuracy, summarise
 from oarlock_common.seeds import derive_seed
 from oarlock_common.settings import JobSettings
-from oarlock_protos.v1.common_pb2 import WeightsManifest
+from oarlock_common.tasks import all_of
+from oarlock_protos.v1.common_pb2 import Job, WeightsManifest
 
 
-class GrpoSource:
-    def __init__(
-        self,
-        settings: JobSettings,
-        train: PromptSet,
-        held_out: PromptSet | None,
-        order: DataOrder,
-        cursor: Cursor,
-        last_step: int,
-        maker: GroupMaker,
-        replicas: ReplicaPool,
-        reward_version: str,
-    ) -> None:
-        self._settings, self._train, self._held_out = settings, train, held_out
-        self._order, self._cursor, self._last_step = order, cursor, last_step
-        self._maker, self._replicas, self._reward_version = maker, replicas, reward_version
-        self._under_way: dict[int, asyncio.Task[Batch]] = {}
+class GrpoSource(BatchSource):
+    goal = ("reward", 1)
+    keeps_tokens = True
 
-    def publish(self, weights: WeightsManifest) -> None:
-        self._replicas.publish(weights)
+    def __init__(self, context: Context) -> None:
+        settings, inputs, learner = context.settings, context.inputs, context.learner
+        super().__init__(context, ahead=settings.rollout.max_staleness or 0)
+        self._replicas = ReplicaPool(context.services["rollout"], learner, settings.timeouts, context.metrics)
+        self._rewards = RewardPool(context.services["reward"], learner.job_id, settings, inputs.scorer)
+        self._maker = GroupMaker(settings, inputs.tokens, self._replicas, self._rewards, context.activity)
+        self._full_batch = min(settings.train.batch_size, len(inputs.train))
 
-    async def batch(self, step: int) -> Batch:
-        """Also starts on the batches after it, as far ahead as `max_staleness` allows.
+    def describe_step(self) -> str:
+        return describe_step(self._settings, self._full_batch)
 
-        A step has its own rows and waits for all of them, so slow answers are never pushed to a later step.
-        """
-        ahead = self._settings.rollout.max_staleness or 0
-        for upcoming in range(step, min(step + ahead, self._last_step) + 1):
-            if upcoming not in self._under_way:
-                epoch = self._cursor.epoch
-                indices, self._cursor = self._order.take(self._cursor)
-                work = self._make(upcoming, indices, epoch, self._cursor, min_version=max(0, upcoming - 1 - ahead))
-                self._under_way[upcoming] = asyncio.create_task(work)
-        return await self._under_way.pop(step)
+    async def check(self) -> None:
+        train, held_out = self._context.inputs.train, self._context.inputs.held_out
+        await self._rewards.load(train.argument_names & (held_out or train).argument_names)
 
-    async def _make(self, step: int, indices: list[int], epoch: int, cursor: Cursor, min_version: int) -> Batch:
+    async def load(self, job: Job) -> None:
+        await self._replicas.load(job)
+
+    def publish(self, weights: WeightsManifest, base: WeightsManifest) -> None:
+        self._replicas.publish(weights, base)
+
+    async def run(self) -> None:
+        await self._replicas.keep_current()
+
+    async def close(self) -> None:
+        await super().close()
+        await all_of(service.unload() for service in (*self._replicas.replicas, *self._rewards.services))
+
+    async def make(self, step: int, epoch: int, records: list[Record]) -> tuple[list[Sample], Metrics]:
         seed, rollout = self._settings.seed, self._settings.rollout
-        prompts = [self._train[index] for index in indices]
-        seeds = [[derive_seed(seed, "sample", step, p.row, i) for i in range(rollout.group_size)] for p in prompts]
-        groups = await self._maker.make(prompts, seeds, rollout.temperature, min_version)
+        seeds = [[derive_seed(seed, "sample", step, r.row, i) for i in range(rollout.group_size)] for r in records]
+        groups = await self._maker.make(records, seeds, rollout.temperature, min_version=max(0, step - 1 - self._ahead))
+        # Against a full batch, or one unscorable row at the end of an epoch would look like an outage.
+        await self._maker.insist_on_verdicts(groups, out_of=self._full_batch * rollout.group_size)
         samples = [sample for number, group in enumerate(groups) for sample in self._samples(group, number, epoch)]
-        metrics = {
-            "epoch": epoch,
+        return samples, {
             **summarise(groups),
-            "reward_version": self._reward_version,
-            "tied_groups": statistics.fmean(is_tied(group.rewards) for group in groups),
-            "staleness": step - 1 - min(min(sample.versions, default=step - 1) for sample in samples),
+            "logprob_gap": None,  # The learner's replaces it, if any token has no lag.
+            "reward_version": self._rewards.version,
+            "tied_groups": statistics.fmean(is_tied(group.rewards) for group in groups) if groups else None,
+            "staleness": step - 1 - min((min(s.versions) for s in samples if s.versions), default=step - 1),
         }
-        return Batch(samples, [prompt.row for prompt in prompts], cursor, metrics)
 
     def _samples(self, group: Group, number: int, epoch: int) -> list[Sample]:
-        rewards, prompt = group.rewards, group.prompt.arguments["prompt"]
+        record, rewards = group.record, group.rewards
+        prompt = record.encoded.arguments["prompt"]
         advantages = group_advantages(rewards, self._settings.loss.normalize_advantages)
         return [
             Sample(
-                row=group.prompt.row,
+                row=record.row,
                 epoch=epoch,
                 group=number,
+                prompt_ids=record.encoded.sequences[0].ids,
+                completion_ids=list(completion.token_ids),
+                cut_off=completion.cut_off,
+                sampler_logprobs=list(completion.logprobs),
+                versions=list(completion.versions),
+                advantage=advantages[i],
                 prompt=prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False, default=str),
                 completion=group.texts[i],
                 reward=rewards[i],
                 reward_error=group.verdicts[i].error or None,
-                advantage=advantages[i],
-                cut_off=completion.cut_off,
                 seed=group.seeds[i],
                 replica=group.replica,
-                prompt_ids=group.prompt.token_ids,
-                completion_ids=list(completion.token_ids),
-                sampler_logprobs=list(completion.logprobs),
-                versions=list(completion.versions),
             )
             for i, completion in enumerate(group.completions)
         ]
 
     async def evaluate(self, step: int) -> Metrics:
-        assert self._held_out
-        prompts = [self._held_out[index] for index in range(len(self._held_out))]
-        seeds = [[derive_seed(self._settings.seed, "eval", prompt.row)] for prompt in prompts]
-        return summarise(await self._maker.make(prompts, seeds, self._settings.eval.temperature, min_version=step))
+        held_out, options = self._context.inputs.held_out, self._settings.eval
+        assert held_out
+        records = self.usable(
+            await asyncio.to_thread(held_out.take, range(len(held_out))), held_out.name, held_out.census
+        )
+        seeds = [[derive_seed(self._settings.seed, "eval", r.row, i) for i in range(options.samples)] for r in records]
+        groups = await self._maker.make(records, seeds, options.temperature, min_version=step)
+        await self._maker.insist_on_verdicts(groups, out_of=len(groups) * options.samples)
 
-    def close(self) -> None:
-        for task in self._under_way.values():
-            if not task.cancel() and not task.cancelled():
-                task.exception()  # The job is ending for another reason; this marks the error as seen.
+        def figures(chosen: list[Group]) -> Metrics:
+            return {
+                "rows": len(chosen),
+                **summarise(chosen),
+                **accuracy([g.rewards for g in chosen], options.pass_score),
+            }
+
+        sources = dict.fromkeys(record.source for record in records)
+        by_source = {source: figures([g for g in groups if g.record.source == source]) for source in sources}
+        return {**figures(groups), "by_source": by_source}
+
+
+def describe_step(settings: JobSettings, prompts: int) -> str:
+    """Such as "256 prompts x 5 = 1280 samples, 2 updates a step"."""
+    group, updates = settings.rollout.group_size, describe_updates(settings.train, prompts)
+    return f"{count(prompts, 'prompt')} x {group} = {count(prompts * group, 'sample')}, {updates}"

@@ -1,11 +1,15 @@
 """Reads and checks all that a job starts from, before any model is loaded."""
 
+import datetime
+import json
 import logging
-import math
 from dataclasses import dataclass
 
-from oarlock.data.prompts import PromptSet
-from oarlock.data.rows import open_rows
+import xxhash
+
+from oarlock.data.dataset import Dataset, RowReader
+from oarlock.data.encoders import Encoder
+from oarlock.data.rows import Rows, open_data
 from oarlock.data.tokens import Tokens
 from oarlock.models import ModelFolder, resolve_model
 from oarlock.orchestrator import defaults
@@ -24,59 +28,66 @@ class Inputs:
     settings: JobSettings
     model: ModelFolder
     tokens: Tokens
-    train: PromptSet
-    held_out: PromptSet | None
+    train: Dataset
+    held_out: Dataset | None
     scorer: Scorer
-
-    @property
-    def fingerprints(self) -> dict[str, str]:
-        return {"model": self.model.fingerprint, "data": self.train.fingerprint, "reward": self.scorer.version}
-
-    @property
-    def argument_names(self) -> set[str]:
-        """What a reward function may ask for."""
-        return self.train.argument_names & (self.held_out or self.train).argument_names
+    fingerprints: dict[str, str]
 
     @property
     def probe_ids(self) -> list[int]:
-        return self.tokens.text_ids(_PROBE_TEXT)[: min(_PROBE_TOKENS, (self.settings.data.max_length or 0) - 1)]
+        return self.tokens.encode(_PROBE_TEXT).ids[: min(_PROBE_TOKENS, (self.settings.data.max_length or 0) - 1)]
 
 
-def read_inputs(settings: JobSettings) -> Inputs:
+def read_inputs(settings: JobSettings, started: datetime.datetime) -> Inputs:
     """Slow, and free of the event loop. The quick checks come first."""
-    scorer, data = read_scorer(settings.reward.use), settings.data
-    train_rows = open_rows(data.train, data.config, data.train_split)
-    eval_rows = open_rows(data.eval, data.config, data.eval_split) if data.eval else None
-    model = resolve_model(settings.model)
+    scorer = read_scorer(settings.reward.use) if settings.reward else Scorer()
+    eval_rows = open_data(settings, "eval") if settings.data.eval else None
+    train_rows = open_data(settings, "train") if settings.train.steps != 0 else None
+    model = resolve_model(settings.model, settings.hub)
     settings = defaults.for_model(settings, model)
-    tokens = Tokens(model, data)
-    train, held_out = PromptSet(data.train, train_rows, tokens, settings.data, data.limit), None
-    _report_lengths("data.train", train, settings)
-    if data.eval and eval_rows is not None:
-        held_out = PromptSet(data.eval, eval_rows, tokens, settings.data, settings.eval.limit)
-        _report_lengths("data.eval", held_out, settings)
-    return Inputs(settings, model, tokens, train, held_out, scorer)
+    tokens = Tokens(model, settings.data, started)
+    encoder = Encoder(settings, tokens)
+
+    def check(name: str, rows: Rows | None, limit: int | None) -> Dataset | None:
+        return None if rows is None else _reported(Dataset(name, RowReader(rows, encoder, settings, limit)), settings)
+
+    train, held_out = (
+        check("data.train", train_rows, settings.data.limit),
+        check("data.eval", eval_rows, settings.eval.limit),
+    )
+    train = train or held_out
+    assert train
+    fingerprints = {
+        "model": model.fingerprint(),
+        "data": train.fingerprint,
+        "reward": scorer.version,
+        # While this stays the same, a cursor points at the same rows.
+        "order": _digest(len(train), sorted(train.dropped), settings.data.shuffle and [settings.seed]),
+        # While this stays the same, evaluations can be compared.
+        "eval": _digest(
+            held_out and held_out.fingerprint,
+            scorer.version,
+            settings.eval.model_dump(exclude={"every", "limit"}),
+            settings.rollout.max_new_tokens,
+        ),
+    }
+    return Inputs(settings, model, tokens, train, held_out, scorer, fingerprints)
 
 
-def _report_lengths(name: str, prompts: PromptSet, settings: JobSettings) -> None:
-    if prompts.skipped:
-        first = next(iter(prompts.skipped.values()))
-        log.warning("%s: %d row(s) are skipped as too long. The first: %s.", name, len(prompts.skipped), first)
+def _digest(*parts: object) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(parts).encode())
+
+
+def _reported(dataset: Dataset, settings: JobSettings) -> Dataset:
+    name, reader = dataset.name, dataset.reader
+    layouts = " or ".join(dict.fromkeys(map(str, reader.layouts.values())))
+    later = f"; the first {dataset.census.rows} are checked now" if dataset.census.rows < reader.count else ""
+    log.info("%s: %d rows, reading %s%s", name, reader.count, layouts, later)
+    for line in dataset.census.losses():
+        log.warning("%s: %s", name, line)
     longest = (settings.data.max_length or 0) - settings.rollout.max_new_tokens
-    if squeezed := sum(length > longest for length in prompts.lengths):
+    if settings.samples_answers and (squeezed := sum(length > longest for length in dataset.prompt_lengths)):
         log.warning(
             "%s: data.max_length leaves %d row(s) fewer than rollout.max_new_tokens to answer in.", name, squeezed
         )
-
-
-def describe_step(settings: JobSettings, rows: int) -> str:
-    """Such as "256 prompts x 5 = 1280 samples, 2 updates a step"."""
-    train, group = settings.train, settings.rollout.group_size
-    prompts = min(train.batch_size, rows)
-    updates = math.ceil(prompts / (train.mini_batch_size or prompts)) * train.update_epochs
-    samples = _count(prompts * group, "sample")
-    return f"{_count(prompts, 'prompt')} x {group} = {samples}, {_count(updates, 'update')} a step"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+    return dataset

@@ -38,6 +38,10 @@ class Learner(Remote):
         )
         return await self.call("Step", step_chunks(header, examples), self._timeouts.step_s)
 
+    async def evaluate(self, step: int, examples: Sequence[pb.Example]) -> Sequence[pb.GroupLoss]:
+        header = pb.StepHeader(job_id=self.job_id, step=step, example_count=len(examples))
+        return (await self.call("Evaluate", step_chunks(header, examples), self._timeouts.step_s)).groups
+
     async def publish(self, version: WeightsVersion, endpoint: str, transfer_id: str) -> pb.PublishReply:
         request = pb.PublishRequest(job_id=self.job_id, version=version, endpoint=endpoint, transfer_id=transfer_id)
         return await self.call("Publish", request, self._timeouts.push_s)

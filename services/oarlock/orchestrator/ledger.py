@@ -1,8 +1,9 @@
 """The run's record of truth. A step has happened if, and only if, it is committed here."""
 
+import datetime
 import json
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from oarlock_common.errors import InputError
 FORMAT = 1
 _SCHEMA = f"""
 BEGIN;
+CREATE TABLE run (id TEXT NOT NULL, started TEXT NOT NULL);
+INSERT INTO run VALUES (lower(hex(randomblob(8))), datetime('now', 'localtime'));
 -- A row for each start under new settings. `inputs` has the fingerprints of the model, the data and the reward.
 CREATE TABLE settings (id INTEGER PRIMARY KEY, settings TEXT NOT NULL, inputs TEXT NOT NULL);
 -- A row is an intent until it has `weights_hash` and `metrics`. The cursor is the one after the step.
@@ -61,6 +64,8 @@ class Ledger:
             self._db.executescript(_SCHEMA)
         elif found > FORMAT:
             raise InputError(f"{path} was written by a later Oarlock (format {found}). Upgrade to resume this run.")
+        self.run_id: str = self._value("SELECT id FROM run")
+        self.started = datetime.datetime.fromisoformat(self._value("SELECT started FROM run"))
 
     def _value(self, query: str, *arguments: Any) -> Any:
         row = self._db.execute(query, arguments).fetchone()
@@ -80,10 +85,14 @@ class Ledger:
             return
         with self._db:
             self._db.execute("INSERT INTO settings VALUES (NULL, ?, ?)", (settings_json, json.dumps(inputs)))
-            rows = [(inputs["data"], row, reason) for row, reason in skipped.items()]
-            self._db.executemany("INSERT OR REPLACE INTO skipped_rows VALUES (?, ?, ?)", rows)
+            self._record_skipped(skipped)
             if not self.last_logged():  # Nothing was trained, so an evaluation may be of another model.
                 self._db.execute("DELETE FROM evaluations")
+
+    def _record_skipped(self, skipped: Mapping[int, str]) -> None:
+        data = json.loads(self._value("SELECT inputs FROM settings ORDER BY id DESC"))["data"]
+        rows = [(data, row, reason) for row, reason in skipped.items()]
+        self._db.executemany("INSERT OR REPLACE INTO skipped_rows VALUES (?, ?, ?)", rows)
 
     def last_logged(self) -> int:
         """The last step, committed or not."""
@@ -92,13 +101,11 @@ class Ledger:
     def last_committed(self) -> int:
         return self._value("SELECT step FROM steps WHERE metrics IS NOT NULL ORDER BY step DESC") or 0
 
-    def cursor(self, data_fingerprint: str) -> Cursor:
-        """Where the next batch starts. Data that has been replaced is begun from its first row."""
-        last = self.intent(self.last_logged())
-        if last is None:
-            return Cursor()
-        inputs = self._value("SELECT inputs FROM settings JOIN steps ON id = settings_id WHERE step = ?", last.step)
-        return last.cursor if json.loads(inputs)["data"] == data_fingerprint else Cursor(last.cursor.epoch, 0)
+    def inputs_of(self, step: int) -> dict[str, str]:
+        """The fingerprints under which a step was logged."""
+        return json.loads(
+            self._value("SELECT inputs FROM settings JOIN steps ON id = settings_id WHERE step = ?", step)
+        )
 
     def intent(self, step: int) -> Intent | None:
         row = self._db.execute(
@@ -109,14 +116,23 @@ class Ledger:
         return Intent(step, row[0], row[1], row[2], Cursor(row[3], row[4]), json.loads(row[5]), row[6]) if row else None
 
     def record_intent(
-        self, step: int, batch_hash: str, lr: float, cursor: Cursor, rows: list[int], batch_metrics: Metrics
+        self,
+        step: int,
+        batch_hash: str,
+        lr: float,
+        cursor: Cursor,
+        rows: list[int],
+        skipped: Mapping[int, str],
+        batch_metrics: Metrics,
     ) -> Intent:
         if not step - 1 == self.last_logged() == self.last_committed():
             raise RuntimeError(f"Step {step} cannot be logged after step {self.last_logged()}.")
-        self._write(
-            "INSERT INTO steps VALUES (?, (SELECT max(id) FROM settings), ?, ?, ?, ?, ?, ?, NULL, NULL)",
-            *(step, batch_hash, lr, cursor.epoch, cursor.offset, json.dumps(rows), json.dumps(batch_metrics)),
-        )
+        with self._db:
+            self._db.execute(
+                "INSERT INTO steps VALUES (?, (SELECT max(id) FROM settings), ?, ?, ?, ?, ?, ?, NULL, NULL)",
+                (step, batch_hash, lr, cursor.epoch, cursor.offset, json.dumps(rows), json.dumps(batch_metrics)),
+            )
+            self._record_skipped(skipped)
         intent = self.intent(step)
         assert intent
         return intent
@@ -136,21 +152,17 @@ class Ledger:
     def checkpoints(self) -> list[int]:
         return [step for (step,) in self._db.execute("SELECT step FROM checkpoints ORDER BY step")]
 
-    def record_checkpoint(self, step: int, keep: int) -> None:
-        """Adds it and forgets all but the newest `keep`, in one transaction."""
+    def keep_checkpoints(self, steps: Iterable[int]) -> None:
+        """Replaces the list, in one transaction."""
         with self._db:
-            self._db.execute("INSERT OR REPLACE INTO checkpoints VALUES (?)", (step,))
-            newest = "SELECT step FROM checkpoints ORDER BY step DESC LIMIT ?"
-            self._db.execute(f"DELETE FROM checkpoints WHERE step NOT IN ({newest})", (keep,))
+            self._db.execute("DELETE FROM checkpoints")
+            self._db.executemany("INSERT OR IGNORE INTO checkpoints VALUES (?)", [(step,) for step in steps])
 
     def evaluations(self) -> list[Metrics]:
         return [json.loads(text) for (text,) in self._db.execute("SELECT metrics FROM evaluations ORDER BY step")]
 
-    def is_evaluated(self, step: int) -> bool:
-        return bool(self._value("SELECT 1 FROM evaluations WHERE step = ?", step))
-
     def record_evaluation(self, step: int, metrics: Metrics) -> None:
-        self._write("INSERT INTO evaluations VALUES (?, ?)", step, json.dumps(metrics, allow_nan=False))
+        self._write("INSERT OR REPLACE INTO evaluations VALUES (?, ?)", step, json.dumps(metrics, allow_nan=False))
 
     def last_export(self) -> int | None:
         return self._value("SELECT max(step) FROM exports")

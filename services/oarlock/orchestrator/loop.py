@@ -4,17 +4,15 @@ import asyncio
 import logging
 import time
 
-from oarlock.orchestrator.activity import Activity
-from oarlock.orchestrator.learner import Learner
+from oarlock.orchestrator.checkpoints import Checkpoints
 from oarlock.orchestrator.ledger import Intent, Metrics
 from oarlock.orchestrator.progress import Progress
 from oarlock.orchestrator.schedule import learning_rate
-from oarlock.orchestrator.source import BatchSource
+from oarlock.orchestrator.source import BatchSource, Context
 from oarlock.orchestrator.store import RunStore
 from oarlock_common.errors import OarlockError
-from oarlock_common.settings import JobSettings
 from oarlock_protos.v1.common_pb2 import WeightsManifest
-from oarlock_protos.v1.learner_pb2 import StepReply
+from oarlock_protos.v1.learner_pb2 import LoadLearnerReply, StepReply
 
 log = logging.getLogger(__name__)
 
@@ -23,23 +21,18 @@ _COUNTS = ("updates", "skipped_updates")
 
 class StepLoop:
     def __init__(
-        self,
-        settings: JobSettings,
-        last_step: int,
-        store: RunStore,
-        source: BatchSource,
-        learner: Learner,
-        activity: Activity,
-        progress: Progress,
+        self, context: Context, store: RunStore, source: BatchSource, checkpoints: Checkpoints, progress: Progress
     ) -> None:
-        self._settings, self._last_step, self._store, self._ledger = settings, last_step, store, store.ledger
-        self._source, self._learner, self._activity, self._progress = source, learner, activity, progress
+        self._settings, self._last_step = context.settings, context.last_step
+        self._learner, self._activity = context.learner, context.activity
+        self._store, self._ledger = store, store.ledger
+        self._source, self._checkpoints, self._progress = source, checkpoints, progress
         self._skipped_in_a_row = 0
 
-    async def run(self, weights: WeightsManifest) -> None:
-        """`weights` are the learner's, from the last checkpoint or the starting model."""
-        weights = await self._replay(weights)
-        await self._publish_save_evaluate(weights)
+    async def run(self, loaded: LoadLearnerReply) -> None:
+        """The learner holds the last checkpoint, or the starting model."""
+        self._base = loaded.base
+        await self._publish_save_evaluate(await self._replay(loaded.weights))
         self._last_commit = time.monotonic()
         for step in range(self._ledger.last_committed() + 1, self._last_step + 1):
             intent = self._ledger.intent(step) or await self._log_batch(step)  # An open intent is sent again as it is.
@@ -47,7 +40,8 @@ class StepLoop:
                 reply = await self._train(intent)
             self._commit(intent, reply)
             await self._publish_save_evaluate(reply.weights)
-        await self._export()
+        if self._last_step:
+            await self._export()
 
     async def _log_batch(self, step: int) -> Intent:
         with self._activity.phase("batch", f"the batch of step {step}"):
@@ -55,7 +49,7 @@ class StepLoop:
             batch_hash = await asyncio.to_thread(self._store.batches.write, step, batch.samples)
         lr = learning_rate(self._settings.train, step, self._last_step)
         metrics = {**batch.metrics, "batch_seconds": self._activity.seconds["batch"]}
-        return self._ledger.record_intent(step, batch_hash, lr, batch.cursor, batch.rows, metrics)
+        return self._ledger.record_intent(step, batch_hash, lr, batch.cursor, batch.rows, batch.dropped, metrics)
 
     async def _train(self, intent: Intent) -> StepReply:
         """The learner gets the batch from the log, so that what is logged is what was trained."""
@@ -68,7 +62,6 @@ class StepLoop:
         metrics: Metrics = {
             "step": intent.step,
             "lr": intent.lr,
-            "logprob_gap": None,  # Unless some token has no lag.
             **intent.batch_metrics,
             **{name: int(value) if name in _COUNTS else value for name, value in sorted(reply.metrics.items())},
             "seconds": seconds,
@@ -87,28 +80,28 @@ class StepLoop:
         if self._skipped_in_a_row >= self._settings.train.max_skipped_steps:
             raise OarlockError(
                 f"The gradient was not finite in {self._skipped_in_a_row} steps in a row, to step {metrics['step']}. "
-                "The weights are unchanged by them. Look for huge rewards in samples/, lower train.lr, or use fp32."
+                "The weights are unchanged by them. Lower train.lr, use fp32, or in RL look for huge rewards."
             )
 
     async def _publish_save_evaluate(self, weights: WeightsManifest) -> None:
         step, settings = weights.version.step, self._settings
-        self._source.publish(weights)
-        if step and self._is_due(step, settings.checkpoint.every) and step not in self._ledger.checkpoints():
+        self._source.publish(weights, self._base)
+        self._store.write_samples(step, self._source.keeps_tokens)
+        if step and self._is_due(step, settings.checkpoint.every):
             await self._save(step)
-        if settings.data.eval and self._is_due(step, settings.eval.every) and not self._ledger.is_evaluated(step):
+        if settings.data.eval and self._is_due(step, settings.eval.every) and not self._store.is_evaluated(step):
             with self._activity.phase("evaluate", f"the evaluation of step {step}"):
                 metrics = await self._source.evaluate(step)
-            self._store.record_evaluation(step, metrics)
-            self._progress.evaluation(step, metrics)
+            self._progress.evaluation(self._store.record_evaluation(step, metrics))
+        if step and self._checkpoints.best([*self._ledger.checkpoints(), step]) == step:
+            await self._save(step)
 
     def _is_due(self, step: int, every: int) -> bool:
         return step in (0, self._last_step) or (every > 0 and step % every == 0)
 
     async def _save(self, step: int) -> None:
         with self._activity.phase("save", f"the checkpoint of step {step}"):
-            await self._learner.save(step, self._store.folder.checkpoint(step))
-            self._ledger.record_checkpoint(step, self._settings.checkpoint.keep)
-            await asyncio.to_thread(self._store.prune, self._store.stale_checkpoints(), self._ledger.checkpoints()[0])
+            await self._checkpoints.save(step)
 
     async def _export(self) -> None:
         with self._activity.phase("export", "the export"):

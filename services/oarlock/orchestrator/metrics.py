@@ -16,6 +16,7 @@ _STEP_GAUGES = {
     "reward": "Mean reward.",
     "kl": "Mean KL estimate to the reference.",
     "entropy": "Mean entropy at trained positions.",
+    "token_accuracy": "Share of trained tokens that were the model's first choice.",
     "clip_fraction": "Share of tokens whose ratio was clipped.",
     "tied_groups": "Share of groups whose rewards were all equal.",
     "cut_off": "Share of answers ended by the length limit.",
@@ -28,10 +29,18 @@ _STEP_GAUGES = {
 _UNKNOWN = float("nan")
 
 
+def _set(gauges: dict[str, Gauge], metrics: Metrics) -> None:
+    for name, gauge in gauges.items():
+        gauge.set(_UNKNOWN if metrics.get(name) is None else metrics[name])
+
+
 class JobMetrics:
     def __init__(self, registry: CollectorRegistry) -> None:
         self._step = {name: Gauge(f"oarlock_{name}", text, registry=registry) for name, text in _STEP_GAUGES.items()}
-        self._eval_reward = Gauge("oarlock_eval_reward", "Mean reward in the last evaluation.", registry=registry)
+        self._eval = {
+            name: Gauge(f"oarlock_eval_{name}", f"The last evaluation's {name}.", registry=registry)
+            for name in ("reward", "accuracy", "loss")
+        }
         self.queue_depth = Gauge("oarlock_queue_depth", "Groups waiting or being generated.", registry=registry)
         self.replicas = Gauge("oarlock_replicas", "Rollout replicas that are given work.", registry=registry)
         self._tokens = Counter("oarlock_tokens", "Answer tokens in committed steps.", registry=registry)
@@ -40,17 +49,16 @@ class JobMetrics:
         self._weight_seconds = Histogram(
             "oarlock_weight_seconds", "Time to update one replica.", buckets=SECONDS_BUCKETS, registry=registry
         )
-        for gauge in (*self._step.values(), self._eval_reward):
+        for gauge in (*self._step.values(), *self._eval.values()):
             gauge.set(_UNKNOWN)
 
     def record_step(self, metrics: Metrics) -> None:
-        for name, gauge in self._step.items():
-            gauge.set(_UNKNOWN if metrics.get(name) is None else metrics[name])
+        _set(self._step, metrics)
         self._tokens.inc(metrics["tokens"])
         self._samples.inc(metrics["samples"])
 
     def record_evaluation(self, metrics: Metrics) -> None:
-        self._eval_reward.set(metrics["reward"])
+        _set(self._eval, metrics)
 
     def record_push(self, sent_bytes: int, seconds: float) -> None:
         self._weight_bytes.inc(sent_bytes)

@@ -1,4 +1,4 @@
-"""Shows a job's progress: a bar on a terminal, plain lines otherwise, and gauges for Prometheus."""
+"""Shows a job's progress: a bar on a terminal, plain lines otherwise, and figures for Prometheus and the trackers."""
 
 import contextlib
 import datetime
@@ -13,26 +13,15 @@ from rich.console import Console
 
 from oarlock.orchestrator.ledger import Metrics
 from oarlock.orchestrator.metrics import JobMetrics
+from oarlock.orchestrator.trackers import Trackers
 
 log = logging.getLogger(__name__)
 
 
-class TerminalHandler(logging.Handler):
-    """Writes to whatever stderr now is, so that lines land above the bar."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if not getattr(record, "shown_by_bar", False):
-            prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-            text = record.getMessage() + (
-                f"\n{logging.Formatter().formatException(record.exc_info)}" if record.exc_info else ""
-            )
-            with contextlib.suppress(OSError):
-                print(prefix + text, file=sys.stderr, flush=True)
-
-
 class Progress:
-    def __init__(self, done: int, last_step: int, metrics: JobMetrics) -> None:
-        self._last_step, self._metrics = last_step, metrics
+    def __init__(self, done: int, last_step: int, figure: str, metrics: JobMetrics, trackers: Trackers) -> None:
+        """`figure` names the metric to show."""
+        self._last_step, self._figure, self._metrics, self._trackers = last_step, figure, metrics, trackers
         self._recent_seconds: deque[float] = deque(maxlen=20)
         self._on_terminal = sys.stderr.isatty()
         self._bar = bars.Progress(
@@ -47,24 +36,32 @@ class Progress:
 
     @contextlib.contextmanager
     def shown(self) -> Iterator[None]:
-        with self._bar if self._on_terminal else contextlib.nullcontext():
+        with self._bar if self._on_terminal and self._last_step else contextlib.nullcontext():
             yield
 
     def step(self, metrics: Metrics) -> None:
         self._metrics.record_step(metrics)
+        self._trackers.record("train", metrics)
         self._recent_seconds.append(metrics["seconds"])
         left_s = round(statistics.fmean(self._recent_seconds) * (self._last_step - metrics["step"]))
         figures = (
-            f"reward {metrics['reward']:.3f}  {metrics['tokens_per_second']:,.0f} tokens/s  "
+            f"{self._figure} {_number(metrics[self._figure])}  {metrics['tokens_per_second']:,.0f} tokens/s  "
             f"{datetime.timedelta(seconds=left_s)} left"
         )
         self._bar.update(self._task, completed=metrics["step"], description=figures, refresh=self._on_terminal)
         log.info("step %d/%d  %s", metrics["step"], self._last_step, figures, extra={"shown_by_bar": self._on_terminal})
 
-    def evaluation(self, step: int, metrics: Metrics) -> None:
+    def evaluation(self, metrics: Metrics) -> None:
         self._metrics.record_evaluation(metrics)
-        log.info("%s", describe_evaluation({"step": step, **metrics}))
+        self._trackers.record("eval", metrics)
+        log.info("%s", describe_evaluation(metrics))
 
 
 def describe_evaluation(metrics: Metrics) -> str:
-    return f"held-out reward at step {metrics['step']}: {metrics['reward']:.3f} ({metrics['samples']} prompts)"
+    figure = "reward" if "reward" in metrics else "loss"
+    unscored = f", {metrics['no_verdict']:.0%} of the answers not scored" if metrics.get("no_verdict") else ""
+    return f"held-out {figure} at step {metrics['step']}: {_number(metrics[figure])} ({metrics['rows']} rows{unscored})"
+
+
+def _number(value: float | None) -> str:
+    return "unknown" if value is None else f"{value:.3f}"

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NoReturn
 
+from oarlock.orchestrator.defaults import share_an_accelerator
 from oarlock.orchestrator.learner import Learner
 from oarlock.orchestrator.metrics import JobMetrics
 from oarlock.orchestrator.remote import Remote
@@ -41,7 +42,8 @@ class ReplicaPool:
         self.replicas = [Replica(info, learner.job_id) for info in services]
         self._working = list(self.replicas)
         self._learner, self._timeouts, self._metrics = learner, timeouts, metrics
-        self._latest = WeightsManifest()
+        self._latest = self._base = WeightsManifest()
+        self._one_by_one = share_an_accelerator(services)
         # The oldest version that each waiting request accepts, and where it is told its replica.
         self._queue: deque[tuple[int, asyncio.Future[Replica]]] = deque()
         self._all_failed: asyncio.Future[OarlockError] = asyncio.get_running_loop().create_future()
@@ -54,11 +56,15 @@ class ReplicaPool:
             replica.endpoint = reply.weights_endpoint
             log.info("%s: %s", replica.name, reply.description)
 
-        await all_of(map(load_one, self.replicas))
+        if self._one_by_one:
+            for replica in self.replicas:
+                await load_one(replica)
+        else:
+            await all_of(map(load_one, self.replicas))
 
-    def publish(self, weights: WeightsManifest) -> None:
+    def publish(self, weights: WeightsManifest, base: WeightsManifest) -> None:
         """Returns at once. `keep_current` does the pushing."""
-        self._latest = weights
+        self._latest, self._base = weights, base
         for replica in self._working:
             replica.newer_weights.set()
 
@@ -78,7 +84,10 @@ class ReplicaPool:
             replica.newer_weights.clear()
             weights, started = self._latest, time.monotonic()
             try:
-                sent_bytes = await self._push(replica, weights)
+                sent_bytes = 0
+                if weights.base_hash and replica.version < 0:
+                    sent_bytes += await self._push(replica, self._base)
+                sent_bytes += await self._push(replica, weights)
             except SupersededError:
                 continue  # The step that replaced them is about to be published.
             except OarlockError as error:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from oarlock.data.order import Cursor
 from oarlock.job_file import fields
 from oarlock.orchestrator.ledger import Ledger
 from oarlock_common.errors import InputError
@@ -14,6 +15,7 @@ log = logging.getLogger(__name__)
 # Settings that leave each step's maths as it is. Files are compared by their contents, not by these paths.
 _FREE = (
     *("model", "output_dir", "data.train", "data.eval", "data.config", "data.train_split", "data.eval_split"),
+    *("hub", "data.directory", "data.encoding", "data.bad_rows", "learner.packing", "learner.attention", "track"),
     *("train.steps", "train.epochs", "train.max_skipped_steps"),
     *("rollout.replicas", "rollout.tensor_parallel_size", "rollout.memory_share", "rollout.enforce_eager"),
     *("rollout.probe_tolerance", "learner.ranks", "learner.zero_stage", "learner.offload_optimizer"),
@@ -32,6 +34,10 @@ def check_resume(ledger: Ledger, settings: JobSettings, inputs: Mapping[str, str
     if inputs["model"] != inputs_before["model"]:
         raise InputError(
             f"The run in {settings.output_dir} began from other weights ({before.model}). Use those, {elsewhere}"
+        )
+    if (before.kind, before.lora) != (settings.kind, settings.lora):
+        raise InputError(
+            f"The run in {settings.output_dir} has another `kind` or other `lora` settings. Set them back, {elsewhere}"
         )
     if ledger.checkpoints():
         for name, value in settings.learner.checkpoint_layout().items():
@@ -56,8 +62,19 @@ def check_resume(ledger: Ledger, settings: JobSettings, inputs: Mapping[str, str
         log.warning("From step %d on:%s", ledger.last_logged() + 1, listing)
 
 
+def resume_cursor(ledger: Ledger, inputs: Mapping[str, str]) -> Cursor:
+    """Where the next batch starts. Mending rows in place, or tokenising them another way, does not move it."""
+    last = ledger.intent(ledger.last_logged())
+    if last is None:
+        return Cursor()
+    if last.cursor.offset and ledger.inputs_of(last.step)["order"] != inputs["order"]:
+        log.warning("The usable rows or their order have changed, so epoch %d starts again.", last.cursor.epoch)
+        return Cursor(last.cursor.epoch, 0)
+    return last.cursor
+
+
 def _get(settings: JobSettings, name: str) -> Any:
-    value = settings
+    value: Any = settings
     for part in name.split("."):
-        value = getattr(value, part)
+        value = getattr(value, part, None)
     return value

@@ -31,6 +31,7 @@ class RewardPool:
     def __init__(self, services: Sequence[ServiceInfo], job_id: str, settings: JobSettings, scorer: pb.Scorer) -> None:
         self.services = [Remote(info, RewardStub, job_id) for info in services]
         self.version = scorer.version
+        assert settings.reward
         self._scorer, self._reward, self._load_s = scorer, settings.reward, settings.timeouts.load_s
         # A turn for each worker, so that a call never queues for long at a service and its deadline can be tight.
         self._turns: asyncio.Queue[Remote] = asyncio.Queue()

@@ -28,7 +28,7 @@ def test_a_run_leaves_its_records(job):
     command = job.run("train.steps=5", "data.eval=test.jsonl", "eval.every=2", "checkpoint.every=2")
 
     assert "4 prompts x 4 = 16 samples, 1 update a step" in command.stderr
-    assert "1 row(s) are skipped as too long" in command.stderr
+    assert "1 of 11 rows dropped (prompt too long)" in command.stderr
     assert "step 5/5  reward" in command.stderr and "\x1b" not in command.stderr
     assert [line.split(":")[0] for line in command.stdout.splitlines()] == [
         "held-out reward at step 0",
@@ -49,6 +49,14 @@ def test_a_run_leaves_its_records(job):
     loads = len(job.journal("load"))
     again = job.command("run", "run/job.yaml").finish()
     assert again.stdout == command.stdout and len(job.journal("load")) == loads
+
+
+@pytest.mark.slow
+def test_evaluations_made_differently_are_not_compared_and_unscored_answers_show(job):
+    (job.folder / "reward.py").write_text("def score(prompt): return None if prompt == 'What is 0 + 3?' else 1")
+    assert "step 3: 1.000 (3 rows, 33% of the answers not scored)" in job.run("data.eval=test.jsonl").stdout
+    assert job.evaluations()[-1]["accuracy"] == pytest.approx(2 / 3)
+    assert job.run("data.eval=train.jsonl").stdout.splitlines()[:-1] == ["held-out reward at step 3: 1.000 (10 rows)"]
 
 
 def test_f3_f6_f7_the_learner_gets_exactly_the_ids_that_were_sampled(job, tiny_model):

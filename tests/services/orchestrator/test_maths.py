@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 from transformers import get_scheduler
 
 from oarlock.orchestrator.advantages import group_advantages, is_tied
-from oarlock.orchestrator.inputs import describe_step
+from oarlock.orchestrator.grpo import describe_step
 from oarlock.orchestrator.schedule import learning_rate
+from oarlock.orchestrator.summaries import accuracy
 from oarlock_common.settings import TrainSettings
 from tests.support.settings import make_settings
 
@@ -52,6 +53,16 @@ def test_a_decay_heads_for_its_floor():
     assert learning_rate(TrainSettings(lr=1, schedule="linear", min_lr_ratio=0.2), 6, 10) == pytest.approx(0.6)
 
 
+def test_a_warm_up_ratio_is_rounded_up():
+    rates = [learning_rate(TrainSettings(lr=1, warmup_ratio=0.03), step, 50) for step in (1, 2, 3)]
+    assert rates == [0, 0.5, 1]
+
+
+def test_pass_at_k_worked_by_hand():
+    found = accuracy([[1, 0, None, 0.5], [0, 0, 0, 0], [1, 1, 1, 0]], pass_score=1)
+    assert found == pytest.approx({"accuracy": 1 / 3, "pass@1": 1 / 3, "pass@2": 0.5, "pass@4": 2 / 3})
+
+
 def test_the_opening_line():
     settings = make_settings(train={"batch_size": 256, "mini_batch_size": 128}, rollout={"group_size": 5})
-    assert describe_step(settings, rows=7473) == "256 prompts x 5 = 1280 samples, 2 updates a step"
+    assert describe_step(settings, prompts=256) == "256 prompts x 5 = 1280 samples, 2 updates a step"

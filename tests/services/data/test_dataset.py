@@ -1,3 +1,4 @@
+import datetime
 import json
 
 import pyarrow as pa
@@ -5,33 +6,24 @@ import pyarrow.parquet as pq
 import pytest
 from transformers import AutoTokenizer
 
-from oarlock.data.prompts import PromptSet
-from oarlock.data.rows import open_rows
+from oarlock.data import dataset
 from oarlock.data.tokens import Tokens
 from oarlock.models import resolve_model
 from oarlock_common.errors import InputError
 from oarlock_common.settings import DataSettings
-from tests.support.jobs import write_jsonl
 from tests.support.models import BOS, EOS, VOCAB_SIZE
 
 ROWS = [{"question": "Wie viel ist 3 + 4?\u2028Ünd", "answer": "007"}, {"question": "2024-01-01?", "answer": 42}]
 USER = {"role": "user", "content": "Hi"}
 
 
-@pytest.fixture
-def read(tiny_model, tmp_path):
-    def read_prompts(source, **settings):
-        path = write_jsonl(tmp_path / "rows.jsonl", source) if isinstance(source, list) else source
-        data = DataSettings(**{"train": str(path), "max_length": 100} | settings)
-        tokens = Tokens(resolve_model(str(tiny_model())), data)
-        return PromptSet(str(path), open_rows(str(path), None, "train"), tokens, data, data.limit)
-
-    return read_prompts
+def encoded(rows, index=0):
+    return rows.take([index])[0].encoded
 
 
 @pytest.fixture
 def spell(tiny_model):
-    return lambda prompt: AutoTokenizer.from_pretrained(tiny_model()).decode(prompt.token_ids)
+    return lambda encoded: AutoTokenizer.from_pretrained(tiny_model()).decode(encoded.sequences[0].ids)
 
 
 @pytest.mark.parametrize(
@@ -50,12 +42,12 @@ def spell(tiny_model):
     ],
 )
 def test_f3_every_form_of_prompt_has_one_start_token(read, spell, prompt, settings, text):
-    found = read([{"prompt": prompt, "level": 3}], **settings)[0]
-    assert spell(found) == text and found.token_ids.count(BOS) == 1
+    found = encoded(read([{"prompt": prompt, "level": 3}], **settings))
+    assert spell(found) == text and found.sequences[0].ids.count(BOS) == 1
 
 
 def test_values_keep_their_types(read):
-    assert [read(ROWS)[index].arguments["answer"] for index in (0, 1)] == ["007", 42]
+    assert [encoded(read(ROWS), index).arguments["answer"] for index in (0, 1)] == ["007", 42]
 
 
 def test_verl_parquet(read, spell, tmp_path):
@@ -67,13 +59,13 @@ def test_verl_parquet(read, spell, tmp_path):
     }
     pq.write_table(pa.Table.from_pylist([row] * 3), tmp_path / "train.parquet", row_group_size=2)
     prompts = read(tmp_path / "train.parquet")
-    assert len(prompts) == 3 and spell(prompts[2]) == "<s>[user]Hi</s>[assistant]"
-    assert prompts[2].arguments == row | {"answer": "72"}
+    assert len(prompts) == 3 and spell(encoded(prompts, 2)) == "<s>[user]Hi</s>[assistant]"
+    assert encoded(prompts, 2).arguments == row | {"answer": "72"}
     assert prompts.fingerprint == read([row] * 3).fingerprint
 
 
 def test_a_closing_assistant_turn_is_the_answer_and_stays_out_of_the_prompt(read, spell):
-    prompt = read([{"messages": [USER, {"role": "assistant", "content": "12"}]}])[0]
+    prompt = encoded(read([{"messages": [USER, {"role": "assistant", "content": "12"}]}]))
     assert spell(prompt) == "<s>[user]Hi</s>[assistant]" and prompt.arguments["answer"] == "12"
 
 
@@ -100,7 +92,8 @@ def test_files_as_people_save_them_give_the_same_prompts(read, tmp_path, resave)
         (b'["a"]', "line 1 is not a JSON object"),
         (b'{"text": "a", "id": 1}', "line 1: there is no `prompt`; the row has text, id"),
         (b'{"prompt": "a", "answer": 1}\n{"prompt": "b"}', "line 2: there is no `answer`"),
-        (b'{"prompt": " "}', "line 1: `prompt` is empty"),
+        (b'{"prompt": " "}', "line 1 has an empty `prompt`"),
+        (b'{"messages": [{"role": "narrator", "content": "a"}]}', "message 1 has the role 'narrator'"),
         (b'{"prompt": [{"from": "human"}]}', "list of messages with `role` and `content`"),
         (b'{"prompt": "\\ud83d"}', "half of a character"),
         (b'{"prompt": "a"}\n{"prompt": "caf\xe9"}', "line 2: this is not UTF-8"),
@@ -114,7 +107,9 @@ def test_a_bad_row_is_named_by_file_and_line(read, tmp_path, content, message):
     assert "bad.jsonl" in str(refusal.value) and message in str(refusal.value)
 
 
-@pytest.mark.parametrize("template", ["no place", "{} in \\boxed{}", "{question} in \\boxed{}", "{", "{missing}"])
+@pytest.mark.parametrize(
+    "template", ["no place", "Solve: {answer}", "{} in \\boxed{}", "{question} in \\boxed{}", "{", "{missing}"]
+)
 def test_a_template_that_would_mangle_the_prompt_is_refused(read, template):
     with pytest.raises(InputError, match=r"data\.template"):
         read(ROWS, template=template)
@@ -123,11 +118,31 @@ def test_a_template_that_would_mangle_the_prompt_is_refused(read, template):
 def test_long_rows_are_skipped_with_a_reason_and_none_left_is_an_error(read):
     rows = [{"prompt": "x" * 200}, {"prompt": "short"}]
     prompts = read(rows)
-    assert [prompts[0].row, len(prompts)] == [1, 1] and "line 1 has" in prompts.skipped[0]
-    with pytest.raises(InputError, match=r"No prompt .* leaves room"):
+    assert [prompts.take([0])[0].row, len(prompts)] == [1, 1] and "line 1 has" in prompts.dropped[0]
+    with pytest.raises(InputError, match="no usable row: 1 of 1 rows dropped"):
         read(rows, limit=1)
 
 
 def test_f7_ids_beyond_the_tokenizer_decode_to_nothing(tiny_model):
     tokens = Tokens(resolve_model(str(tiny_model())), DataSettings(train="x"))
-    assert tokens.decode([VOCAB_SIZE - 1, *tokens.text_ids("12"), VOCAB_SIZE - 2, EOS]) == "12"
+    assert tokens.decode([VOCAB_SIZE - 1, *tokens.encode("12").ids, VOCAB_SIZE - 2, EOS]) == "12"
+
+
+def test_rows_beyond_the_check_are_read_only_when_needed(read, monkeypatch):
+    monkeypatch.setattr(dataset, "CHECKED_ROWS", 2)
+    rows = [{"prompt": "x" * 200}, {"prompt": "a"}, {"prompt": "x" * 200}, {"prompt": "b"}, {"other": 1}]
+    found = read(rows)
+    assert [(record.row, record.dropped) for record in found.take(range(3))] == [
+        (1, ""),
+        (2, "prompt too long"),
+        (3, ""),
+    ]
+    with pytest.raises(InputError, match="line 5: there is no `prompt`"):
+        found.take([3])
+    assert found.fingerprint != read([*rows[:4], {"prompt": "c"}]).fingerprint
+    assert read(rows, bad_rows="drop").take([3])[0].dropped == "unreadable"
+
+
+def test_a_template_that_prints_the_date_gets_the_runs_first(tiny_model):
+    model = resolve_model(str(tiny_model(chat_template="{{ strftime_now('%Y') }}")))
+    assert Tokens(model, DataSettings(train="x"), datetime.datetime(1999, 1, 1)).render([USER], True) == "1999"

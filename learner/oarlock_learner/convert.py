@@ -1,0 +1,79 @@
+"""Turns a checkpoint of any ZeRO stage and rank count into a Hugging Face folder, in one process.
+
+python -m oarlock_learner.convert CHECKPOINT OUTPUT [STARTING_MODEL]
+"""
+
+import logging
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from deepspeed.accelerator import get_accelerator
+from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from oarlock_common.errors import InputError, OarlockError
+from oarlock_common.files import written_aside
+from oarlock_common.service import PlainHandler, run_process
+from oarlock_learner import checkpoints
+from oarlock_learner.export import write_model
+from oarlock_learner.loading import load_policy, plain_logprobs, within_rounding
+from oarlock_learner.lora import Adapter
+from oarlock_learner.micro_batch import collate, sequence
+from oarlock_learner.sender import hash_tensors
+from oarlock_learner.weights import Weights, as_host_tensors
+from oarlock_learner.zero import TAG
+
+log = logging.getLogger(__name__)
+
+
+@torch.no_grad()
+def convert(folder: Path, output: Path, model_dir: str | None = None) -> None:
+    saved = checkpoints.read(folder)
+    source, settings = Path(model_dir or saved.model_dir), saved.settings
+    if not (source / "config.json").is_file():
+        raise InputError(f"The run's starting model is no longer at {source}. Give its folder with --model.")
+    # 4-bit weights must be made by the same kernels as in training. Anything else needs no accelerator.
+    quantised = settings.lora and settings.lora.quantize != "none"
+    device = torch.device(get_accelerator().device_name(0) if quantised else "cpu")
+    policy = load_policy(settings.replace("learner", attention="auto"), str(source), saved.probe_token_ids, device)
+    adapter = Adapter(policy.model, settings) if settings.lora else None
+    state = _trained_state(folder, settings.learner.zero_stage)
+    for name, tensor in policy.state_dict(keep_vars=True).items():
+        if name in state and (tensor.requires_grad or not adapter):
+            tensor.copy_(state.pop(name))
+
+    weights = Weights(policy.eval().model, adapter, _copy)
+    if hash_tensors(as_host_tensors(weights.trained())) != saved.weights_hash:
+        raise OarlockError(f"The weights put together from {folder} are not those that the learner saved.")
+    probe = [[sequence(saved.probe_token_ids[:1], saved.probe_token_ids[1:])]]
+    expected = policy(collate(probe, device)).logprobs.cpu()
+    with written_aside(output) as aside:
+        write_model(aside, weights, source, saved.stop_token_ids)
+        del policy, weights, adapter, state
+        reloaded = AutoModelForCausalLM.from_pretrained(aside, attn_implementation="eager")
+        if not within_rounding(plain_logprobs(reloaded, probe, torch.device("cpu")), expected, reloaded.dtype):
+            raise OarlockError("Reloaded with transformers, the export differs from the checkpoint. It was not kept.")
+    log.info("Step %d is exported, and gives the checkpoint's log-probabilities when reloaded.", saved.step)
+
+
+def _trained_state(folder: Path, zero_stage: int) -> dict[str, Tensor]:
+    if zero_stage == 3:
+        return get_fp32_state_dict_from_zero_checkpoint(str(folder), TAG, exclude_frozen_parameters=True)
+    # Below stage 3, this file has the whole model.
+    return torch.load(folder / TAG / "mp_rank_00_model_states.pt", "cpu", weights_only=False)["module"]
+
+
+def _copy(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors}
+
+
+async def _main() -> int:
+    convert(Path(sys.argv[1]), Path(sys.argv[2]), *sys.argv[3:])
+    return 0
+
+
+if __name__ == "__main__":
+    run_process(_main, PlainHandler())

@@ -1,0 +1,27 @@
+"""vLLM's OpenAI-compatible server, started with what Oarlock knows about running it here.
+
+python -m oarlock_rollout.serve MODEL [VLLM_ARGUMENTS...]
+"""
+
+import os
+import sys
+
+from oarlock_common import devices
+from oarlock_rollout import environment
+
+
+def main() -> None:
+    on_cpu = environment.prepare(devices.cpu_cores())
+    from vllm.entrypoints.cli.main import main as vllm_main
+
+    defaults = []
+    if on_cpu:  # vLLM's own would compile for minutes, and claim nearly all of the machine's memory.
+        os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "2")
+        defaults = ["--enforce-eager", "--gpu-memory-utilization=0.01", "--max-model-len=auto"]
+    model, *arguments = sys.argv[1:]
+    sys.argv = ["vllm", "serve", model, *defaults, *arguments]  # Of two values, vLLM takes the later.
+    vllm_main()
+
+
+if __name__ == "__main__":
+    main()

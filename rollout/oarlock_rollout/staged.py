@@ -1,0 +1,23 @@
+"""Reads a staged file as tensors, without copying it."""
+
+import mmap
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from oarlock_protos.v1.common_pb2 import TensorSpec
+
+Specs = list[tuple[str, str, list[int], int]]  # Name, type, shape and size in bytes: plain data, for vLLM's RPC.
+
+
+def plain_specs(tensors: Sequence[TensorSpec]) -> Specs:
+    return [(spec.name, spec.dtype, list(spec.shape), spec.size_bytes) for spec in tensors]
+
+
+def staged_tensors(path: str, specs: Specs) -> Iterator[tuple[str, Any]]:
+    import torch  # Not before the engine has set the thread count.
+
+    with open(path, "rb") as file:
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    staged = torch.frombuffer(memory, dtype=torch.uint8)
+    for (name, dtype, shape, _), raw in zip(specs, staged.split([size for *_, size in specs]), strict=True):
+        yield name, raw.view(getattr(torch, dtype)).view(shape)

@@ -1,0 +1,89 @@
+import asyncio
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from oarlock.cli.options import Overrides
+from oarlock.cli.tables import table
+from oarlock.job_file import build_job, read_tree
+from oarlock.launch.local import run_locally
+from oarlock.run_folder import RunFolder
+from oarlock_common.errors import InputError
+
+
+def evaluate(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, a model folder or a Hub name.")],
+    data: Annotated[str | None, typer.Argument(metavar="[DATA]", help="Default: the run's data.eval.")] = None,
+    overrides: Overrides = None,
+    reward: Annotated[
+        str | None, typer.Option(metavar="SPEC", help="Generate answers, and score them with this.")
+    ] = None,
+    samples: Annotated[int | None, typer.Option(min=1, help="Answers to each prompt, for pass@k.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Measure a model's loss, or with a reward its accuracy and pass@k, for each data source."""
+    overrides = overrides or []
+    if data and "=" in data and not Path(data).exists():
+        overrides.insert(0, data)
+        data = None
+    tree = _tree(RunFolder(Path(model)), model, data, reward, samples)
+    scratch = RunFolder(Path(tempfile.mkdtemp(prefix="oarlock-eval-")))
+    try:
+        settings = build_job(tree, [*overrides, "train.steps=0", f"output_dir={scratch.root}"])
+    except InputError:
+        scratch.root.rmdir()
+        raise
+    status = asyncio.run(run_locally(settings, allow_changes=False, stdout=sys.stderr))
+    result = None if status else json.loads(scratch.evaluations.read_text())
+    if status != 1:  # A failure's message points to the logs in it.
+        shutil.rmtree(scratch.root)
+    if result is None:
+        raise typer.Exit(status)
+    del result["step"], result["setup"]
+    print(json.dumps(result) if as_json else _table(result))
+
+
+def _tree(run: RunFolder, model: str, data: str | None, reward: str | None, samples: int | None) -> dict[str, Any]:
+    """A job that only evaluates. A run's own settings say how its rows are read and scored."""
+    own = read_tree(run.job_file) if run.job_file.is_file() else {}
+    tree = {"kind": "sft", "data": {}, "eval": {}} | {
+        k: own[k] for k in ("kind", "hub", "data", "reward", "eval") if k in own
+    }
+    rows: Any = tree["data"]
+    if data:
+        rows["eval"] = data
+    if not rows.get("eval"):
+        raise InputError("Say what to evaluate on: oarlock eval MODEL DATA.")
+    rollout = {key: own["rollout"][key] for key in ("max_new_tokens",) if "rollout" in own}
+    if reward:
+        tree |= {"kind": "grpo", "reward": {"use": reward}}
+    if samples:
+        if tree["kind"] != "grpo":
+            raise InputError("--samples counts generated answers, so it needs --reward.")
+        tree["eval"] = {**own.get("eval", {}), "samples": samples, "temperature": 1.0 if samples > 1 else 0}
+    return tree | {
+        "model": model,
+        "data": rows | {"train": rows["eval"]},
+        "rollout": rollout,
+        "learner": {"zero_stage": 0},
+    }
+
+
+def _table(result: dict[str, Any]) -> str:
+    sources = result.pop("by_source")
+    rows = {**(sources if len(sources) > 1 else {}), "all": result}
+    names = [
+        name for name in result if name in ("rows", "loss", "perplexity", "reward") or "accuracy" in name or "@" in name
+    ]
+    cells = [["source", *names]]
+    cells += [[source, *(_number(figures.get(name)) for name in names)] for source, figures in rows.items()]
+    return table(cells)
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else str(value) if isinstance(value, int) else f"{value:.4f}"

@@ -1,0 +1,32 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from oarlock.cli.options import Overrides
+from oarlock.job_file import load_job
+from oarlock.launch.roles import require_libraries
+from oarlock_common.environment import work_without_torch
+
+_SAMPLE_ROWS = 20_000
+
+
+def preview(
+    job: Annotated[Path, typer.Argument(metavar="JOB.yaml", help="The job file.")],
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON line for each example.")] = False,
+    show: Annotated[int, typer.Option(min=0, help="How many examples to print.")] = 3,
+    rows: Annotated[
+        int | None, typer.Option(min=0, help=f"Rows to read; 0 is all. Default: {_SAMPLE_ROWS}, or all with --json.")
+    ] = None,
+) -> None:
+    """Show the tokens that a job would train on, and the rows that it would cut or drop."""
+    settings = load_job(job, overrides or [])
+    require_libraries("orchestrator")
+    work_without_torch()
+    from oarlock.preview import Preview
+
+    if as_json:
+        Preview(settings, rows).print_json()
+    else:
+        Preview(settings, _SAMPLE_ROWS if rows is None else rows).print_text(show)

@@ -1,0 +1,121 @@
+"""A job's rows as tokens. The first are checked at once; the rest are read only as they are needed."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import xxhash
+
+from oarlock.data.columns import Columns
+from oarlock.data.encoders import Dropped, Encoded, Encoder
+from oarlock.data.rows import Row, Rows
+from oarlock_common.errors import InputError
+from oarlock_common.settings import JobSettings
+
+# The check at the start ends at whichever of these comes first, so that a large corpus starts training at once.
+CHECKED_ROWS = 10_000
+CHECKED_TOKENS = 2_000_000
+
+
+@dataclass(frozen=True)
+class Record:
+    row: int  # Its index in the data, from 0.
+    source: str  # Its `data_source` column, or else the file or dataset that it is from.
+    encoded: Encoded  # With no sequences, if it is dropped.
+    dropped: str = ""  # Why, in a few words.
+    note: str = ""  # Where it is and what is wrong with it, if it is dropped or cut.
+
+
+@dataclass
+class Census:
+    """Counts of what becomes of rows."""
+
+    rows: int = 0
+    cut: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+    examples: dict[str, str] = field(default_factory=dict)  # The first note for each reason, and for "cut".
+
+    def add(self, record: Record) -> None:
+        self.rows += 1
+        self.cut += record.encoded.cut
+        if record.dropped:
+            self.dropped[record.dropped] += 1
+        if record.note:
+            self.examples.setdefault(record.dropped or "cut", record.note)
+
+    def losses(self) -> Iterator[str]:
+        if self.cut:
+            yield f"{self.cut} of {self.rows} rows cut. The first: {self.examples['cut']}"
+        for reason, count in self.dropped.items():
+            yield f"{count} of {self.rows} rows dropped ({reason}). The first: {self.examples[reason]}"
+
+
+class RowReader:
+    def __init__(self, rows: Rows, encoder: Encoder, settings: JobSettings, limit: int | None) -> None:
+        self.rows, self.count = rows, min(len(rows), limit or len(rows))
+        self.layouts: dict[str, Columns] = {}  # For each source.
+        self._encoder, self._settings = encoder, settings
+        self._lock = threading.Lock()  # Batches are prepared on several threads.
+
+    def read(self, index: int) -> Record:
+        with self._lock:
+            source = self.rows.source(index)
+            try:
+                row = self.rows[index]
+                encoded = self._encode(index, row, source)
+            except Dropped as why:
+                return Record(index, source, Encoded([]), why.reason, f"{self.rows.where(index)} {why.detail}.")
+            except InputError as error:
+                if self._settings.data.bad_rows == "error":
+                    raise
+                return Record(index, source, Encoded([]), "unreadable", str(error))
+            note = f"{self.rows.where(index)} is longer than data.max_length." if encoded.cut else ""
+            named = row.get("data_source")
+            return Record(index, named if isinstance(named, str) else source, encoded, note=note)
+
+    def _encode(self, index: int, row: Row, source: str) -> Encoded:
+        settings = self._settings
+        try:
+            if source not in self.layouts:
+                self.layouts[source] = Columns.detect(row, settings.kind, settings.data)
+            return self._encoder.encode(row, self.layouts[source])
+        except InputError as error:
+            raise InputError(f"{self.rows.where(index)}: {error}") from None
+
+
+class Dataset:
+    """Indexed over the usable rows among those checked, and then over all later rows."""
+
+    def __init__(self, name: str, reader: RowReader) -> None:
+        self.name, self.reader, self.census = name, reader, Census()
+        self.dropped: dict[int, str] = {}
+        self.prompt_lengths: list[int] = []
+        self.argument_names: set[str] = set()
+        self._usable: list[int] = []
+        digest, tokens = xxhash.xxh3_128(), 0
+        while self.census.rows < min(reader.count, CHECKED_ROWS) and tokens < CHECKED_TOKENS:
+            record = reader.read(self.census.rows)
+            self.census.add(record)
+            if record.dropped:
+                self.dropped[record.row] = record.note
+                continue
+            self._usable.append(record.row)
+            self.prompt_lengths.append(len(record.encoded.sequences[0].ids))
+            self.argument_names.update(record.encoded.arguments)
+            tokens += sum(len(sequence.ids) for sequence in record.encoded.sequences)
+            digest.update(f"{record.encoded.sequences}{record.encoded.arguments_json}".encode())
+        if not self._usable:
+            raise InputError(f"{name} has no usable row: {' '.join(self.census.losses())}")
+        if self.census.rows < reader.count:
+            digest.update(f"{reader.rows.fingerprint} {reader.count}".encode())
+        # Of what training sees, so moving a file leaves it as it is.
+        self.fingerprint = digest.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self._usable) + self.reader.count - self.census.rows
+
+    def take(self, indices: Iterable[int]) -> list[Record]:
+        """Rows beyond those checked may turn out to be dropped."""
+        usable, checked = self._usable, self.census.rows
+        return [self.reader.read(usable[i] if i < len(usable) else checked + i - len(usable)) for i in indices]

@@ -1,0 +1,84 @@
+"""The batch source of SFT and pretraining: rows of a file, tokenised ahead of the learner."""
+
+import asyncio
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from oarlock.data.dataset import Record
+from oarlock.orchestrator.batch_log import Sample
+from oarlock.orchestrator.ledger import Metrics
+from oarlock.orchestrator.source import BatchSource, Context, count, describe_updates
+from oarlock_protos.v1.learner_pb2 import GroupLoss
+
+_BATCHES_AHEAD = 2
+_EVAL_ROWS_A_CALL = 512
+
+
+class SupervisedSource(BatchSource):
+    goal = ("loss", -1)
+    keeps_tokens = False  # They would add up to a second copy of the corpus.
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context, ahead=_BATCHES_AHEAD)
+
+    def describe_step(self) -> str:
+        rows = min(self._settings.train.batch_size, len(self._context.inputs.train))
+        return f"{count(rows, 'row')}, {describe_updates(self._settings.train, rows)}"
+
+    async def make(self, step: int, epoch: int, records: list[Record]) -> tuple[list[Sample], Metrics]:
+        samples = _samples(records, epoch)
+        return samples, {
+            "samples": len(samples),
+            "tokens": sum(sum(sample.trained) or len(sample.completion_ids) for sample in samples),
+            "input_tokens": sum(len(sample.prompt_ids) + len(sample.completion_ids) for sample in samples),
+        }
+
+    async def evaluate(self, step: int) -> Metrics:
+        held_out = self._context.inputs.held_out
+        assert held_out
+        sums: dict[str, _Sums] = defaultdict(_Sums)
+        total = _Sums()
+        for start in range(0, len(held_out), _EVAL_ROWS_A_CALL):
+            records = await asyncio.to_thread(held_out.take, range(len(held_out))[start : start + _EVAL_ROWS_A_CALL])
+            records = self.usable(records, held_out.name, held_out.census)
+            for group in await self._context.learner.evaluate(step, [s.example() for s in _samples(records, 0)]):
+                record = records[group.group]
+                total.add(record.row, group)
+                sums[record.source].add(record.row, group)
+        return {**total.means(), "by_source": {source: each.means() for source, each in sums.items()}}
+
+
+def _samples(records: list[Record], epoch: int) -> list[Sample]:
+    samples = []
+    for group, record in enumerate(records):
+        for sequence in record.encoded.sequences:
+            start, end = sequence.trained.index(True), len(sequence.ids) - sequence.trained[::-1].index(True)
+            mask = sequence.trained[start:end]
+            tokens = sequence.ids[:start], sequence.ids[start:end]
+            samples.append(Sample(record.row, epoch, group, *tokens, record.encoded.cut, [] if all(mask) else mask))
+    return samples
+
+
+@dataclass
+class _Sums:
+    rows: set[int] = field(default_factory=set)
+    loss: float = 0
+    tokens: int = 0
+    correct: int = 0
+
+    def add(self, row: int, group: GroupLoss) -> None:
+        self.rows.add(row)
+        self.loss += group.loss
+        self.tokens += group.tokens
+        self.correct += group.correct
+
+    def means(self) -> Metrics:
+        loss = self.loss / self.tokens
+        return {
+            "rows": len(self.rows),
+            "loss": loss,
+            "perplexity": math.exp(min(loss, 700)),
+            "token_accuracy": self.correct / self.tokens,
+            "tokens": self.tokens,
+        }

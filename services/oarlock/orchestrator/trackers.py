@@ -1,0 +1,80 @@
+"""Copies a job's figures to TensorBoard and to Weights & Biases. A resumed job continues the same run in both."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from oarlock.orchestrator.ledger import Ledger, Metrics
+from oarlock.run_folder import RunFolder
+from oarlock_common.errors import InputError, describe
+from oarlock_common.files import remove
+from oarlock_common.settings import JobSettings
+
+
+def _scalars(prefix: str, metrics: Metrics) -> Iterator[tuple[str, float]]:
+    for name, value in metrics.items():
+        if name == "by_source" and len(value) > 1:
+            for source, figures in value.items():
+                yield from _scalars(f"{prefix}/{os.path.basename(source)}", figures)
+        elif isinstance(value, int | float) and name != "step":
+            yield f"{prefix}/{name}", value
+
+
+class Trackers:
+    def __init__(self, settings: JobSettings, folder: RunFolder, ledger: Ledger) -> None:
+        self._board: Any = None
+        self._wandb: Any = None
+        if settings.track.tensorboard:
+            from tensorboardX import SummaryWriter
+
+            # Written anew from the ledger, so that a crash leaves no gap and no step twice.
+            for path in folder.tensorboard.glob("events.out.tfevents.*.oarlock"):
+                remove(path)
+            self._board = SummaryWriter(str(folder.tensorboard), flush_secs=10, filename_suffix=".oarlock")
+            for prefix, entries in (("train", ledger.step_metrics()), ("eval", ledger.evaluations())):
+                for metrics in entries:
+                    self.record(prefix, metrics)
+        if settings.track.wandb:
+            self._wandb = _start_wandb(settings, folder, ledger.run_id)
+
+    def record(self, prefix: str, metrics: Metrics) -> None:
+        scalars = dict(_scalars(prefix, metrics))
+        if self._board:
+            for name, value in scalars.items():
+                self._board.add_scalar(name, value, metrics["step"])
+        if self._wandb:
+            # Not as W&B's own step, which must only rise: a step's evaluation follows its metrics.
+            self._wandb.log({**scalars, "step": metrics["step"]})
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
+        if self._wandb:
+            self._wandb.finish()
+
+
+def _start_wandb(settings: JobSettings, folder: RunFolder, run_id: str) -> Any:
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    try:
+        import wandb
+    except ImportError:
+        raise InputError("track.wandb needs the wandb package. Install Oarlock with the `wandb` extra.") from None
+    track = settings.track
+    try:
+        run = wandb.init(
+            id=run_id,
+            resume="allow",
+            project=track.project,
+            entity=track.entity,
+            name=track.name or folder.root.name,
+            dir=folder.root,
+            config=settings.model_dump(mode="json"),
+            settings=wandb.Settings(console="off", quiet=True),
+        )
+    except Exception as error:
+        raise InputError(
+            f"track.wandb: the run could not be started ({describe(error)}). Run `wandb login`, or set WANDB_API_KEY "
+            "or WANDB_MODE=offline."
+        ) from None
+    run.define_metric("*", step_metric="step")
+    return run
