@@ -19,6 +19,7 @@ class Checkpoint:
     weights_hash: str
     settings: JobSettings
     model_dir: str
+    model_fingerprint: str
     stop_token_ids: list[int]
     probe_token_ids: list[int]
 
@@ -34,6 +35,7 @@ def seal(folder: Path, step: int, weights_hash: str, loaded: LoadLearnerRequest)
         "weights_hash": weights_hash,
         "settings": json.loads(loaded.job.settings_json),
         "model_dir": loaded.job.model_dir,
+        "model_fingerprint": loaded.job.model_fingerprint,
         "stop_token_ids": list(loaded.job.stop_token_ids),
         "probe_token_ids": list(loaded.probe_token_ids),
         "files": {str(path.relative_to(folder)): hash_file(path) for path in files},

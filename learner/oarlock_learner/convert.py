@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from oarlock_common.errors import InputError, OarlockError
 from oarlock_common.files import written_aside
+from oarlock_common.model_files import weights_fingerprint
 from oarlock_common.service import PlainHandler, run_process
 from oarlock_learner import checkpoints
 from oarlock_learner.export import write_model
@@ -35,6 +36,10 @@ def convert(folder: Path, output: Path, model_dir: str | None = None) -> None:
     source, settings = Path(model_dir or saved.model_dir), saved.settings
     if not (source / "config.json").is_file():
         raise InputError(f"The run's starting model is no longer at {source}. Give its folder with --model.")
+    if settings.lora and weights_fingerprint(source) != saved.model_fingerprint:
+        raise InputError(
+            f"{source} does not hold the weights that the adapter was trained on. Give those with --model."
+        )
     # 4-bit weights must be made by the same kernels as in training. Anything else needs no accelerator.
     quantised = settings.lora and settings.lora.quantize != "none"
     device = torch.device(get_accelerator().device_name(0) if quantised else "cpu")
@@ -52,9 +57,10 @@ def convert(folder: Path, output: Path, model_dir: str | None = None) -> None:
     expected = policy(collate(probe, device)).logprobs.cpu()
     with written_aside(output) as aside:
         write_model(aside, weights, source, saved.stop_token_ids)
+        dtype = policy.model.dtype
         del policy, weights, adapter, state
         reloaded = AutoModelForCausalLM.from_pretrained(aside, attn_implementation="eager")
-        if not within_rounding(plain_logprobs(reloaded, probe, torch.device("cpu")), expected, reloaded.dtype):
+        if not within_rounding(plain_logprobs(reloaded, probe, torch.device("cpu")), expected, dtype):
             raise OarlockError("Reloaded with transformers, the export differs from the checkpoint. It was not kept.")
     log.info("Step %d is exported, and gives the checkpoint's log-probabilities when reloaded.", saved.step)
 

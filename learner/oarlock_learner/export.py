@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import save_torch_state_dict
 from safetensors.torch import save_file
 
@@ -28,7 +29,7 @@ def write_model(folder: Path, weights: Weights, source: Path, stop_ids: Sequence
         shutil.copyfile(path, folder / path.name)
     # From the source's file, since the loaded configuration has had its dropout turned off.
     config = _read(source / "config.json")
-    config["dtype"] = config["torch_dtype"] = str(model.dtype).removeprefix("torch.")
+    config["dtype"] = config["torch_dtype"] = str(max(tensors.values(), key=torch.numel).dtype).removeprefix("torch.")
     config["tie_word_embeddings"] = model.get_output_embeddings().weight is model.get_input_embeddings().weight
     _write(folder / "config.json", config)
     generation = _read(source / "generation_config.json")
@@ -36,7 +37,10 @@ def write_model(folder: Path, weights: Weights, source: Path, stop_ids: Sequence
         generation["eos_token_id"] = list(stop_ids) if len(stop_ids) > 1 else stop_ids[0]
         generation.pop("_from_model_config", None)
     _write(folder / "generation_config.json", generation)
-    save_torch_state_dict({name: tensor.contiguous() for name, tensor in tensors.items()}, folder)
+    for name, tensor in tensors.items():
+        if tensor.nbytes != tensor.untyped_storage().nbytes():  # One expert's part of a fused tensor.
+            tensors[name] = tensor.clone()
+    save_torch_state_dict(tensors, folder)
     if adapter:
         (folder / "adapter").mkdir()
         (folder / "adapter" / "adapter_config.json").write_text(adapter.config_json, encoding="utf-8")

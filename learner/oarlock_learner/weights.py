@@ -1,5 +1,6 @@
 """A model's weights as whole tensors in host memory, under the names that checkpoints use."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -11,6 +12,10 @@ from oarlock_common.adapters import merged
 from oarlock_learner.lora import Adapter, is_transposed
 from oarlock_learner.sender import HostTensor
 from oarlock_protos.v1.common_pb2 import TensorSpec
+
+log = logging.getLogger(__name__)
+
+_LEAST_KEPT = 0.9
 
 Tensors = dict[str, Tensor]
 # Copies tensors to the host. Under DeepSpeed it is a collective, which gives nothing except on rank 0.
@@ -30,13 +35,23 @@ class Weights:
         return revert_weight_conversion(self.model, self._copy(self._base_tensors()))
 
     def whole(self) -> Tensors:
-        """The model with any adapter merged into it."""
+        """The model with any adapter merged into it. In fp32, if rounding to bf16 would undo much of the adapter."""
         if not self.adapter:
             return self.base()
-        base, adapter = self._copy(self._base_tensors()), self.trained()
-        tensors = merged(base.items(), adapter, self.adapter.config_json)
-        for name, tensor in tensors:
-            base[name].copy_(tensor)
+        base, adapter, config = self._copy(self._base_tensors()), self.trained(), self.adapter.config_json
+        kept = intended = 0.0
+        for name, exact in merged(base.items(), adapter, config):
+            if exact.dtype != (start := base[name]).dtype:
+                kept += float(((exact.to(start.dtype).float() - start) * (exact - start)).sum())
+                intended += float((exact - start).square().sum())
+        widen = kept < _LEAST_KEPT * intended
+        if widen:
+            log.warning(
+                "Merged in bf16, only %.0f%% of the adapter would remain, so the export is in fp32.",
+                100 * kept / intended,
+            )
+        for name, exact in merged(list(base.items()), adapter, config):
+            base[name] = exact.float() if widen and exact.is_floating_point() else base[name].copy_(exact)
         return revert_weight_conversion(self.model, base)
 
     def _base_tensors(self) -> Iterator[tuple[str, Tensor]]:

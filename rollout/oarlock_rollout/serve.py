@@ -12,15 +12,20 @@ from oarlock_rollout import environment
 
 def main() -> None:
     on_cpu = environment.prepare(devices.cpu_cores())
-    from vllm.entrypoints.cli.main import main as vllm_main
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     defaults = []
     if on_cpu:  # vLLM's own would compile for minutes, and claim nearly all of the machine's memory.
         os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "2")
         defaults = ["--enforce-eager", "--gpu-memory-utilization=0.01", "--max-model-len=auto"]
     model, *arguments = sys.argv[1:]
-    sys.argv = ["vllm", "serve", model, *defaults, *arguments]  # Of two values, vLLM takes the later.
-    vllm_main()
+    # What `vllm serve` does. That command itself fails where the package has another name, as vllm-cpu has.
+    parser, command = FlexibleArgumentParser(prog="vllm"), ServeSubcommand()
+    command.subparser_init(parser.add_subparsers(dest="subparser"))
+    options = parser.parse_args(["serve", model, *defaults, *arguments])  # Of two values, the later counts.
+    command.validate(options)
+    command.cmd(options)
 
 
 if __name__ == "__main__":

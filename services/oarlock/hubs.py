@@ -15,13 +15,13 @@ import xxhash
 from oarlock_common.environment import NO_TELEMETRY
 from oarlock_common.errors import InputError, OarlockError, describe
 from oarlock_common.files import write_text
+from oarlock_common.model_files import WEIGHT_PATTERNS, weight_files
 
 log = logging.getLogger(__name__)
 
 Kind = Literal["model", "dataset"]
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
-_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 
 
 def cache_folder() -> Path:
@@ -32,12 +32,12 @@ def download_model(name: str, hub: str, weights: bool) -> Path:
     """The model's folder. Without `weights`, it need hold only the configuration and the tokenizer."""
     client = _client(hub, name, "model")
     # The first is asked for twice, since a snapshot can come back without its largest file.
-    for wanted in [[pattern] for pattern in (_WEIGHTS[0], *_WEIGHTS)] if weights else [[]]:
+    for wanted in [[pattern] for pattern in (WEIGHT_PATTERNS[0], *WEIGHT_PATTERNS)] if weights else [[]]:
         try:
             path = client.download([*_SMALL_FILES, *wanted], ["*/*"], cached=_offline())
         except Exception as error:
             raise _not_fetched(f"model: {name} is not a folder here, and", client, error) from None
-        if not weights or any(any(path.glob(pattern)) for pattern in _WEIGHTS):
+        if not weights or weight_files(path):
             return path
     if _offline():
         raise _not_fetched(f"model: the file with the weights of {name}", client, None)
@@ -129,7 +129,7 @@ class _ModelScope:
         try:
             from modelscope_hub import HubApi, HubConfig
         except ImportError:
-            raise InputError("hub: modelscope needs its client. Run: pip install 'oarlock[modelscope]'") from None
+            raise InputError("hub: modelscope needs its client. Install Oarlock with the `modelscope` extra.") from None
 
         class Anonymous(HubConfig):
             def get_session_id(self) -> str:

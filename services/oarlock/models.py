@@ -5,23 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from oarlock.hubs import download_model
 from oarlock_common.errors import InputError
-from oarlock_common.files import hash_file
-
-_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+from oarlock_common.model_files import weight_files
 
 
 @dataclass(frozen=True)
 class ModelFolder:
     path: Path
     config: dict[str, Any]
-
-    def fingerprint(self) -> str:
-        """Reads all of the weights."""
-        return xxhash.xxh3_128_hexdigest("".join(map(hash_file, _weights_in(self.path))).encode())
 
     @property
     def context_length(self) -> int | None:
@@ -47,16 +39,12 @@ def resolve_model(name: str, hub: str = "huggingface", weights: bool = True) -> 
     if not (path / "config.json").is_file():
         problem = "has no config.json" if path.is_dir() else "is not a folder"
         raise InputError(f"model: {name} {problem}. Give a Hugging Face model folder, or a Hub name.")
-    if weights and not _weights_in(path):
+    if weights and not weight_files(path):
         raise InputError(f"model: {name} has no weights (*.safetensors or pytorch_model*.bin).")
     config = _read_json(path / "config.json")
     if config.get("quantization_config"):
         raise InputError(f"model: {name} is quantised, and cannot be trained. Use its unquantised original.")
     return ModelFolder(path, config)
-
-
-def _weights_in(folder: Path) -> list[Path]:
-    return next((files for pattern in _WEIGHTS if (files := sorted(folder.glob(pattern)))), [])
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -35,6 +35,8 @@ class Preview:
         for record in map(self._reader.read, range(self._rows)):
             self._census.add(record)
             yield from ((record, sequence) for sequence in record.encoded.sequences)
+        if self._rows < self._reader.count:
+            self._reader.check_later_sources()
         if self._census.dropped.total() == self._rows:
             raise InputError(f"data.train has no usable row: {' '.join(self._census.losses())}")
 

@@ -8,6 +8,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
+from oarlock_common.errors import InputError
 from oarlock_learner.convert import convert
 from oarlock_protos.v1.learner_pb2 import Example
 from tests.learner.test_deepspeed_engine import LR, TRAIN, flat, name, oracle_weights, relative_error
@@ -183,3 +184,22 @@ def test_any_checkpoint_resumes_bit_for_bit_and_converts_to_the_live_export(gang
     convert(tmp_path / "checkpoint", tmp_path / "converted")
     live, converted = (oracle_weights(oracle.Oracle(tmp_path / folder)) for folder in ("live", "converted"))
     assert np.allclose(live, converted, atol=1e-7, rtol=0)
+    if lora:
+        with pytest.raises(InputError, match="does not hold the weights that the adapter was trained on"):
+            convert(tmp_path / "checkpoint", tmp_path / "wrong", str(tmp_path / "live"))
+
+
+@pytest.mark.parametrize("lr, dtype", [(1e-5, torch.float32), (1e-2, torch.bfloat16)])
+def test_f24_a_small_adapter_is_not_rounded_away_in_a_bf16_export(gang, tiny_model, tmp_path, lr, dtype):
+    settings = make_settings(kind="sft", lora=LORA, learner={"dtype": "bf16"})
+    gang(1).start(settings, tiny_model())
+    gang(1).export(tmp_path / "start")
+    gang(1).train(1, lr, settings, batch(1)[0])
+    gang(1).export(tmp_path / "end")
+    exact = peft_model(tmp_path / "start", tmp_path / "end" / "adapter", LORA).merge_and_unload()
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "end")
+    start, expected, found = (
+        model.model.layers[0].mlp.up_proj.weight.detach().float().numpy()
+        for model in (oracle.load(tmp_path / "start"), exact, exported)
+    )
+    assert exported.dtype == dtype and relative_error(found, expected, start) < 0.1

@@ -165,5 +165,5 @@ def test_the_cache_serves_offline_but_never_half_a_split(ask, server):
 def test_a_missing_client_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "modelscope_hub", None)
     monkeypatch.setattr("os.environ", {})
-    with pytest.raises(InputError, match=r"oarlock\[modelscope\]"):
+    with pytest.raises(InputError, match="the `modelscope` extra"):
         download_model("org/new", "modelscope", weights=False)

@@ -6,6 +6,7 @@ import sys
 import traceback
 
 from oarlock_common.environment import mismatched_packages
+from oarlock_common.model_files import weights_fingerprint
 
 PROBE = list(range(5, 29))
 
@@ -115,7 +116,11 @@ class _Rank:
 
         self.engine.save(folder)
         if tensors := self.engine.snapshot():
-            job = {"settings_json": settings.model_dump_json(), "model_dir": str(model_dir)}
+            job = {
+                "settings_json": settings.model_dump_json(),
+                "model_dir": str(model_dir),
+                "model_fingerprint": weights_fingerprint(model_dir),
+            }
             checkpoints.seal(folder, 1, hash_tensors(tensors), LoadLearnerRequest(job=job, probe_token_ids=PROBE))
 
 

@@ -1,25 +1,16 @@
 """Finds the prompt, the response or the text among a row's columns, in any of the usual layouts."""
 
-import contextlib
-import json
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Self
 
+from oarlock.data.messages import Messages, as_messages
 from oarlock.data.rows import Row
 from oarlock_common.errors import InputError
 from oarlock_common.settings import DataSettings
 
-PROMPT_KEYS = (
-    "prompt",
-    "question",
-    "messages",
-    "conversations",
-    "conversation",
-    "instruction",
-    "problem",
-    "query",
-    "input",
-)
+CONVERSATION_KEYS = ("messages", "conversations", "conversation")
+PROMPT_KEYS = ("prompt", "question", *CONVERSATION_KEYS, "instruction", "problem", "query", "input")
 ANSWER_KEYS = (
     "answer",
     "reward_model.ground_truth",
@@ -42,11 +33,6 @@ RESPONSE_KEYS = (
 )
 TEXT_KEYS = ("text", "content")
 
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}
-_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
-
-Messages = list[dict[str, Any]]
-
 
 def lookup(row: Row, key: str) -> Any:
     """A column, or with dots a field inside one. Letter case matters only between two that differ by it."""
@@ -64,21 +50,21 @@ class Columns:
     """Chosen from a source's first row, and then required of every row."""
 
     first: str  # The prompt's, or the text's.
-    second: str | None  # The response's or the answer's.
+    second: str | None  # The response's or the answer's. A conversation needs none.
     second_setting: str
 
     @classmethod
     def detect(cls, row: Row, kind: str, data: DataSettings) -> Self:
         if kind == "pretrain":
             return cls(_require(row, data.text_key, TEXT_KEYS, "data.text_key"), None, "")
-        prompt = _require(row, data.prompt_key, PROMPT_KEYS, "data.prompt_key")
         if kind == "grpo":
-            chosen, usual, setting = data.answer_key, ANSWER_KEYS, "data.answer_key"
-            return cls(prompt, _require(row, chosen, usual, setting) if chosen else _find(row, usual), setting)
-        value = as_messages(lookup(row, prompt))
-        complete = isinstance(value, list) and value[-1]["role"] == "assistant"
-        # A last user turn with no reply is left untrained, unless a column holds the reply.
-        if not data.response_key and (complete or (_has_reply(value) and not _find(row, RESPONSE_KEYS))):
+            prompt = _require(row, data.prompt_key, PROMPT_KEYS, "data.prompt_key")
+            chosen, setting = data.answer_key, "data.answer_key"
+            return cls(prompt, _require(row, chosen, (), setting) if chosen else _find(row, ANSWER_KEYS), setting)
+        # Some datasets have a whole conversation, and beside it a copy of its first turn as `prompt`.
+        whole = () if data.response_key else tuple(k for k in CONVERSATION_KEYS if _has_reply(lookup(row, k)))
+        prompt = _require(row, data.prompt_key, (*whole, *PROMPT_KEYS), "data.prompt_key")
+        if not data.response_key and _has_reply(lookup(row, prompt)):
             return cls(prompt, None, "")
         return cls(prompt, _require(row, data.response_key, RESPONSE_KEYS, "data.response_key"), "data.response_key")
 
@@ -86,56 +72,56 @@ class Columns:
         return " and ".join(f"`{key}`" for key in (self.first, self.second) if key)
 
     def text(self, row: Row) -> str:
-        value = lookup(row, self.first)
-        if value is None:
-            raise _missing(row, self.first, "data.text_key")
-        return _as_text(self.first, value)
+        return _as_text(self.first, _value(row, self.first, "data.text_key"))
 
-    def prompt(self, row: Row) -> str | Messages:
-        value = lookup(row, self.first)
-        if value is None:
-            raise _missing(row, self.first, "data.prompt_key")
-        prompt = as_messages(value)
+    def prompt(self, row: Row, placed: Collection[str]) -> str | Messages:
+        """`placed` are the columns that a template puts in by itself."""
+        prompt = as_messages(_value(row, self.first, "data.prompt_key"))
         if isinstance(prompt, list):
             return prompt
-        text = _as_text(self.first, prompt)
-        extra = lookup(row, "input") if self.first.lower() == "instruction" and self.second != "input" else None
-        return f"{text}\n\n{_as_text('input', extra)}" if extra not in (None, "") else text  # Alpaca's two parts.
+        parts = [_as_text(self.first, prompt)]
+        if self.first.lower() == "instruction":  # What it is about is in Alpaca's `input`, or Dolly's `context`.
+            extras = (key for key in ("input", "context") if key != self.second and key not in placed)
+            parts += [_as_text(key, value) for key in extras if (value := lookup(row, key)) not in (None, "")]
+        return "\n\n".join(parts)
 
-    def label(self, row: Row) -> Any:
-        """The response or the answer, as it stands. None if the layout has no such column."""
-        value = lookup(row, self.second) if self.second else None
-        if self.second and value is None:
+    def answer(self, row: Row) -> Any:
+        """As it stands. None if the layout has no such column."""
+        if self.second and lookup(row, self.second) is None:
             raise _missing(row, self.second, self.second_setting)
-        return value
+        return lookup(row, self.second) if self.second else None
 
-    def response(self, row: Row) -> str | Messages | None:
-        value = self.label(row)
-        if value is None or isinstance(value := as_messages([value] if isinstance(value, dict) else value), list):
-            return value
-        return _as_text(self.second or "", value)
-
-
-def history(row: Row) -> Messages:
-    """Alpaca's earlier turns: a list of [user, assistant] pairs."""
-    pairs = _parsed(lookup(row, "history")) or []
-    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        return []
-    roles = ("user", "assistant")
-    return [{"role": r, "content": _as_text("history", t)} for pair in pairs for r, t in zip(roles, pair, strict=True)]
+    def response(self, row: Row, prompt: str | Messages) -> str | Messages | None:
+        """None if the prompt is a conversation that has its replies in it."""
+        is_chat = isinstance(prompt, list)
+        ends_in_reply = isinstance(prompt, list) and prompt[-1]["role"] == "assistant"
+        key = self.second or (None if ends_in_reply else _find(row, RESPONSE_KEYS))
+        if key is None or (ends_in_reply and not lookup(row, key)):
+            return None if is_chat else ""
+        value = _value(row, key, "data.response_key")
+        if isinstance(value, dict | list) or is_chat:  # After a text prompt, text that looks like JSON is still text.
+            value = as_messages([value] if isinstance(value, dict) else value)
+        return value if isinstance(value, list) else _as_text(key, value)
 
 
-def tools(row: Row) -> list[Any] | None:
-    value = _parsed(lookup(row, "tools"))
-    return value if value and isinstance(value, list) and all(isinstance(tool, dict) for tool in value) else None
+def _has_reply(value: Any) -> bool:
+    messages = as_messages(value) if value else None
+    return isinstance(messages, list) and any(message["role"] == "assistant" for message in messages)
 
 
-def _has_reply(prompt: Any) -> bool:
-    return isinstance(prompt, list) and any(message["role"] == "assistant" for message in prompt)
+def _has(row: Row, key: str) -> bool:
+    """A column counts although this row leaves it empty, or the first row would choose another for all of them."""
+    return lookup(row, key) is not None or any(name.strip().lower() == key.lower() for name in row)
+
+
+def _value(row: Row, key: str, setting: str) -> Any:
+    if not _has(row, key):
+        raise _missing(row, key, setting)
+    return "" if (value := lookup(row, key)) is None else value
 
 
 def _find(row: Row, usual: tuple[str, ...]) -> str | None:
-    return next((key for key in usual if lookup(row, key) is not None), None)
+    return next((key for key in usual if _has(row, key)), None)
 
 
 def _require(row: Row, chosen: str | None, usual: tuple[str, ...], setting: str) -> str:
@@ -153,45 +139,3 @@ def _as_text(key: str, value: Any) -> str:
     if isinstance(value, str) or type(value) in (int, float):
         return str(value)
     raise InputError(f"`{key}` should be text, or a list of messages with `role` and `content`; got {value!r:.80}.")
-
-
-def _parsed(value: Any) -> Any:
-    """Some exporters store lists as JSON text."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(value)
-    return value
-
-
-def as_messages(value: Any) -> Any:
-    """A conversation in `role` and `content` form, if that is what `value` is. Otherwise `value`."""
-    parsed = _parsed(value)
-    if (
-        parsed
-        and isinstance(parsed, list)
-        and all(isinstance(m, dict) and ("role" in m or "from" in m) for m in parsed)
-    ):
-        return [_message(number, message) for number, message in enumerate(parsed, 1)]
-    if isinstance(value, str) and value.lstrip().startswith(("[{'role':", "[{'content':", "[{'from':")):
-        raise InputError("its messages are stored as printed Python, not as JSON. Write them with json.dumps.")
-    if isinstance(value, list):
-        raise InputError(f"expected text, or a list of messages with `role` and `content`; got {value!r:.80}.")
-    return value
-
-
-def _message(number: int, message: dict[str, Any]) -> dict[str, Any]:
-    # Parquet gives every message every field that any message has.
-    fields = {key: value for key, value in message.items() if value is not None}
-    role = str(fields.pop("role", None) or fields.pop("from", "")).strip().lower()
-    role, content = _SHAREGPT_ROLES.get(role, role), fields.pop("content", fields.pop("value", None))
-    if role not in _ROLES:
-        raise InputError(f"message {number} has the role {role!r}. Use system, user, assistant or tool.")
-    if isinstance(content, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-    ):
-        content = "".join(part["text"] for part in content)
-    if content is None and fields.get("tool_calls"):
-        content = ""
-    if not isinstance(content, str):
-        raise InputError(f"expected a list of messages with `role` and `content`, but message {number} has no text.")
-    return {"role": role, "content": content, **fields}

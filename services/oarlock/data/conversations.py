@@ -6,9 +6,11 @@ model learns each turn in just the context in which it would write it.
 
 from typing import Any
 
-from oarlock.data.columns import Messages
+from oarlock.data.messages import Messages
 from oarlock.data.tokens import Span, Tokens
 from oarlock_common.errors import InputError
+
+_OPEN, _CLOSE = "<think>", "</think>"
 
 
 def trained_texts(
@@ -22,7 +24,8 @@ def trained_texts(
     texts: list[tuple[str, list[Span]]] = []
     for index in range(max(first, 1), len(messages)):
         message = messages[index]
-        if message["role"] == "assistant" and (message["content"].strip() or message.get("tool_calls")):
+        says_something = message["content"].strip() or message.get("tool_calls")
+        if message["role"] == "assistant" and says_something and message.get("weight") != 0:
             text, span = _turn(tokens, messages[: index + 1], tools)
             if texts and text.startswith(texts[-1][0][: texts[-1][1][-1][1]]):
                 texts[-1] = (text, [*texts[-1][1], span])
@@ -38,35 +41,40 @@ def without_end(tokens: Tokens, text: str) -> str:
 
 
 def _turn(tokens: Tokens, messages: Messages, tools: list[Any] | None) -> tuple[str, Span]:
+    """The conversation up to its last message, and that message's span."""
     prompt, text = tokens.render(messages[:-1], True, tools), tokens.render(messages, False, tools)
-    # The last words, because templates trim a message, and move its reasoning about.
-    tail = messages[-1]["content"].rpartition("</think>")[2].strip()[-40:]
-    start = len(prompt) if text.startswith(prompt) else _parting(tokens, messages, tools, prompt, text)
-    position = text.rfind(tail, start, _before_last_marker(tokens, text, start)) if tail else start
+    start = len(prompt)
+    if not text.startswith(prompt):  # It starts where it parts from a turn that says something else.
+        other = tokens.render([*messages[:-1], {"role": "assistant", "content": "\N{SNOWMAN}"}], False, tools)
+        start = next((index for index, (a, b) in enumerate(zip(text, other, strict=False)) if a != b), len(text))
+    before = text[:start]
+    said, after = _through_end_token(tokens, text[start:], messages)
+    said = _with_reasoning(before, said, messages[-1]["content"])
+
+    if not prompt.startswith(before.rstrip()):  # As with Mistral's, which moves the system message to the last turn.
+        before, said = prompt, ("" if prompt[-1:].isspace() else before[len(before.rstrip()) :]) + said
+    elif prompt.rstrip().endswith(_OPEN) and said.lstrip().startswith(_OPEN):  # The prompt opens the reasoning.
+        before, said = prompt, said.lstrip().removeprefix(_OPEN).lstrip()
+    return before + said + after, (len(before), len(before + said))
+
+
+def _through_end_token(tokens: Tokens, turn: str, messages: Messages) -> tuple[str, str]:
+    """Cuts a rendered turn after the first end token that follows its words."""
+    # The last words, because templates trim a message, and move its reasoning about. They are looked for
+    # before the end tokens, in whose spelling a short answer such as "end" might also be found.
+    tail = messages[-1]["content"].rpartition(_CLOSE)[2].strip()[-40:]
+    position = without_end(tokens, turn).rfind(tail) if tail else 0
     if position < 0:
         raise InputError(f"the chat template does not write message {len(messages)}, an assistant's turn, as given.")
-    ends = [found + len(m) for m in tokens.end_markers if (found := text.find(m, position + len(tail))) >= 0]
-    if ends:
-        return text, (start, min(ends))
-    if not tokens.eos:
-        raise InputError("the tokenizer has no end token, so the model could not learn to stop.")
-    text = text.rstrip("\n") + tokens.eos  # The template ends a turn with plain text only.
-    return text, (start, len(text))
+    if any(call["function"]["name"] not in turn for call in messages[-1].get("tool_calls", ())):
+        raise InputError(f"the chat template leaves out message {len(messages)}'s tool call. Use a model with tools.")
+    if ends := [found + len(m) for m in tokens.end_markers if (found := turn.find(m, position + len(tail))) >= 0]:
+        return turn[: min(ends)], turn[min(ends) :]
+    return turn.rstrip("\n") + tokens.end_token(), ""  # The template ends a turn with plain text only.
 
 
-def _before_last_marker(tokens: Tokens, text: str, start: int) -> int:
-    """So that a short answer such as "end" is not found inside the end token's own spelling."""
-    return max(start, len(without_end(tokens, text)))
-
-
-def _in_common(a: str, b: str) -> int:
-    return next((index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
-
-
-def _parting(tokens: Tokens, messages: Messages, tools: list[Any] | None, prompt: str, text: str) -> int:
-    """Where the turn starts when the generation prompt has text that the turn lacks, such as an opened `<think>`."""
-    placeholder = tokens.render([*messages[:-1], {"role": "assistant", "content": "\N{SNOWMAN}"}], False, tools)
-    start = _in_common(text, placeholder)
-    if start < _in_common(text, prompt):
-        raise InputError(f"the chat template changes earlier messages according to what message {len(messages)} says.")
-    return start
+def _with_reasoning(before: str, said: str, content: str) -> str:
+    """Puts back reasoning that the template took out of the very turn being trained, as DeepSeek-R1's does."""
+    reasoning, closed, _ = content.rpartition(_CLOSE)
+    words = reasoning.rpartition(_OPEN)[2].strip()
+    return reasoning + closed + said if words and _CLOSE not in said and not before.rstrip().endswith(_CLOSE) else said

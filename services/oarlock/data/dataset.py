@@ -1,5 +1,7 @@
 """A job's rows as tokens. The first are checked at once; the rest are read only as they are needed."""
 
+import bisect
+import contextlib
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -74,6 +76,13 @@ class RowReader:
             named = row.get("data_source")
             return Record(index, named if isinstance(named, str) else source, encoded, note=note)
 
+    def check_later_sources(self) -> None:
+        """Reads the first row of each source not yet met, so that a list's later file cannot fail in mid-run."""
+        while self.rows.source(self.count - 1) not in self.layouts:
+            index = bisect.bisect(range(self.count), False, key=lambda i: self.rows.source(i) not in self.layouts)
+            with contextlib.suppress(Dropped):
+                self._encode(index, self.rows[index], self.rows.source(index))
+
     def _encode(self, index: int, row: Row, source: str) -> Encoded:
         settings = self._settings
         try:
@@ -108,6 +117,7 @@ class Dataset:
         if not self._usable:
             raise InputError(f"{name} has no usable row: {' '.join(self.census.losses())}")
         if self.census.rows < reader.count:
+            reader.check_later_sources()
             digest.update(f"{reader.rows.fingerprint} {reader.count}".encode())
         # Of what training sees, so moving a file leaves it as it is.
         self.fingerprint = digest.hexdigest()

@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from oarlock.data import columns
-from oarlock.data.columns import Columns, Messages
+from oarlock.data.columns import Columns, lookup
 from oarlock.data.conversations import trained_texts, without_end
+from oarlock.data.messages import Messages, as_history, as_tools
 from oarlock.data.rows import Row
 from oarlock.data.template import Template
 from oarlock.data.tokens import Tokenised, Tokens
@@ -46,14 +46,16 @@ class Encoder:
         self.encode = {"grpo": self._prompt, "sft": self._demonstration, "pretrain": self._document}[settings.kind]
 
     def _prompt(self, row: Row, layout: Columns) -> Encoded:
-        prompt, answer = layout.prompt(row), layout.label(row)
+        prompt, answer = layout.prompt(row, self._template.names), layout.answer(row)
         if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":  # That is an answer, not part of the prompt.
             prompt, answer = prompt[:-1], prompt[-1]["content"] if answer is None else answer
         context = self._context(prompt, row, layout)
         if isinstance(context, str):
             sequence = self._tokens.encode(context)
         else:
-            sequence = self._tokens.encode(self._tokens.render(context, True, columns.tools(row)), rendered=True)
+            sequence = self._tokens.encode(
+                self._tokens.render(context, True, as_tools(lookup(row, "tools"))), rendered=True
+            )
         if len(sequence.ids) >= self._max_length:
             raise self._too_long(len(sequence.ids), "prompt too long")
         return Encoded(
@@ -61,7 +63,10 @@ class Encoder:
         )
 
     def _demonstration(self, row: Row, layout: Columns) -> Encoded:
-        tokens, prompt, response = self._tokens, layout.prompt(row), layout.response(row)
+        tokens, prompt = self._tokens, layout.prompt(row, self._template.names)
+        response = layout.response(row, prompt)
+        if isinstance(response, list) and response[0]["role"] in ("system", "user"):
+            prompt, response = response, None  # It is the whole conversation, and repeats the prompt.
         context = self._context(prompt, row, layout)
         if isinstance(context, str):
             if not isinstance(response, str):
@@ -69,7 +74,7 @@ class Encoder:
                     f"`{layout.second}` holds messages, which need the chat template. Set data.chat to true."
                 )
             answer = without_end(tokens, response)
-            text = context + answer + self._end_token()
+            text = context + answer + tokens.end_token()
             return self._fitted([tokens.encode(text, [(len(context), len(text))])] if answer.strip() else [])
         # With a column for the response, assistant turns inside the prompt are only context.
         first = 0 if response is None or isinstance(prompt, str) else len(context)
@@ -80,7 +85,7 @@ class Encoder:
             else message
             for message in context + reply
         ]
-        texts = trained_texts(tokens, messages, first, columns.tools(row))
+        texts = trained_texts(tokens, messages, first, as_tools(lookup(row, "tools")))
         return self._fitted([tokens.encode(text, spans, rendered=True) for text, spans in texts])
 
     def _document(self, row: Row, layout: Columns) -> Encoded:
@@ -88,7 +93,7 @@ class Encoder:
         text = without_end(self._tokens, layout.text(row))
         if not text.strip():
             raise Dropped("empty text", "has no text")
-        ids = self._tokens.encode(text + self._end_token()).ids
+        ids = self._tokens.encode(text + self._tokens.end_token()).ids
         parts = [ids[start : start + self._max_length] for start in range(0, len(ids) - 1, self._max_length - 1)]
         return Encoded([Tokenised(part, [False] + [True] * (len(part) - 1)) for part in parts])
 
@@ -100,10 +105,10 @@ class Encoder:
             prompt = self._template.fill(prompt, layout.first, row)
             if not self._chat:
                 return prompt
-            prompt = [*columns.history(row), {"role": "user", "content": prompt}]
+            prompt = [*as_history(lookup(row, "history")), {"role": "user", "content": prompt}]
         elif self._data.template:
             raise InputError("data.template applies to text prompts, but this one is a list of messages. Remove it.")
-        own = columns.lookup(row, "system")
+        own = lookup(row, "system")
         system = own if isinstance(own, str) and own.strip() else self._data.system_prompt
         return [{"role": "system", "content": system}, *prompt] if system and prompt[0]["role"] != "system" else prompt
 
@@ -123,8 +128,3 @@ class Encoder:
         if self._data.overlong == "error":
             return InputError(f"it {detail}. Raise that, or change data.overlong.")
         return Dropped(reason, detail)
-
-    def _end_token(self) -> str:
-        if not self._tokens.eos:
-            raise InputError("the tokenizer has no end token, so the model could not learn to stop.")
-        return self._tokens.eos

@@ -31,7 +31,7 @@ def open_data(settings: JobSettings, part: Part) -> Rows:
     weights = [source.weight for source in sources if source.weight is not None]
     if weights and (bare := [source.path for source in sources if source.weight is None]):
         raise InputError(f"data.{part}: {bare[0]} has no weight. Give every source a weight, or none of them.")
-    tables = [_open_source(source, _wanted(source, settings.data, part), settings) for source in sources]
+    tables = [_open_source(source, _wanted(source, settings, part), settings) for source in sources]
     names = _names(sources)
     return Mixture(tables, names, weights, settings.seed) if len(weights) > 1 else Chain(tables, names)
 
@@ -55,12 +55,15 @@ def _names(sources: list[Source]) -> list[str]:
     ]
 
 
-def _wanted(source: Source, data: DataSettings, part: Part) -> Wanted:
+def _wanted(source: Source, settings: JobSettings, part: Part) -> Wanted:
+    data = settings.data
     after_at = "" if _is_local(source) else source.path.partition("@")[2]
     split = source.split or (data.train_split if part == "train" else data.eval_split)
     # Files that name no split are the split `train`. They are also held-out rows if the job does not train on them.
     place = (source.path, source.config, source.directory)
-    trained_on = any((other.path, other.config, other.directory) == place for other in _sources(data, "train"))
+    trained_on = settings.train.steps != 0 and any(
+        (other.path, other.config, other.directory) == place for other in _sources(data, "train")
+    )
     # In a job that also has a Hub dataset, `data.config` and `data.directory` are that dataset's.
     inherits = not _is_local(source) or all(map(_is_local, _sources(data, "train") + _sources(data, "eval")))
     config, directory = (data.config, data.directory) if inherits else (None, None)

@@ -15,12 +15,12 @@ class Template:
             self._parts = [(text, name) for text, name, _, _ in string.Formatter().parse(template)]
         except ValueError as error:
             raise InputError(f"data.template: {error}. {_ADVICE}") from None
-        self._names = names = [name.lower() for _, name in self._parts if name is not None]
+        self.names = names = [name.lower() for _, name in self._parts if name is not None]
         if "" in names and (names.count("") > 1 or "prompt" in names or "\\boxed{}" in template):
             raise InputError(f"data.template has a {{}} that seems not meant for the prompt. {_ADVICE}")
 
     def fill(self, prompt: str, prompt_key: str, row: Row) -> str:
-        if not {"", "prompt", prompt_key.lower()} & set(self._names):
+        if not {"", "prompt", prompt_key.lower()} & set(self.names):
             raise InputError(f"data.template has no place for the prompt, which is in `{prompt_key}`. {_ADVICE}")
         return "".join(text + ("" if name is None else _field(name, prompt, row)) for text, name in self._parts)
 

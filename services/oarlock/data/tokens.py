@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from oarlock.data.columns import Messages
+from oarlock.data.messages import Messages
 from oarlock.models import ModelFolder
 from oarlock_common.errors import InputError, describe
 from oarlock_common.settings import DataSettings
@@ -37,7 +37,6 @@ class Tokens:
             **data.chat_template_kwargs,
         }
         self.has_chat = bool(tokenizer.chat_template)
-        self.eos: str = tokenizer.eos_token or ""
         self._start = [tokenizer.bos_token_id] if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id] else []
         self.stop_ids = sorted(model.stop_token_ids | ({tokenizer.eos_token_id} - {None}))
         # The token that ends an assistant's turn. A base model's files often do not list it as an end token.
@@ -45,6 +44,11 @@ class Tokens:
         if self.turn_end and data.chat is not False:
             self.stop_ids = sorted({*self.stop_ids, tokenizer.convert_tokens_to_ids(self.turn_end)})
         self.end_markers = [text for text in map(self.spell, self.stop_ids) if text]
+
+    def end_token(self) -> str:
+        if not self._tokenizer.eos_token:
+            raise InputError("the tokenizer has no end token, so the model could not learn to stop.")
+        return self._tokenizer.eos_token
 
     def render(self, messages: Messages, generation_prompt: bool, tools: list[Any] | None = None) -> str:
         if not self.has_chat:
@@ -71,26 +75,32 @@ class Tokens:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the text has {text[error.start]!a}, which is half of a character. Remove it.") from None
-        ids, offsets = self._pieces(text, [])
+        ids, offsets = self._whole(text)
         # A token across a span's edge is trained, so that no part of the answer is lost. If it would bring more
         # than white space along with it, the text is tokenised in parts, cut at that edge.
-        edges = [edge for span in spans for edge in span]
-        if seams := [edge for edge in edges if any(a < edge < b and text[a:edge].strip() for a, b in offsets)]:
-            ids, offsets = self._pieces(text, seams)
+        seams = {start for start, _ in spans for a, b in offsets if a < start < b and text[a:start].strip()}
+        seams |= {end for _, end in spans for a, b in offsets if a < end < b and text[end:b].strip()}
+        if seams:
+            ids, offsets = self._in_parts(text, sorted(seams))
         trained = [any(a < end and b > start for start, end in spans) for a, b in offsets]
         if self._start and not rendered and ids[:1] != self._start:
             ids, trained = self._start + ids, [False, *trained]
         return Tokenised(ids, [False, *trained[1:]] if ids else [])  # Nothing predicts the first.
 
-    def _pieces(self, text: str, seams: list[int]) -> tuple[list[int], list[Span]]:
-        ids, offsets = [], []
-        for start, end in itertools.pairwise([0, *seams, len(text)]):
-            found = self._tokenizer(
-                text[start:end], add_special_tokens=False, return_offsets_mapping=True, verbose=False
-            )
-            ids += found["input_ids"]
-            # Some tokenizers leave a token's spaces out of its offsets, which leaves a token of spaces with none.
-            offsets += [(start + min(a, b - 1), start + b) for a, b in found["offset_mapping"]]
+    def _whole(self, text: str) -> tuple[list[int], list[Span]]:
+        found = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        # Some tokenizers leave a token's spaces out of its offsets, which leaves a token of spaces with none.
+        return found["input_ids"], [(min(a, b - 1), b) for a, b in found["offset_mapping"]]
+
+    def _in_parts(self, text: str, seams: list[int]) -> tuple[list[int], list[Span]]:
+        ids, offsets = self._whole(text[: seams[0]])
+        for start, end in itertools.pairwise([*seams, len(text)]):
+            # Behind a newline that is then left out, or SentencePiece would begin the part with a space.
+            lead = "" if text[start].isspace() else "\n"
+            for token, (a, b) in zip(*self._whole(lead + text[start:end]), strict=True):
+                if b > len(lead):
+                    ids.append(token)
+                    offsets.append((start + max(0, a - len(lead)), start + b - len(lead)))
         return ids, offsets
 
     def decode(self, ids: Sequence[int]) -> str:

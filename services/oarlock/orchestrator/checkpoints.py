@@ -28,7 +28,7 @@ class Checkpoints:
         try:
             return await self._learner.load(job, probe_ids, self._folder.checkpoint(step) if step else None, step)
         except DamagedError as error:
-            if not older:
+            if not older or not self._store.batches.path(older[-1] + 1).exists():  # The best may be too old.
                 raise
             log.warning("%s The one before it is used instead.", error)
             self._ledger.keep_checkpoints(older)

@@ -14,6 +14,7 @@ from oarlock.data.tokens import Tokens
 from oarlock.models import ModelFolder, resolve_model
 from oarlock.orchestrator import defaults
 from oarlock.orchestrator.rewards import read_scorer
+from oarlock_common.model_files import weights_fingerprint
 from oarlock_common.settings import JobSettings
 from oarlock_protos.v1.reward_pb2 import Scorer
 
@@ -58,7 +59,7 @@ def read_inputs(settings: JobSettings, started: datetime.datetime) -> Inputs:
     train = train or held_out
     assert train
     fingerprints = {
-        "model": model.fingerprint(),
+        "model": weights_fingerprint(model.path),
         "data": train.fingerprint,
         "reward": scorer.version,
         # While this stays the same, a cursor points at the same rows.

@@ -137,6 +137,7 @@ class Job:
             id=learner.job_id,
             settings_json=context.settings.model_dump_json(),
             model_dir=str(inputs.model.path),
+            model_fingerprint=inputs.fingerprints["model"],
             stop_token_ids=inputs.tokens.stop_ids,
         )
         if context.services["learner"][0].devices[0].kind == "cpu":

@@ -69,6 +69,8 @@ class StepLoop:
             "tokens_per_second": intent.batch_metrics["tokens"] / seconds,
             "samples_per_second": intent.batch_metrics["samples"] / seconds,
         }
+        if not metrics["tokens"]:  # Every row was dropped.
+            metrics["loss"] = None
         self._progress.step(self._store.commit(intent.step, reply.weights.version.hash, metrics))
         self._activity.step = intent.step
         self._check_skips(metrics)

@@ -58,6 +58,12 @@ def check_resume(ledger: Ledger, settings: JobSettings, inputs: Mapping[str, str
             f"These changes would alter the maths of the run in {settings.output_dir}:{listing}\n"
             f"Undo them, pass --allow-changes, {elsewhere}"
         )
+    train = settings.train
+    if (train.schedule != "constant" or train.warmup_ratio) and (train.steps, train.epochs) != (
+        before.train.steps,
+        before.train.epochs,
+    ):
+        log.warning("The learning rate's schedule is stretched to the run's new end, so the rate will jump.")
     if changes:
         log.warning("From step %d on:%s", ledger.last_logged() + 1, listing)
 

@@ -11,6 +11,7 @@ from oarlock.data.tokens import Tokens
 from oarlock.models import resolve_model
 from oarlock_common.errors import InputError
 from oarlock_common.settings import DataSettings
+from tests.support.jobs import write_jsonl
 from tests.support.models import BOS, EOS, VOCAB_SIZE
 
 ROWS = [{"question": "Wie viel ist 3 + 4?\u2028Ünd", "answer": "007"}, {"question": "2024-01-01?", "answer": 42}]
@@ -141,6 +142,13 @@ def test_rows_beyond_the_check_are_read_only_when_needed(read, monkeypatch):
         found.take([3])
     assert found.fingerprint != read([*rows[:4], {"prompt": "c"}]).fingerprint
     assert read(rows, bad_rows="drop").take([3])[0].dropped == "unreadable"
+
+
+def test_a_later_file_with_other_columns_is_refused_at_the_start(read, monkeypatch, tmp_path):
+    monkeypatch.setattr(dataset, "CHECKED_ROWS", 2)
+    files = [write_jsonl(tmp_path / f"{key}.jsonl", [{key: "a"}] * 5) for key in ("prompt", "other", "question")]
+    with pytest.raises(InputError, match=r"other\.jsonl, line 1: there is no `prompt`"):
+        read(files[0], train=list(map(str, files)), bad_rows="drop")
 
 
 def test_a_template_that_prints_the_date_gets_the_runs_first(tiny_model):

@@ -6,7 +6,8 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from transformers import AutoTokenizer
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from oarlock.models import resolve_model
 from oarlock_common.errors import InputError
@@ -25,6 +26,16 @@ THINKING = (
     "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
 )
 OPENS_THINKING = LINES.replace("assistant\n{% endif", "assistant\n<think>{% endif")
+# As DeepSeek-R1's, which drops the reasoning even of the last turn.
+STRIPS_THINKING = OPENS_THINKING.replace("m.content", "m.content.split('</think>')[-1]")
+# As Mistral's, which writes the system message only into a user's turn that is the last.
+LAST_TURN_SYSTEM = (
+    "{% for m in messages %}{% if m.role == 'user' %}[{{ 'Be: ' if loop.last }}{{ m.content }}]"
+    "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
+)
+WITH_TOOLS = LINES.replace(
+    "{{ m.content }}", "{{ m.content }}{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}"
+)
 NO_END_TOKEN = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}\n\n{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
@@ -67,6 +78,19 @@ TWO_TURNS = "<s>[user]a</s>[assistant]«b</s>»[user]c</s>[assistant]«d</s>»"
         ),
         ({"prompt": chat("a", "b", "c"), "completion": chat("c", "d")[1:]}, TWO_TURNS.replace("«b</s>»", "b</s>")),
         ({"prompt": chat("Hi"), "reward_model": {"ground_truth": "1"}, "extra_info": {"answer": "Lima"}}, ONE_TURN),
+        ({"prompt": "a", "prompt_id": 1, "messages": chat("a", "b", "c", "d")}, TWO_TURNS),
+        ({"prompt": "a", "response": chat("a", "b", "c", "d")}, TWO_TURNS),
+        ({"messages": chat("a", "b", "c"), "response": "d"}, TWO_TURNS.replace("«b</s>»", "b</s>")),
+        (
+            {"messages": [*chat("a"), {"role": "assistant", "content": "b", "weight": 0}, *chat("c", "d")]},
+            TWO_TURNS.replace("«b</s>»", "b</s>"),
+        ),
+        ({"instruction": "c", "output": "d", "history": chat("a", "b")}, TWO_TURNS),
+        ({"instruction": "Hi", "context": "you", "response": "a"}, "<s>[user]Hi\n\nyou</s>[assistant]«a</s>»"),
+        (
+            {"prompt": "Hi", "response": json.dumps(chat("a"))},
+            f"<s>[user]Hi</s>[assistant]«{json.dumps(chat('a'))}</s>»",
+        ),
         ({"messages": chat([{"type": "text", "text": "Hi"}], "Lima")}, ONE_TURN),
     ],
 )
@@ -99,6 +123,13 @@ def test_f1_the_first_answer_token_is_trained(read, template, answer, expected):
         ),
         (OPENS_THINKING, {}, ("a", "b"), ["user\na<|end|>\nassistant\n«b<|end|>»\n"]),
         (OPENS_THINKING, {}, ("a", "<think>x</think>b"), ["user\na<|end|>\nassistant\n<think>«x</think>b<|end|>»\n"]),
+        (
+            STRIPS_THINKING,
+            {},
+            ("a", "<think>\nx</think>b"),
+            ["user\na<|end|>\nassistant\n<think>«x</think>b<|end|>»\n"],
+        ),
+        (LAST_TURN_SYSTEM, {}, ("a", "b", "c", "d"), ["[Be: a]«b</s>»", "[a]b</s>[Be: c]«d</s>»"]),
         (NO_END_TOKEN, {}, ("a", "Lima"), ["user: a\n\nassistant:« Lima</s>»"]),
         (THINKING, {"enable_thinking": False}, ("a", "b"), ["[user]a</s>[assistant]<think></think>«b</s>»"]),
         (
@@ -156,6 +187,40 @@ def test_f20_conversations_are_the_same_as_jsonl_nested_parquet_and_json_strings
     assert len({read(source, "sft").fingerprint for source in sources}) == 1
     with pytest.raises(InputError, match="printed Python"):
         read([{"messages": str(chat("a", "b"))}], "sft")
+
+
+def test_f20_tool_calls_are_the_same_in_every_form_and_refused_by_a_template_without_them(read, tiny_model, tmp_path):
+    calls = [{"name": "f", "arguments": {"city": "Lima"}}, {"name": "g", "arguments": {"n": 1}}]
+    rows = [{"messages": [*chat("a"), {"role": "assistant", "tool_calls": [{"function": call}]}]} for call in calls]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "nested.parquet")
+    sharegpt = [
+        {"conversations": [{"from": "human", "value": "a"}, {"from": "function_call", "value": json.dumps(calls[0])}]}
+    ]
+    for source in (rows, tmp_path / "nested.parquet", sharegpt):
+        [text] = shown(read(source, "sft", tiny_model(chat_template=WITH_TOOLS)))
+        assert text.endswith(f"«{json.dumps(calls[0])}<|end|>»\n")
+    with pytest.raises(InputError, match="leaves out message 2's tool call"):
+        read(rows, "sft")
+
+
+def test_an_empty_cell_in_the_first_row_does_not_choose_another_column(read):
+    found = read([{"prompt": "a", "response": r, "answer": "no"} for r in (None, "Lima")], "sft")
+    assert found.census.dropped == {"empty response": 1} and shown(found)[0].endswith("«Lima</s>»")
+
+
+def test_a_template_that_places_alpacas_input_gets_it_once(read):
+    found = read([{"instruction": "a", "input": "b", "output": "c"}], "sft", template="{}|{input}|")
+    assert shown(found) == ["<s>a|b|«c</s>»"]
+
+
+def test_f1_a_sentencepiece_tokenizer_gains_no_space_at_a_seam(read, tiny_model, tmp_path):
+    tokenizer = Tokenizer(models.BPE({t: i for i, t in enumerate(["<s>", "</s>", *"▁\na:x", ":x"])}, [(":", "x")]))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>").save_pretrained(tmp_path / "model")
+    (tmp_path / "model" / "config.json").write_text("{}")
+    [found] = read([{"prompt": "a:", "response": "x"}], "sft", tmp_path / "model").take([0])[0].encoded.sequences
+    assert list(map(tokenizer.id_to_token, found.ids)) == ["▁", "a", ":", "x", "</s>"]
+    assert found.trained == [False, False, False, True, True]
 
 
 def test_a_csv_with_other_letter_case_gives_the_same_examples(read, tmp_path):
