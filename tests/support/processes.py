@@ -42,7 +42,8 @@ class Command:
         )
 
     def _read(self, name):
-        return os.pread(self._files[name].fileno(), 1 << 24, 0).decode(errors="replace")
+        descriptor = self._files[name].fileno()
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
 
     @property
     def stdout(self):
