@@ -32,6 +32,8 @@ class Tokens:
         self._size = len(tokenizer)
         if self._size <= len(tokenizer.all_special_ids):  # What transformers makes of a folder with none.
             raise InputError(f"{model.path} has no tokenizer. Save the model's tokenizer there too.")
+        if not tokenizer.is_fast:
+            raise InputError(f"The tokenizer in {model.path} cannot map tokens to text. It needs a tokenizer.json.")
         self._template_arguments = {
             "strftime_now": (now or datetime.datetime.now()).strftime,
             **data.chat_template_kwargs,
