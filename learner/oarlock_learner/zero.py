@@ -12,8 +12,9 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor, nn
 
-from oarlock_common.errors import OarlockError
+from oarlock_common.errors import OarlockError, describe
 from oarlock_common.settings import JobSettings, LearnerSettings, TrainSettings
+from oarlock_learner import reshard
 from oarlock_learner.micro_batch import MicroBatch
 from oarlock_learner.policy import Policy, TokenScores
 
@@ -131,6 +132,27 @@ class ZeroTrainer:
         )
 
     def restore(self, folder: Path) -> None:
+        """Any number of ranks may have written it. A collective."""
+        saved = reshard.model_state(folder / TAG)
+        if saved is None:
+            raise OarlockError(f"DeepSpeed found no state in the checkpoint {folder}.")
+        if saved["dp_world_size"] == self.ranks:
+            self._load(folder)
+            return
+        try:
+            reshard.check_fit(self._engine, saved)
+            if self._engine.zero_optimization():
+                reshard.load_sharded(self._engine, folder / TAG, saved, self.rank, self.ranks, not self._has_frozen)
+            else:  # At stage 0, every rank holds the whole state.
+                self._load(folder)
+        except Exception as error:
+            reason = str(error) if isinstance(error, ValueError) else describe(error)
+            raise OarlockError(
+                f"The checkpoint {folder} was written on {saved['dp_world_size']} rank(s) and cannot be restored on "
+                f"{self.ranks}: {reason.rstrip('.')}."
+            ) from error
+
+    def _load(self, folder: Path) -> None:
         path, _ = self._engine.load_checkpoint(str(folder), tag=TAG, load_module_strict=not self._has_frozen)
         if path is None:
             raise OarlockError(f"DeepSpeed found no state in the checkpoint {folder}.")

@@ -4,8 +4,10 @@ import multiprocessing
 import os
 import sys
 import traceback
+from unittest import mock
 
 from oarlock_common.environment import mismatched_packages
+from oarlock_common.errors import OarlockError
 from oarlock_common.model_files import weights_fingerprint
 
 PROBE = list(range(5, 29))
@@ -54,6 +56,16 @@ class _Rank:
         self.engine = DeepSpeedEngine(settings, str(model_dir), PROBE)
         return self.engine.description
 
+    def start_with_groups_of(self, numbers, *arguments):
+        """ZeRO-3 begins a new flat tensor after so many numbers on a rank. Its default takes a large model to reach."""
+        from oarlock_learner import zero
+
+        config = zero.deepspeed_config(arguments[0].learner)
+        config["zero_optimization"]["sub_group_size"] = numbers
+        with mock.patch.object(zero, "deepspeed_config", return_value=config):
+            self.start(*arguments)
+        return len(self.engine.trainer._engine.optimizer.fp16_groups)
+
     def train(self, step, lr, settings, examples):
         return self.engine.train(step, lr, settings, examples)
 
@@ -93,6 +105,26 @@ class _Rank:
             for t in self.engine.snapshot()
         }
 
+    def optimizer_state(self):
+        """The fp32 weights and Adam's moments, each whole and flat, as DeepSpeed gathers them, and all step counts."""
+        import torch
+        from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+
+        engine = self.engine.trainer._engine
+        adam = engine.basic_optimizer
+        moments = ("exp_avg", "exp_avg_sq") if adam.state else ()
+        if engine.zero_optimization():
+            trained = [each for each in self.engine.policy.parameters() if each.requires_grad]
+            state = {key: [safe_get_full_optimizer_state(each, key) for each in trained] for key in moments}
+            state["fp32"] = [safe_get_full_fp32_param(each) for each in trained]
+        else:
+            trained = adam.param_groups[0]["params"]
+            state = {key: [adam.state[each][key] for each in trained] for key in moments} | {"fp32": trained}
+        steps = [None] * self.engine.trainer.ranks
+        torch.distributed.all_gather_object(steps, [int(each["step"]) for each in adam.state.values()])
+        flat = {key: torch.cat([each.detach().flatten() for each in value]).numpy() for key, value in state.items()}
+        return flat | {"steps": sorted({step for rank in steps for step in rank})}
+
     def logprobs(self, ids):
         return self.engine.logprobs(ids)
 
@@ -101,6 +133,13 @@ class _Rank:
 
     def restore(self, folder):
         self.engine.restore(folder)
+
+    def refusal_to_restore(self, folder):
+        """The error's message. Raising it would cost the next test a new gang."""
+        try:
+            self.restore(folder)
+        except OarlockError as error:
+            return str(error)
 
     def export(self, folder):
         self.engine.export(folder, [])
