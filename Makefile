@@ -5,7 +5,7 @@ SEED ?= 0
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-quick test-long test-install bench-data lint protos docs
+.PHONY: setup demo test test-quick test-long test-faults test-install bench-data bench-chaos bench-scale bench-soak lint protos docs
 
 setup: $(READY)
 
@@ -22,10 +22,22 @@ test: lint
 	$(BIN)/pytest -rs
 
 test-quick: lint
-	$(BIN)/pytest -m "not slow and not long and not install"
+	$(BIN)/pytest -m "not slow and not long and not install and not faults"
 
 test-long: $(READY)
 	$(BIN)/pytest -rsP -m long
+
+test-faults: $(READY)
+	$(BIN)/pytest -rs -m faults
+
+bench-chaos: $(READY)
+	$(BIN)/python -m benchmarks.chaos --seed $(SEED)
+
+bench-scale: $(READY)
+	$(BIN)/python -m benchmarks.replica_scale
+
+bench-soak: $(READY)
+	$(BIN)/python -m benchmarks.soak
 
 bench-data: $(READY)
 	$(BIN)/python benchmarks/data_scale.py

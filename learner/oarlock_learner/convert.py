@@ -14,11 +14,11 @@ from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoin
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
+from oarlock_common import checkpoints
 from oarlock_common.errors import InputError, OarlockError
 from oarlock_common.files import written_aside
 from oarlock_common.model_files import weights_fingerprint
 from oarlock_common.service import PlainHandler, run_process
-from oarlock_learner import checkpoints
 from oarlock_learner.export import write_model
 from oarlock_learner.loading import load_policy, plain_logprobs, within_rounding
 from oarlock_learner.lora import Adapter

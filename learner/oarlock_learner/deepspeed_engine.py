@@ -57,13 +57,15 @@ class DeepSpeedEngine:
         with self._adapter.switched_off():
             return self.trainer.forward(batch, temperature)
 
-    def train(self, step: int, lr: float, settings: JobSettings, examples: Sequence[Example]) -> dict[str, float]:
+    def train(
+        self, step: int, lr: float, settings: JobSettings, examples: Sequence[Example], skip: Sequence[int] = ()
+    ) -> dict[str, float]:
         torch.manual_seed(derive_seed(settings.seed, "learner", step, self.trainer.rank))
-        self.trainer.configure(lr, settings.train)
+        self.trainer.configure(lr, settings.train, skip)
         return _STEPS[settings.kind](self.trainer, self._reference_scores, step, settings, examples)
 
-    def evaluate(self, examples: Sequence[Example]) -> list[GroupLoss]:
-        return supervised_step.evaluate(self.trainer, self._settings, examples)
+    def evaluate(self, examples: Sequence[Example], settings: JobSettings | None = None) -> list[GroupLoss]:
+        return supervised_step.evaluate(self.trainer, settings or self._settings, examples)
 
     def snapshot(self) -> list[HostTensor]:
         return as_host_tensors(self._weights.trained())

@@ -17,11 +17,13 @@ class Engine(Protocol):
 
     def __init__(self, settings: JobSettings, model_dir: str, probe_ids: Sequence[int]) -> None: ...
 
-    def train(self, step: int, lr: float, settings: JobSettings, examples: Sequence[Example]) -> dict[str, float]:
-        """Takes one step, and returns its metrics."""
+    def train(
+        self, step: int, lr: float, settings: JobSettings, examples: Sequence[Example], skip: Sequence[int] = ()
+    ) -> dict[str, float]:
+        """Takes one step, and returns its metrics. The updates in `skip` are skipped as if they were not finite."""
 
-    def evaluate(self, examples: Sequence[Example]) -> list[GroupLoss]:
-        """An entry for each example, in any order."""
+    def evaluate(self, examples: Sequence[Example], settings: JobSettings | None = None) -> list[GroupLoss]:
+        """An entry for each example, in any order. `settings` may have smaller micro-batches than the job's."""
 
     def snapshot(self) -> list[HostTensor]:
         """On rank 0, a copy of the weights or the adapter, which later steps will not change. Empty on the others."""

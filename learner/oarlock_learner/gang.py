@@ -1,5 +1,6 @@
 """The learner's ranks. Each waits for calls on its own socket, so an idle rank sits in no collective."""
 
+import asyncio
 import os
 import tempfile
 from collections.abc import Awaitable, Callable
@@ -16,6 +17,7 @@ Call = Callable[[Any], Awaitable[Any]]  # Starts a call on a rank's stub.
 class Gang:
     def __init__(self) -> None:
         self._ranks: list[EngineProcess] = []
+        self.busy = asyncio.Lock()  # Held for work in which all ranks take part.
         # The ranks meet through a file, since torch's TCP store listens on every interface.
         self._meeting = tempfile.TemporaryDirectory(prefix="oarlock-gang-")
 
@@ -46,6 +48,9 @@ class Gang:
 
     async def first_rank(self, call: Call) -> Any:
         return await self._ranks[0].call(call(self._ranks[0].stub))
+
+    async def watch(self, stall_s: float) -> None:
+        await all_of(rank.watch(stall_s) for rank in self._ranks)
 
     async def stop(self) -> None:
         await all_of(rank.stop() for rank in self._ranks)

@@ -1,6 +1,9 @@
 """One rank's process. The engine works on a thread of its own, so weights can be sent while it trains."""
 
 import asyncio
+import contextlib
+import os
+import re
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -9,7 +12,8 @@ from typing import Any, TypeVar
 
 from oarlock_common import rpc
 from oarlock_common.engine_process import engine_class, serve_parent
-from oarlock_common.errors import SupersededError
+from oarlock_common.errors import OutOfMemoryError, SupersededError, describe
+from oarlock_common.points import reached
 from oarlock_common.service import run_process
 from oarlock_common.settings import JobSettings
 from oarlock_learner.engine import Engine
@@ -19,6 +23,9 @@ from oarlock_protos.v1.common_pb2 import WeightsManifest, WeightsVersion
 from oarlock_protos.v1.learner_pb2_grpc import LearnerServicer
 
 T = TypeVar("T")
+
+# A transfer holds its snapshot in host memory. Past so many versions, those of the oldest are ended.
+MAX_VERSIONS_IN_TRANSFER = 3
 
 
 @dataclass(frozen=True)
@@ -37,9 +44,15 @@ class Rank(LearnerServicer):
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._current: _Snapshot | None = None
         self._base: _Snapshot | None = None
+        self._transfers: dict[asyncio.Timeout, int] = {}  # The step of each.
 
     async def _on_engine_thread(self, function: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.wrap_future(self._thread.submit(function, *arguments))
+        try:
+            return await asyncio.wrap_future(self._thread.submit(function, *arguments))
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error), re.IGNORECASE):
+                raise OutOfMemoryError(describe(error)) from None
+            raise
 
     @rpc.handler
     async def Load(self, request: pb.LoadLearnerRequest) -> pb.LoadLearnerReply:
@@ -64,13 +77,16 @@ class Rank(LearnerServicer):
     async def Step(self, stream: AsyncIterator[pb.StepChunk]) -> pb.StepReply:
         header, examples = await _receive(stream)
         settings = JobSettings.model_validate_json(header.settings_json)
-        metrics = await self._on_engine_thread(self._engine.train, header.step, header.lr, settings, examples)
+        metrics = await self._on_engine_thread(
+            self._engine.train, header.step, header.lr, settings, examples, header.skip_updates
+        )
         return pb.StepReply(metrics=metrics, weights=await self._on_engine_thread(self._version, header.step))
 
     @rpc.handler
     async def Evaluate(self, stream: AsyncIterator[pb.StepChunk]) -> pb.EvaluateReply:
-        _, examples = await _receive(stream)
-        return pb.EvaluateReply(groups=await self._on_engine_thread(self._engine.evaluate, examples))
+        header, examples = await _receive(stream)
+        settings = JobSettings.model_validate_json(header.settings_json) if header.settings_json else None
+        return pb.EvaluateReply(groups=await self._on_engine_thread(self._engine.evaluate, examples, settings))
 
     def _version(self, step: int) -> WeightsManifest:
         """Takes a snapshot, if there are replicas to want one."""
@@ -89,11 +105,30 @@ class Rank(LearnerServicer):
     async def Publish(self, request: pb.PublishRequest) -> pb.PublishReply:
         for held in (self._current, self._base):
             if held and held.manifest.version == request.version:
-                return pb.PublishReply(sent_bytes=await send(held.tensors, request.endpoint, request.transfer_id))
+                with contextlib.suppress(TimeoutError):
+                    return pb.PublishReply(sent_bytes=await self._transfer(held, request))
+                break
         raise SupersededError(f"The weights of step {request.version.step} are no longer held.")
+
+    async def _transfer(self, held: _Snapshot, request: pb.PublishRequest) -> int:
+        async with asyncio.timeout(None) as ours:
+            if held is not self._base:
+                self._transfers[ours] = request.version.step
+            newest = sorted(set(self._transfers.values()))[-MAX_VERSIONS_IN_TRANSFER:]
+            for transfer, step in self._transfers.items():
+                if step not in newest and not transfer.expired():
+                    transfer.reschedule(0)
+            try:
+                # The replica gives up first, so that a stall is put down to it.
+                return await send(
+                    held.tensors, request.endpoint, request.transfer_id, 2 * self._settings.timeouts.stall_s
+                )
+            finally:
+                self._transfers.pop(ours, None)
 
     @rpc.handler
     async def Save(self, request: pb.WriteRequest) -> pb.WriteReply:
+        await self._on_engine_thread(lambda: reached("saving", rank=int(os.environ["RANK"])))
         await self._on_engine_thread(self._engine.save, Path(request.folder))
         held = self._current or await self._on_engine_thread(lambda: _Snapshot.of(0, self._engine.snapshot()))
         return pb.WriteReply(weights_hash=held.manifest.version.hash)

@@ -1,23 +1,27 @@
 """The Learner contract. This light process starts the ranks, and sees that each step is taken once."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from oarlock_common import devices, rpc
-from oarlock_common.errors import InputError, RefusedError
-from oarlock_common.files import written_aside
-from oarlock_common.service import SECONDS_BUCKETS, ServiceOptions, WorkerService
+from oarlock_common import checkpoints, devices, rpc
+from oarlock_common.errors import InputError, RefusedError, UnavailableError
+from oarlock_common.files import sync_all, written_aside
+from oarlock_common.model_files import weights_fingerprint
+from oarlock_common.service import SECONDS_BUCKETS, ServiceOptions
 from oarlock_common.settings import JobSettings
-from oarlock_learner import checkpoints
+from oarlock_common.worker import WorkerService
 from oarlock_learner.gang import Gang
 from oarlock_learner.packing import trained_count
 from oarlock_protos.v1 import learner_pb2 as pb
-from oarlock_protos.v1.common_pb2 import WeightsVersion
+from oarlock_protos.v1.common_pb2 import Job, WeightsManifest
 from oarlock_protos.v1.learner_pb2_grpc import LearnerServicer
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class LearnerService(WorkerService, LearnerServicer):
         self.info.devices.extend(devices.detect())
         self._gang: Gang | None = None
         self._accepted: _Accepted | None = None
-        self._ranks_busy = asyncio.Lock()
+        self._request = pb.LoadLearnerRequest()
         ours = self.metrics
         self._step = Gauge("oarlock_learner_step", "Last step applied.", registry=ours)
         self._tokens = Counter("oarlock_learner_tokens", "Answer tokens trained on.", registry=ours)
@@ -50,48 +54,51 @@ class LearnerService(WorkerService, LearnerServicer):
 
     @rpc.handler
     async def Load(self, request: pb.LoadLearnerRequest) -> pb.LoadLearnerReply:
+        def kept() -> pb.LoadLearnerReply | None:
+            same = request.job == self._request.job and request.keep_incarnation == self._request.incarnation
+            return self._state if same and request.keep_incarnation else None
+
+        return await self.load(request.job.id, lambda: self._start(request), kept)
+
+    async def _start(self, request: pb.LoadLearnerRequest) -> pb.LoadLearnerReply:
         settings = JobSettings.model_validate_json(request.job.settings_json)
         ranks, device = settings.learner.ranks, self.info.devices[0].kind
         if device != "cpu" and ranks > len(self.info.devices):
             raise InputError(f"learner.ranks is {ranks}, but the learner sees {len(self.info.devices)} device(s).")
-        async with self.loading(request.job.id):
-            self._request, self._settings = request, settings
-            if request.checkpoint_dir:
-                await asyncio.to_thread(checkpoints.verify, Path(request.checkpoint_dir), settings.learner)
-            self._gang = Gang()
-            await self._gang.start(ranks, device)
-            reply = await self._gang.all_ranks(lambda stub: stub.Load(request, wait_for_ready=True))
-            self._hold(reply.weights.version)
-        return reply
+        self._request, self._settings = request, settings
+        await asyncio.to_thread(_check_model, request.job)
+        if request.checkpoint_dir:
+            await asyncio.to_thread(checkpoints.verify, Path(request.checkpoint_dir), settings.learner)
+        self._gang = Gang()
+        await self._gang.start(ranks, device)
+        self._state = await self._gang.all_ranks(lambda stub: stub.Load(request, wait_for_ready=True))
+        self._state.incarnation = request.incarnation
+        self._hold(self._state.weights)
+        return self._state
 
     @rpc.handler
     async def Step(self, stream: AsyncIterator[pb.StepChunk]) -> pb.StepReply:
         header, chunks = await self._receive(stream)
-        gang = self._gang_for(header.job_id)
-        accepted = self._accepted
+        accepted, expected = self._accepted, self._state.weights.version.step + 1
         if accepted and accepted.step == header.step:
             if accepted.batch_hash != header.batch_hash:
                 raise RefusedError(f"Step {header.step} was taken with another batch; step {header.step + 1} is next.")
-        elif header.step == self._version.step + 1:
-            accepted = _Accepted(header.step, header.batch_hash, asyncio.create_task(self._train(gang, chunks)))
-            self._accepted = accepted
+        elif header.step == expected:
+            training = self._on_ranks("step", header.job_id, header.step - 1, lambda gang: self._train(gang, chunks))
+            self._accepted = accepted = _Accepted(header.step, header.batch_hash, training)
         else:
-            raise RefusedError(f"Step {header.step} is out of order; step {self._version.step + 1} is next.")
-        # The step goes on if its caller hangs up, so that a repeat finds it.
+            raise RefusedError(f"Step {header.step} is out of order; step {expected} is next.")
         return await asyncio.shield(accepted.reply)
 
     async def _train(self, gang: Gang, chunks: list[pb.StepChunk]) -> pb.StepReply:
-        async with self._ranks_busy:
-            try:
-                with self._seconds.labels("step").time():
-                    reply = await gang.all_ranks(lambda stub: stub.Step(iter(chunks)))
-            except Exception:
-                if gang is self._gang:  # Part of the step may have been applied, so these weights are of no version.
-                    self.info.state, self.info.version = "failed", ""
-                    await self.release()
-                raise
-            self._hold(reply.weights.version)
-        self._samples.inc(chunks[0].header.example_count)
+        header = chunks[0].header
+        reply = await gang.all_ranks(lambda stub: stub.Step(iter(chunks)))
+        # So that a replay can round as this step did.
+        tokens = JobSettings.model_validate_json(header.settings_json).learner.micro_batch_tokens
+        reply.metrics["micro_batch_tokens"] = tokens
+        if gang is self._gang:
+            self._hold(reply.weights)
+        self._samples.inc(header.example_count)
         self._tokens.inc(sum(trained_count(example) for chunk in chunks for example in chunk.examples))
         self._skipped.inc(reply.metrics.get("skipped_updates", 0))
         return reply
@@ -99,9 +106,11 @@ class LearnerService(WorkerService, LearnerServicer):
     @rpc.handler
     async def Evaluate(self, stream: AsyncIterator[pb.StepChunk]) -> pb.EvaluateReply:
         header, chunks = await self._receive(stream)
-        async with self._ranks_busy:
-            with self._seconds.labels("evaluate").time():
-                return await self._gang_at(header).all_ranks(lambda stub: stub.Evaluate(iter(chunks)))
+
+        async def evaluate(gang: Gang) -> pb.EvaluateReply:
+            return await gang.all_ranks(lambda stub: stub.Evaluate(iter(chunks)))
+
+        return await asyncio.shield(self._on_ranks("evaluate", header.job_id, header.step, evaluate))
 
     async def _receive(self, stream: AsyncIterator[pb.StepChunk]) -> tuple[pb.StepHeader, list[pb.StepChunk]]:
         chunks = [chunk async for chunk in stream]
@@ -119,41 +128,74 @@ class LearnerService(WorkerService, LearnerServicer):
 
     @rpc.handler
     async def Save(self, request: pb.WriteRequest) -> pb.WriteReply:
-        async with self._ranks_busy:
-            gang = self._gang_at(request)
-            with self._seconds.labels("save").time(), written_aside(Path(request.folder)) as aside:
+        async def save(gang: Gang) -> pb.WriteReply:
+            loaded = self._request
+            with written_aside(Path(request.folder)) as aside:
                 reply = await gang.all_ranks(lambda stub: stub.Save(pb.WriteRequest(folder=str(aside))))
-                await asyncio.to_thread(checkpoints.seal, aside, request.step, reply.weights_hash, self._request)
-        return reply
+                await asyncio.to_thread(checkpoints.seal, aside, request.step, reply.weights_hash, loaded)
+            return reply
+
+        return await asyncio.shield(self._on_ranks("save", request.job_id, request.step, save))
 
     @rpc.handler
     async def Export(self, request: pb.WriteRequest) -> pb.WriteReply:
-        async with self._ranks_busy:
-            gang = self._gang_at(request)
-            with self._seconds.labels("export").time(), written_aside(Path(request.folder)) as aside:
+        async def export(gang: Gang) -> pb.WriteReply:
+            with written_aside(Path(request.folder)) as aside:
                 await gang.all_ranks(lambda stub: stub.Export(pb.WriteRequest(folder=str(aside))))
-        return pb.WriteReply()
+                await asyncio.to_thread(sync_all, aside)  # On the event loop, it could outlast the lease.
+            return pb.WriteReply()
 
-    def _hold(self, version: WeightsVersion) -> None:
-        self._version = version
-        self.info.version = str(version.step)
-        self._step.set(version.step)
+        return await asyncio.shield(self._on_ranks("export", request.job_id, request.step, export))
+
+    def _on_ranks(self, phase: str, job_id: str, step: int, work: Callable[[Gang], Awaitable[T]]) -> asyncio.Task[T]:
+        """Starts work on the weights of `step`. It outlasts its caller, or the ranks could fall out of step."""
+        gang = self._gang_for(job_id)
+
+        async def run() -> T:
+            async with gang.busy:
+                if gang is not self._gang or step != self._state.weights.version.step:
+                    raise RefusedError(f"It holds the weights of step {self._state.weights.version.step}, not {step}.")
+                try:
+                    with self._seconds.labels(phase).time():
+                        return await work(gang)
+                except Exception as error:
+                    if gang is self._gang:  # Part of the work may have been done, on some of the ranks.
+                        self.fail(error)
+                    elif self.info.problem:  # They were ended for that.
+                        raise UnavailableError(self.info.problem) from None
+                    raise
+
+        task = asyncio.create_task(run())
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # Nobody may be left to ask.
+        return task
+
+    def _hold(self, weights: WeightsManifest) -> None:
+        self._state.weights.CopyFrom(weights)
+        self.info.version = str(weights.version.step)
+        self._step.set(weights.version.step)
 
     def _gang_for(self, job_id: str) -> Gang:
         self.require_job(job_id)
         assert self._gang
         return self._gang
 
-    def _gang_at(self, request: pb.WriteRequest | pb.StepHeader) -> Gang:
-        gang = self._gang_for(request.job_id)
-        if request.step != self._version.step:
-            raise RefusedError(f"It holds the weights of step {self._version.step}, not {request.step}.")
-        return gang
+    async def watch(self) -> None:
+        assert self._gang
+        await self._gang.watch(self._settings.timeouts.stall_s)
 
     async def release(self) -> None:
         gang, self._gang, self._accepted = self._gang, None, None
         if gang:
             await gang.stop()
+
+
+def _check_model(job: Job) -> None:
+    """A replay, a KL reference and an adapter all rest on the starting weights."""
+    if job.model_fingerprint and weights_fingerprint(Path(job.model_dir)) != job.model_fingerprint:
+        raise InputError(
+            f"The learner does not find the weights that the job began from in {job.model_dir}. Put them back there, "
+            "where the learner can read them, and resume the job."
+        )
 
 
 def _check_examples(header: pb.StepHeader, chunks: list[pb.StepChunk], sampled: bool) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from oarlock_common.points import reached
 from oarlock_common.settings import JobSettings
 from oarlock_learner.micro_batch import MicroBatch, collate
 from oarlock_learner.objectives.aggregation import UpdateSize, token_weights
@@ -67,8 +68,10 @@ def run_updates(
                 figures["moe_aux_loss"] = scores.balance_loss.expand(len(losses))
             if not each.batch.is_filler:
                 tally.add(loss=loss, **figures)
+            reached("backward", rank=trainer.rank)
             trainer.backward(loss)
         norms.append(trainer.update())
+        reached("updated", rank=trainer.rank, model=trainer.policy)
 
     applied = [norm for norm in norms if norm is not None]
     tally = tally.over_all_ranks()
@@ -78,4 +81,5 @@ def run_updates(
         "grad_norm": sum(applied) / len(applied) if applied else float("nan") if norms else 0.0,
         "updates": len(applied),
         "skipped_updates": len(norms) - len(applied),
+        **{f"skipped_update/{index}": 1 for index, norm in enumerate(norms) if norm is None},
     }

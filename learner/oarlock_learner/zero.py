@@ -2,7 +2,7 @@
 
 import datetime
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +85,7 @@ class ZeroTrainer:
         self.policy, self.device = policy, device
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         self._partitioned = learner.zero_stage == 3
+        self._has_frozen = any(not parameter.requires_grad for parameter in policy.parameters())
         unwrapped = learner.zero_stage == 0 and learner.dtype != "bf16"
         trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
         optimizer = (CheckedAdamW if unwrapped else torch.optim.AdamW)(trained, lr=0, fused=True)
@@ -96,9 +97,10 @@ class ZeroTrainer:
             # DeepSpeed's bf16 wrapper takes a step on zeros to create the state, which would shift Adam's bias
             # correction for good. The rate of 0 above keeps that step from decaying the weights.
             optimizer.state.clear()
-        self._has_frozen = any(not parameter.requires_grad for parameter in policy.parameters())
 
-    def configure(self, lr: float, train: TrainSettings) -> None:
+    def configure(self, lr: float, train: TrainSettings, skip: Sequence[int] = ()) -> None:
+        """For one step. Its updates in `skip`, counted from 0, get a gradient that is not finite."""
+        self._skip, self._updates = skip, 0
         self._engine.optimizer.clip_grad = train.max_grad_norm
         for group in self._engine.basic_optimizer.param_groups:
             group.update(lr=lr, betas=train.betas, eps=train.eps, weight_decay=train.weight_decay)
@@ -110,11 +112,12 @@ class ZeroTrainer:
 
     def backward(self, loss: Tensor) -> None:
         """The gradient becomes the sum over all calls on all ranks. DeepSpeed averages ranks, which this undoes."""
-        self._engine.backward(loss * self.ranks)
+        self._engine.backward(loss * (float("nan") if self._updates in self._skip else self.ranks))
 
     def update(self) -> float | None:
         """Returns the gradient's norm before clipping, or None if it was not finite and every rank skipped it."""
         self._engine.step()
+        self._updates += 1
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None
 
     def host_copies(self, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:

@@ -36,7 +36,8 @@ class Worker:
 
     async def score(self, sample: ScoreSample) -> Verdict:
         try:
-            if self._child is None:
+            if self._child is None or self._child.has_ended:  # One that died while idle costs no verdict.
+                await self.stop()
                 await self.start()
             return await self._ask(sample, self._request.timeout_s)
         except OarlockError as error:

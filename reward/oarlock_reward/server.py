@@ -3,9 +3,10 @@
 from prometheus_client import Counter, Gauge, Histogram
 
 from oarlock_common import rpc
-from oarlock_common.errors import InputError
-from oarlock_common.service import SECONDS_BUCKETS, ServiceOptions, WorkerService
+from oarlock_common.errors import InputError, RefusedError
+from oarlock_common.service import SECONDS_BUCKETS, ServiceOptions
 from oarlock_common.tasks import all_of
+from oarlock_common.worker import WorkerService
 from oarlock_protos.v1 import reward_pb2 as pb
 from oarlock_protos.v1.reward_pb2_grpc import RewardServicer
 from oarlock_reward.pool import WorkerPool
@@ -30,10 +31,12 @@ class RewardService(WorkerService, RewardServicer):
     async def Load(self, request: pb.LoadRewardRequest) -> pb.LoadRewardReply:
         if request.workers < 1 or request.timeout_s <= 0:
             raise InputError("`workers` and `timeout_s` must both be positive.")
-        async with self.loading(request.job_id):
-            self._pool = WorkerPool(request)
-            await self._pool.start()
-            self.info.version = request.scorer.version
+        return await self.load(request.job_id, lambda: self._start(request), kept=lambda: None)
+
+    async def _start(self, request: pb.LoadRewardRequest) -> pb.LoadRewardReply:
+        self._pool = WorkerPool(request)
+        await self._pool.start()
+        self.info.version = request.scorer.version
         return pb.LoadRewardReply()
 
     @rpc.handler
@@ -43,6 +46,8 @@ class RewardService(WorkerService, RewardServicer):
         assert pool
         with self._seconds.time():
             verdicts = await all_of(self._score(pool, sample) for sample in request.samples)
+        if pool is not self._pool:
+            raise RefusedError("The reward was unloaded during the call.")
         return pb.ScoreReply(verdicts=verdicts, version=version)
 
     async def _score(self, pool: WorkerPool, sample: pb.ScoreSample) -> pb.Verdict:

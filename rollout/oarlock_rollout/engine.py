@@ -5,7 +5,8 @@ from typing import Protocol
 
 from oarlock_common.settings import JobSettings
 from oarlock_protos.v1.common_pb2 import TensorSpec
-from oarlock_protos.v1.rollout_pb2 import Completion, GenerateRequest
+from oarlock_protos.v1.rollout_pb2 import GenerateRequest
+from oarlock_rollout.answer import Answer
 
 
 class Engine(Protocol):
@@ -13,8 +14,8 @@ class Engine(Protocol):
 
     def __init__(self, settings: JobSettings, model_dir: str) -> None: ...
 
-    async def generate(self, request: GenerateRequest) -> list[Completion]:
-        """One completion for each seed. The caller fills in the versions."""
+    async def generate(self, request: GenerateRequest, answers: Sequence[Answer]) -> None:
+        """Adds tokens to each answer as they come, until all are finished. It may be cancelled at any time."""
 
     async def load_weights(self, path: str, tensors: Sequence[TensorSpec]) -> None:
         """Replaces the weights with those in a staged file, and forgets all that it computed with the old."""

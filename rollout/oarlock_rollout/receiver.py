@@ -4,22 +4,27 @@ import asyncio
 import contextlib
 import mmap
 import os
+import time
 from collections.abc import AsyncIterator
 
 import zmq
 import zmq.asyncio
 
-from oarlock_common import weights
-from oarlock_common.errors import OarlockError
+from oarlock_common import trust, weights
+from oarlock_common.errors import OarlockError, UnavailableError
 from oarlock_common.service import public_name
+from oarlock_common.weight_channel import secure_receiver
 from oarlock_protos.v1.common_pb2 import WeightsManifest
 
 
 class WeightReceiver:
-    def __init__(self, host: str) -> None:
+    def __init__(self, host: str, stall_s: float) -> None:
+        self._stall_s = stall_s
         self._socket = zmq.asyncio.Context.instance().socket(zmq.PULL)
         self._socket.rcvhwm = weights.QUEUED_BUCKETS
-        self._socket.maxmsgsize = weights.BUCKET_BYTES
+        self._socket.maxmsgsize = weights.BUCKET_BYTES + 1024  # Encryption adds a few bytes.
+        if credentials := trust.credentials():
+            self._authenticator = secure_receiver(self._socket, credentials)
         self._socket.linger = 0
         self._socket.bind(f"tcp://{host}:*")
         port = self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]
@@ -42,10 +47,14 @@ class WeightReceiver:
             yield f"/proc/{os.getpid()}/fd/{file.fileno()}"
 
     async def _next_bucket(self, transfer_id: str, offset: int, size: int) -> memoryview:
+        deadline = time.monotonic() + self._stall_s
         while True:
-            if not await self._socket.poll(int(weights.STALL_S * 1000)):
-                raise OarlockError(f"The weight channel stalled after {offset} of {size} bytes.")
-            frames = await self._socket.recv_multipart(copy=False)
+            if not await self._socket.poll(max(0, int((deadline - time.monotonic()) * 1000))):
+                raise UnavailableError(f"The weight channel stalled after {offset} of {size} bytes.")
+            try:
+                frames = await self._socket.recv_multipart(zmq.DONTWAIT, copy=False)
+            except zmq.Again:  # A peer that comes or goes can make the socket look readable.
+                continue
             if len(frames) != 3 or frames[0].bytes != transfer_id.encode():
                 continue  # Left over from a transfer that failed.
             if (position := int.from_bytes(frames[1].bytes)) != offset:

@@ -3,29 +3,33 @@
 import asyncio
 import os
 import statistics
+import time
 
 from oarlock_common import rpc
 from oarlock_common.engine_process import engine_class, serve_parent
-from oarlock_common.errors import InputError, OarlockError, RefusedError
+from oarlock_common.errors import DeadlineError, InputError, OarlockError, RefusedError
 from oarlock_common.service import run_process
 from oarlock_common.settings import JobSettings
+from oarlock_common.tasks import to_the_end
 from oarlock_protos.v1 import rollout_pb2 as pb
-from oarlock_protos.v1.common_pb2 import WeightsManifest
+from oarlock_protos.v1.common_pb2 import WeightsManifest, WeightsVersion
 from oarlock_protos.v1.rollout_pb2_grpc import RolloutServicer
+from oarlock_rollout.answer import Answer
 from oarlock_rollout.engine import Engine
 from oarlock_rollout.receiver import WeightReceiver
+
+_TICK_S = 1.0
 
 
 class Replica(RolloutServicer):
     def __init__(self) -> None:
-        self._version: int | None = None
+        self._version: WeightsVersion | None = None
         self._base_hash = ""  # Of the last whole weights loaded. Empty while they are the model folder's.
         self._receiving = asyncio.Lock()
         # Held while weights change. A request passes through it on its way in, so it waits for the change.
         self._gate = asyncio.Lock()
-        self._running = 0
-        self._drained = asyncio.Event()
-        self._drained.set()
+        self._sampling: set[asyncio.Task[None]] = set()
+        self._silent_s = self._checked = 0.0
 
     @rpc.handler
     async def Load(self, request: pb.LoadRolloutRequest) -> pb.LoadRolloutReply:
@@ -36,41 +40,70 @@ class Replica(RolloutServicer):
         self._calibrating = not (exact or settings.rollout.probe_tolerance)
         engine = engine_class("OARLOCK_ROLLOUT_ENGINE", "oarlock_rollout.vllm_engine:VllmEngine")
         self._engine: Engine = engine(settings, request.job.model_dir)
-        self._receiver = WeightReceiver(os.environ["OARLOCK_WEIGHTS_HOST"])
+        self._stall_s = settings.timeouts.stall_s
+        self._receiver = WeightReceiver(os.environ["OARLOCK_WEIGHTS_HOST"], self._stall_s)
         return pb.LoadRolloutReply(description=self._engine.description, weights_endpoint=self._receiver.endpoint)
 
     @rpc.handler
     async def Generate(self, request: pb.GenerateRequest) -> pb.GenerateReply:
         if not request.prompt_ids or not request.seeds or request.max_new_tokens < 1:
             raise InputError("Generate needs a prompt, at least one seed and a positive max_new_tokens.")
+        answers = [Answer(seed, self._note_progress) for seed in request.seeds]
+        while unfinished := [answer for answer in answers if not answer.finished]:
+            await self._sample_until_weights_change(request, unfinished)
+        weights = sorted({version for answer in answers for version in answer.sampled_by})
+        return pb.GenerateReply(
+            completions=[answer.completion for answer in answers],
+            weights=[WeightsVersion(step=step, hash=digest) for step, digest in weights],
+        )
+
+    async def _sample_until_weights_change(self, request: pb.GenerateRequest, answers: list[Answer]) -> None:
+        """An engine's request never spans two versions, so there is no doubt about any token's."""
         async with self._gate:
-            version = self._version
-            if version is None or version < request.min_version:
+            if self._version is None or self._version.step < request.min_version:
                 raise RefusedError(f"It has no verified weights of step {request.min_version} or later.")
-            self._running += 1
-            self._drained.clear()
+            for answer in answers:
+                answer.version = self._version
+            task = asyncio.create_task(self._engine.generate(request, answers))
+            self._sampling.add(task)
+            task.add_done_callback(self._sampling.discard)
         try:
-            completions = await self._engine.generate(request)
+            while not (await asyncio.wait([task], timeout=_TICK_S))[0]:
+                self._check_progress()
         finally:
-            self._running -= 1
-            if not self._running:
-                self._drained.set()
-        for completion in completions:
-            completion.versions.extend([version] * len(completion.token_ids))
-        return pb.GenerateReply(completions=completions)
+            task.cancel()
+        if not task.cancelled():
+            task.result()
+
+    def _note_progress(self) -> None:
+        self._silent_s = 0.0
+
+    def _check_progress(self) -> None:
+        """Time is counted in ticks, so that a pause of the whole machine is not taken for the engine's."""
+        now = time.monotonic()
+        self._silent_s, self._checked = self._silent_s + min(now - self._checked, _TICK_S), now
+        if self._silent_s > self._stall_s:
+            raise DeadlineError(f"The engine has made no token for {self._stall_s:g} s (timeouts.stall_s).")
 
     @rpc.handler
     async def ReceiveWeights(self, request: pb.ReceiveWeightsRequest) -> pb.ReceiveWeightsReply:
         manifest = request.weights
         # Generation goes on with the old weights until the new are staged and their hash is right.
-        async with self._receiving, self._receiver.staged(request.transfer_id, manifest) as path, self._gate:
-            await self._drained.wait()
+        async with self._receiving, self._receiver.staged(request.transfer_id, manifest) as path:
+            return await to_the_end(self._change_weights(path, manifest))
+
+    async def _change_weights(self, path: str, manifest: WeightsManifest) -> pb.ReceiveWeightsReply:
+        async with self._gate:
             self._version = None
+            for task in self._sampling:
+                task.cancel()
+            await asyncio.gather(*self._sampling, return_exceptions=True)
             await self._load(path, manifest)
             if not manifest.probe_token_ids:  # A quantised base, which is checked with the adapter that follows it.
                 return pb.ReceiveWeightsReply()
             gap = await self._probe(manifest)
-            self._version = manifest.version.step
+            self._version = manifest.version
+            self._note_progress()
         return pb.ReceiveWeightsReply(probe_gap=gap)
 
     async def _load(self, path: str, manifest: WeightsManifest) -> None:

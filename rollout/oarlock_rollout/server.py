@@ -4,8 +4,11 @@ from prometheus_client import Counter, Gauge, Histogram
 
 from oarlock_common import devices, rpc
 from oarlock_common.engine_process import EngineProcess
-from oarlock_common.service import SECONDS_BUCKETS, ServiceOptions, WorkerService, bind_address
+from oarlock_common.service import SECONDS_BUCKETS, ServiceOptions, bind_address
+from oarlock_common.settings import JobSettings
+from oarlock_common.worker import WorkerService
 from oarlock_protos.v1 import rollout_pb2 as pb
+from oarlock_protos.v1.common_pb2 import Job
 from oarlock_protos.v1.rollout_pb2_grpc import RolloutServicer, RolloutStub
 
 
@@ -16,6 +19,7 @@ class RolloutService(WorkerService, RolloutServicer):
         super().__init__(options)
         self.info.devices.extend(devices.detect())
         self._engine: EngineProcess | None = None
+        self._job = Job()
         ours = self.metrics
         self._tokens = Counter("oarlock_rollout_tokens", "Tokens generated.", registry=ours)
         self._samples = Counter("oarlock_rollout_samples", "Answers generated.", registry=ours)
@@ -30,11 +34,17 @@ class RolloutService(WorkerService, RolloutServicer):
 
     @rpc.handler
     async def Load(self, request: pb.LoadRolloutRequest) -> pb.LoadRolloutReply:
-        async with self.loading(request.job.id):
-            environment = {"OARLOCK_WEIGHTS_HOST": bind_address(self.options)}
-            engine = await EngineProcess.start("the engine", "oarlock_rollout.replica", RolloutStub, environment)
-            self._engine = engine
-            return await engine.call(engine.stub.Load(request, wait_for_ready=True))
+        def kept() -> pb.LoadRolloutReply | None:
+            return self._loaded if request.job == self._job and not request.restart else None
+
+        return await self.load(request.job.id, lambda: self._start(request), kept)
+
+    async def _start(self, request: pb.LoadRolloutRequest) -> pb.LoadRolloutReply:
+        environment = {"OARLOCK_WEIGHTS_HOST": bind_address(self.options)}
+        engine = await EngineProcess.start("the engine", "oarlock_rollout.replica", RolloutStub, environment)
+        self._engine, self._job = engine, request.job
+        self._loaded: pb.LoadRolloutReply = await engine.call(engine.stub.Load(request, wait_for_ready=True))
+        return self._loaded
 
     @rpc.handler
     async def ReceiveWeights(self, request: pb.ReceiveWeightsRequest) -> pb.ReceiveWeightsReply:
@@ -61,6 +71,10 @@ class RolloutService(WorkerService, RolloutServicer):
         self.require_job(job_id)
         assert self._engine
         return self._engine
+
+    async def watch(self) -> None:
+        assert self._engine
+        await self._engine.watch(JobSettings.model_validate_json(self._job.settings_json).timeouts.stall_s)
 
     async def release(self) -> None:
         engine, self._engine = self._engine, None

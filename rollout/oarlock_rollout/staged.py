@@ -4,6 +4,7 @@ import mmap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from oarlock_common.points import reached
 from oarlock_protos.v1.common_pb2 import TensorSpec
 
 Specs = list[tuple[str, str, list[int], int]]  # Name, type, shape and size in bytes: plain data, for vLLM's RPC.
@@ -20,4 +21,5 @@ def staged_tensors(path: str, specs: Specs) -> Iterator[tuple[str, Any]]:
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     staged = torch.frombuffer(memory, dtype=torch.uint8)
     for (name, dtype, shape, _), raw in zip(specs, staged.split([size for *_, size in specs]), strict=True):
+        reached("loading_tensor", name=name)
         yield name, raw.view(getattr(torch, dtype)).view(shape)

@@ -1,5 +1,6 @@
 """vLLM's async engine, set up so that what it reports is what it sampled."""
 
+import contextlib
 import json
 import os
 import uuid
@@ -13,8 +14,9 @@ from oarlock_common.errors import OarlockError
 from oarlock_common.settings import JobSettings
 from oarlock_common.tasks import all_of
 from oarlock_protos.v1.common_pb2 import TensorSpec
-from oarlock_protos.v1.rollout_pb2 import Completion, GenerateRequest
+from oarlock_protos.v1.rollout_pb2 import GenerateRequest
 from oarlock_rollout import environment
+from oarlock_rollout.answer import Answer
 from oarlock_rollout.staged import Specs, plain_specs, staged_tensors
 
 # Only whole blocks of a prompt are shared within its group, and the CPU's default is 128 tokens.
@@ -62,39 +64,39 @@ class VllmEngine:
         if self._merges:
             self.description += "; each adapter is merged into the weights, as vLLM cannot apply this one itself"
 
-    async def generate(self, request: GenerateRequest) -> list[Completion]:
-        # One request for each seed, as vLLM itself makes for `n`. They find the prompt in the prefix cache.
-        return await all_of(self._sample(request, seed) for seed in request.seeds)
+    async def generate(self, request: GenerateRequest, answers: Sequence[Answer]) -> None:
+        # One request for each, as vLLM itself makes for `n`. They find the prompt in the prefix cache.
+        await all_of(self._continue(request, answer) for answer in answers)
 
-    async def _sample(self, request: GenerateRequest, seed: int) -> Completion:
-        result = await self._run(
-            request.prompt_ids,
-            seed=seed,
+    async def _continue(self, request: GenerateRequest, answer: Answer) -> None:
+        outputs = self._stream(
+            [*request.prompt_ids, *answer.token_ids],
+            seed=answer.next_seed,
             temperature=request.temperature,
-            max_tokens=request.max_new_tokens,
+            max_tokens=request.max_new_tokens - len(answer.token_ids),
             stop_token_ids=list(request.stop_token_ids),
             logprobs=0,
         )
-        output = result.outputs[0]
-        if output.finish_reason not in ("stop", "length"):
-            raise OarlockError(f"vLLM ended an answer early, with the reason {output.finish_reason!r}.")
-        return Completion(
-            token_ids=output.token_ids,
-            logprobs=[top[token].logprob for token, top in zip(output.token_ids, output.logprobs, strict=True)],
-            cut_off=output.finish_reason == "length",
-        )
+        async with outputs as results:
+            async for result in results:
+                new = result.outputs[0]
+                if new.finish_reason not in (None, "stop", "length"):
+                    raise OarlockError(f"vLLM ended an answer early, with the reason {new.finish_reason!r}.")
+                logprobs = [top[token].logprob for token, top in zip(new.token_ids, new.logprobs or (), strict=True)]
+                answer.add(new.token_ids, logprobs, new.finish_reason)
 
     async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
-        result = await self._run(token_ids, temperature=0, max_tokens=1, prompt_logprobs=0)
-        return [top[token].logprob for token, top in zip(token_ids[1:], result.prompt_logprobs[1:], strict=True)]
+        async with self._stream(token_ids, temperature=0, max_tokens=1, prompt_logprobs=0) as results:
+            [found] = [result.prompt_logprobs async for result in results if result.prompt_logprobs]
+        return [top[token].logprob for token, top in zip(token_ids[1:], found[1:], strict=True)]
 
-    async def _run(self, token_ids: Sequence[int], **sampling: Any) -> Any:
+    def _stream(self, token_ids: Sequence[int], **sampling: Any) -> contextlib.aclosing[Any]:
+        """Each result has the tokens since the last. Leaving the block aborts the request."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        parameters = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY, **sampling)
+        parameters = SamplingParams(detokenize=False, output_kind=RequestOutputKind.DELTA, **sampling)
         prompt = {"type": "token", "prompt_token_ids": list(token_ids)}
-        results = self._llm.generate(prompt, parameters, uuid.uuid4().hex, lora_request=self._adapter)
-        return [result async for result in results][-1]
+        return contextlib.aclosing(self._llm.generate(prompt, parameters, uuid.uuid4().hex, lora_request=self._adapter))
 
     async def load_weights(self, path: str, tensors: Sequence[TensorSpec]) -> None:
         if self._merges:
@@ -118,11 +120,12 @@ class VllmEngine:
         (folder / "adapter_model.safetensors").unlink(missing_ok=True)
         save_file(copies, folder / "adapter_model.safetensors")
         number = self._adapter.lora_int_id + 1 if self._adapter else 1
+        await self._llm.pause_generation(mode="abort", clear_cache=True)
         if self._adapter:
             await self._llm.remove_lora(self._adapter.lora_int_id)
         self._adapter = LoRARequest(lora_name=f"version-{number}", lora_int_id=number, lora_path=str(folder))
         await self._llm.add_lora(self._adapter)
-        await self._llm.reset_prefix_cache()
+        await self._llm.resume_generation()
 
     async def _reload(self, method: str, *arguments: Any) -> None:
         await self._llm.pause_generation(mode="abort", clear_cache=True)

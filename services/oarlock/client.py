@@ -1,32 +1,218 @@
-"""Talks to a running orchestrator."""
+"""A typed client for a standing cluster, or for the orchestrator of one run."""
 
-from typing import Any
+import codecs
+import copy
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar
 
 import grpc
 
-from oarlock_common.cluster import orchestrator_address
-from oarlock_common.errors import UnavailableError
-from oarlock_common.rpc import CHANNEL_OPTIONS
-from oarlock_protos.v1.orchestrator_pb2 import StatusRequest
+from oarlock.job_file import build_job, load_job
+from oarlock.scorers import scorer_of
+from oarlock_common import rpc, trust
+from oarlock_common.cluster import announced, default_folder, is_address, orchestrator_address
+from oarlock_common.errors import DeniedError, UnavailableError
+from oarlock_protos.v1 import orchestrator_pb2 as pb
 from oarlock_protos.v1.orchestrator_pb2_grpc import OrchestratorStub
 
+T = TypeVar("T")
+
 JOB_FIELDS = ("id", "state", "step", "waiting_for")
-SERVICE_FIELDS = ("role", "id", "job", "host", "pid", "state", "version", "address", "metrics_url")
+SERVICE_FIELDS = ("role", "id", "job", "host", "pid", "state", "version", "address", "metrics_url", "problem")
+_POLL_S = 0.25
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    state: Literal["queued", "starting", "running", "paused", "done", "failed", "cancelled"]
+    step: int
+    waiting_for: str | None
+    output_dir: str
+    error: str | None
+    exit_status: int  # 1 or 2, if it has failed.
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in ("done", "failed", "cancelled")
+
+
+@dataclass(frozen=True)
+class Service:
+    role: Literal["orchestrator", "learner", "rollout", "reward"]
+    id: str
+    job: str | None
+    host: str
+    pid: int
+    state: Literal["idle", "loading", "ready", "failed", "draining", "lost"]
+    version: str | None
+    address: str
+    metrics_url: str
+    problem: str | None
+
+
+class Client:
+    """Where a method takes a job's id, it may be left out if only one job can be meant."""
+
+    def __init__(
+        self,
+        cluster: str | os.PathLike[str] | None = None,
+        credentials: str | Path | None = None,
+        timeout_s: float = 20,
+        patience_s: float = 120,
+    ) -> None:
+        """`cluster` is HOST:PORT, a cluster's folder or a run folder. `wait` and `logs` outlast `patience_s` without
+        an orchestrator, as when it restarts."""
+        self.cluster = os.fspath(cluster or os.environ.get("OARLOCK_CLUSTER") or default_folder())
+        self._credentials, self._timeout_s, self._patience_s = trust.credentials(credentials), timeout_s, patience_s
+        self._channel: Any = None
+        self._own_job = ""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._channel:
+            self._channel.close()
+        self._channel = None
+
+    def submit(
+        self,
+        job: str | os.PathLike[str] | Mapping[str, Any],
+        overrides: Sequence[str] = (),
+        allow_changes: bool = False,
+    ) -> Job:
+        """`job` is a job file, or what one would hold. Its `model` may be the run folder of an unfinished job."""
+        coming = [each.output_dir for each in self.jobs() if each.state != "done"]
+        if isinstance(job, Mapping):
+            settings = build_job(copy.deepcopy(dict(job)), overrides, coming)
+        else:
+            settings = load_job(Path(job), overrides, coming)
+        request = pb.SubmitRequest(
+            settings_json=settings.model_dump_json(), allow_changes=allow_changes, scorer=scorer_of(settings)
+        )
+        return _typed(Job, self._call("Submit", request))
+
+    def jobs(self) -> list[Job]:
+        return [_typed(Job, job) for job in self._call("Status", pb.StatusRequest()).jobs]
+
+    def services(self) -> list[Service]:
+        return [_typed(Service, service) for service in self._call("Status", pb.StatusRequest()).services]
+
+    def replica_counts(self) -> dict[str, int]:
+        """Those that `scale` has set."""
+        return dict(self._call("Status", pb.StatusRequest()).replicas)
+
+    def status(self) -> dict[str, list[dict[str, Any]]]:
+        """What `oarlock status --json` prints."""
+        reply = self._call("Status", pb.StatusRequest())
+        return {
+            "jobs": [_as_dict(job, JOB_FIELDS) for job in reply.jobs],
+            "services": [_as_dict(service, SERVICE_FIELDS) for service in reply.services],
+        }
+
+    def job(self, job_id: str | None = None) -> Job:
+        return self._about("Find", job_id)
+
+    def pause(self, job_id: str | None = None) -> Job:
+        """Returns at once. The job is "paused" when it has taken its checkpoint."""
+        return self._about("Pause", job_id)
+
+    def resume(self, job_id: str | None = None) -> Job:
+        return self._about("Resume", job_id)
+
+    def cancel(self, job_id: str | None = None) -> Job:
+        return self._about("Cancel", job_id)
+
+    def wait(self, job_id: str | None = None, timeout_s: float | None = None, states: Sequence[str] = ()) -> Job:
+        """Until it has ended, or is in one of `states`. Raises TimeoutError."""
+        job, started = self._about("Find", job_id, patient=True), time.monotonic()
+        while not (job.has_ended or job.state in states):
+            if timeout_s is not None and time.monotonic() - started > timeout_s:
+                raise TimeoutError(f"Job {job.id} is still {job.state}, after step {job.step}.")
+            time.sleep(_POLL_S)
+            job = self._about("Find", job.id, patient=True)
+        return job
+
+    def logs(self, job_id: str | None = None, service: str | None = None, follow: bool = False) -> Iterator[str]:
+        """A job's log, or a service's, in pieces. With `follow` it goes on until the job ends."""
+        self._connect()
+        request = pb.ReadLogRequest(job_id=job_id or self._own_job, service=service)
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        page = None
+        while True:
+            page = self._call("ReadLog", request, patient=follow and page is not None)
+            request.job_id, request.offset = page.job.id, page.next_offset
+            if page.text:
+                yield decoder.decode(page.text)
+            elif not follow or _typed(Job, page.job).has_ended:
+                return
+            else:
+                time.sleep(_POLL_S)
+
+    def scale(self, role: Literal["rollout", "reward"], count: int) -> None:
+        self._call("Scale", pb.ScaleRequest(role=role, count=count))
+
+    def shutdown(self) -> None:
+        """Returns at once. The cluster ends when its jobs have taken their checkpoints."""
+        self._call("Shutdown", pb.ShutdownRequest())
+
+    def _about(self, method: str, job_id: str | None, patient: bool = False) -> Job:
+        if not job_id:
+            self._connect()
+        return _typed(Job, self._call(method, pb.JobRequest(job_id=job_id or self._own_job), patient))
+
+    def _connect(self) -> None:
+        if self._channel:
+            return
+        if self.cluster == str(default_folder()) and not announced(default_folder()):
+            raise UnavailableError("No cluster is up. Start one with `oarlock up`, or name another with --cluster.")
+        self._address, self._shown = orchestrator_address(self.cluster), self._credentials
+        if not is_address(self.cluster) and (entry := announced(Path(self.cluster))):
+            if entry.tls and not self._credentials:
+                raise DeniedError("This cluster needs credentials. Pass --credentials, or set OARLOCK_CREDENTIALS.")
+            self._own_job, self._shown = entry.job, self._credentials if entry.tls else None
+        self._channel = rpc.channel(self._address, self._shown, api=grpc)
+
+    def _call(self, method: str, request: Any, patient: bool = False) -> Any:
+        deadline = time.monotonic() + (self._patience_s if patient else 0)
+        while True:
+            try:
+                return self._call_once(method, request)
+            except UnavailableError:
+                self.close()
+                if time.monotonic() >= deadline:
+                    raise
+                time.sleep(_POLL_S)
+
+    def _call_once(self, method: str, request: Any) -> Any:
+        self._connect()
+        try:
+            stub = getattr(OrchestratorStub(self._channel), method)
+            return stub(request, timeout=self._timeout_s, metadata=rpc.bearer(self._shown))
+        except grpc.RpcError as failure:
+            if not isinstance(error := rpc.as_error(failure), UnavailableError):
+                raise error from None
+            hint = "are these credentials its own" if self._shown else "does it need --credentials"
+            raise UnavailableError(f"No orchestrator answers at {self._address}. Is it running, and {hint}?") from None
 
 
 def status(cluster: str, timeout_s: float = 20) -> dict[str, list[dict[str, Any]]]:
-    """The jobs and services of `cluster`, an address or a run folder. A field with no value is None."""
-    address = orchestrator_address(cluster)
-    try:
-        with grpc.insecure_channel(address, options=CHANNEL_OPTIONS) as channel:
-            reply = OrchestratorStub(channel).Status(StatusRequest(), timeout=timeout_s)
-    except grpc.RpcError:
-        raise UnavailableError(f"No orchestrator answers at {address}. Is the job still running?") from None
-    return {
-        "jobs": [_as_dict(job, JOB_FIELDS) for job in reply.jobs],
-        "services": [_as_dict(service, SERVICE_FIELDS) for service in reply.services],
-    }
+    """The jobs and services of `cluster`. A field with no value is None."""
+    with Client(cluster, timeout_s=timeout_s) as client:
+        return client.status()
 
 
-def _as_dict(message: Any, names: tuple[str, ...]) -> dict[str, Any]:
+def _as_dict(message: Any, names: Sequence[str]) -> dict[str, Any]:
     return {name: None if (value := getattr(message, name)) == "" else value for name in names}
+
+
+def _typed(kind: type[T], message: Any) -> T:
+    return kind(**_as_dict(message, [field.name for field in fields(kind)]))  # type: ignore[arg-type]

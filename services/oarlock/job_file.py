@@ -4,7 +4,7 @@ import difflib
 import os
 import sys
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -57,8 +57,8 @@ _FIELDS = dict(fields())
 _SECTIONS = {name.partition(".")[0] for name in _FIELDS if "." in name}
 
 
-def load_job(path: Path, overrides: Sequence[str] = ()) -> JobSettings:
-    return build_job({"output_dir": f"runs/{path.stem}", **read_tree(path)}, overrides)
+def load_job(path: Path, overrides: Sequence[str] = (), coming: Collection[str] = ()) -> JobSettings:
+    return build_job({"output_dir": f"runs/{path.stem}", **read_tree(path)}, overrides, coming)
 
 
 def read_tree(path: Path) -> dict[str, Any]:
@@ -68,8 +68,11 @@ def read_tree(path: Path) -> dict[str, Any]:
     return tree
 
 
-def build_job(tree: dict[str, Any], overrides: Sequence[str]) -> JobSettings:
-    """Paths in the result are absolute, taken from the working directory."""
+def build_job(tree: dict[str, Any], overrides: Sequence[str], coming: Collection[str] = ()) -> JobSettings:
+    """Paths in the result are absolute, taken from the working directory.
+
+    `coming` has the run folders of jobs that have yet to finish, whose results may be the model.
+    """
     # A heading with nothing under it is the same as none.
     tree = {"data": {}} | {key: value for key, value in tree.items() if not (key in _SECTIONS and value is None)}
     for override in overrides:
@@ -78,7 +81,7 @@ def build_job(tree: dict[str, Any], overrides: Sequence[str]) -> JobSettings:
         settings = JobSettings.model_validate(tree)
     except ValidationError as error:
         raise InputError("\n".join(_explain(problem) for problem in error.errors())) from None
-    return _with_absolute_paths(settings if settings.samples_answers else _without_rl(settings))
+    return _with_absolute_paths(settings if settings.samples_answers else _without_rl(settings), coming)
 
 
 def _without_rl(settings: JobSettings) -> JobSettings:
@@ -170,12 +173,15 @@ def _sources(value: str | list[Source] | None) -> str | list[Source] | None:
     return value and _local_or_hub(value)
 
 
-def _with_absolute_paths(settings: JobSettings) -> JobSettings:
+def _with_absolute_paths(settings: JobSettings, coming: Collection[str]) -> JobSettings:
     settings = settings.replace("data", train=_sources(settings.data.train), eval=_sources(settings.data.eval))
     file, colon, function = (settings.reward.use if settings.reward else "").rpartition(":")
     if colon and file.endswith(".py"):
         settings = settings.replace("reward", use=f"{_absolute(file)}:{function}")
-    paths = {"model": model_location(settings.model), "output_dir": _absolute(settings.output_dir)}
+    results = [RunFolder(Path(folder).resolve()).model for folder in coming]
+    named = Path(_absolute(settings.model)).resolve()
+    model = next((str(result) for result in results if named in (result, result.parent)), None)
+    paths = {"model": model or model_location(settings.model), "output_dir": _absolute(settings.output_dir)}
     if Path(paths["model"]).resolve() == RunFolder(Path(paths["output_dir"])).model.resolve():
         raise InputError(
             f"The job would overwrite its own starting model, {paths['model']}. Choose another output_dir."

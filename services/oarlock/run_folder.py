@@ -1,12 +1,15 @@
 """Where everything lies in a run folder."""
 
-import fcntl
-import os
+import contextlib
+import sqlite3
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from oarlock_common.cluster import announced
-from oarlock_common.errors import InputError
+from oarlock_common.errors import DamagedError, InputError
+from oarlock_common.files import Lock
+
+LEDGER_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -30,16 +33,16 @@ class RunFolder:
         return self.root / "model"
 
     @property
-    def prometheus_targets(self) -> Path:
-        return self.root / "prometheus-targets.json"
-
-    @property
     def state(self) -> Path:
         return self.root / "state"
 
     @property
     def ledger(self) -> Path:
         return self.state / "ledger.sqlite"
+
+    @property
+    def groups(self) -> Path:
+        return self.state / "groups.sqlite"
 
     @property
     def batches(self) -> Path:
@@ -58,6 +61,9 @@ class RunFolder:
     def tensorboard(self) -> Path:
         return self.root / "tensorboard"
 
+    def batch(self, step: int) -> Path:
+        return self.batches / f"{step_name(step)}.parquet"
+
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / step_name(step)
 
@@ -67,8 +73,8 @@ class RunFolder:
     def log(self, service: str) -> Path:
         return self.root / "logs" / f"{service}.log"
 
-    def claim(self) -> None:
-        """Creates the folder if need be, and locks it for as long as this process lives."""
+    def claim(self, lock: str = "lock") -> Lock:
+        """Creates the folder if need be, and locks it."""
         ours = (self.job_file, self.metrics, self.evaluations, self.model, self.checkpoints, self.samples(0).parent)
         if not self.ledger.exists() and (taken := [path.name for path in ours if path.exists()]):
             raise InputError(
@@ -78,14 +84,33 @@ class RunFolder:
         try:
             for folder in (self.state, self.log("").parent):
                 folder.mkdir(parents=True, exist_ok=True)
-            fcntl.flock(os.open(self.state / "lock", os.O_CREAT | os.O_RDWR, 0o644), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return Lock(self.state / lock)
         except BlockingIOError:
-            owner = f" (process {entry[1]})" if (entry := announced(self.root)) else ""
             raise InputError(
-                f"A job is already running in {self.root}{owner}. Stop it, or choose another output_dir."
+                f"A job is already running in {self.root} (process {Lock.owner(self.state / lock)}). Stop it, or "
+                "choose another output_dir."
             ) from None
         except OSError as error:
             raise InputError(f"Cannot write to output_dir {self.root}: {error.strerror}. Choose another.") from None
+
+
+@contextlib.contextmanager
+def open_ledger(folder: RunFolder) -> Iterator[sqlite3.Connection]:
+    """A copy in memory, so that reading it at length cannot lock out a run that is going on."""
+    if not folder.ledger.is_file():
+        raise InputError(f"{folder.root} is not a run folder: it has no state/{folder.ledger.name}.")
+    try:
+        # Not opened as read-only, which could not roll back a write that a crash cut short.
+        with contextlib.closing(sqlite3.connect(":memory:")) as db:
+            with contextlib.closing(sqlite3.connect(folder.ledger, timeout=60)) as stored:
+                stored.backup(db)
+            if (found := db.execute("PRAGMA user_version").fetchone()[0]) > LEDGER_FORMAT:
+                raise InputError(
+                    f"{folder.ledger} was written by a later Oarlock (format {found}). Upgrade to read it."
+                )
+            yield db
+    except sqlite3.Error as error:
+        raise DamagedError(f"{folder.ledger} cannot be read: {error}.") from None
 
 
 def step_name(step: int) -> str:

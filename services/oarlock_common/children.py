@@ -13,7 +13,11 @@ from oarlock_common.environment import child_environment
 
 # Leads the child's process group and reads a pipe that only the parent holds. When the parent dies, even
 # by SIGKILL, the pipe closes and the guard ends the group, with whatever the child has started in it.
-_GUARD = "trap '' TERM HUP; read _; kill -TERM 0; sleep 5; kill -KILL 0"
+ORPHAN_S = 5
+_GUARD = f"trap '' TERM HUP; read _; kill -TERM 0; sleep {ORPHAN_S}; kill -KILL 0"
+
+# The kernel ends the largest process with SIGKILL when memory runs out.
+MEMORY_HINT = ", perhaps for lack of memory"
 
 
 class Child:
@@ -52,6 +56,15 @@ class Child:
     def pid(self) -> int:
         return self._process.pid
 
+    @property
+    def has_ended(self) -> bool:
+        return self._ended.is_set()
+
+    def signal(self, number: int) -> None:
+        """To the child alone."""
+        with contextlib.suppress(ProcessLookupError):
+            self._process.send_signal(number)
+
     async def wait(self) -> int:
         await self._ended.wait()
         return self._watcher.result()
@@ -61,7 +74,7 @@ class Child:
         status = await self.wait()
         if status >= 0:
             return f"{self.name} exited with status {status}"
-        hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
+        hint = MEMORY_HINT if status == -signal.SIGKILL else ""
         return f"{self.name} was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
 
     async def stop(self, grace_s: float = 5) -> None:
@@ -70,6 +83,7 @@ class Child:
             return
         try:
             os.killpg(self._guard.pid, signal.SIGTERM)
+            os.killpg(self._guard.pid, signal.SIGCONT)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(grace_s):
                     await self.wait()

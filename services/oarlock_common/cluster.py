@@ -1,35 +1,53 @@
 """How a service or a command finds the orchestrator."""
 
 import json
+import os
 import re
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from oarlock_common.errors import InputError, UnavailableError
 from oarlock_common.files import write_text
 
-# Lies in a run folder for as long as its orchestrator runs.
+# Lies in a cluster's folder, and in a run folder, for as long as an orchestrator works on it.
 ADDRESS_FILE = "cluster.json"
 
 
-def announce(run_folder: Path, address: str, pid: int) -> None:
-    write_text(run_folder / ADDRESS_FILE, json.dumps({"format": 1, "address": address, "pid": pid}))
+@dataclass(frozen=True)
+class Announcement:
+    address: str
+    pid: int
+    metrics_port: int = 0
+    tls: bool = False
+    job: str = ""  # In a run folder, the id of its job.
+
+    def write(self, folder: Path) -> None:
+        write_text(folder / ADDRESS_FILE, json.dumps({"format": 1, **asdict(self)}))
 
 
-def announced(run_folder: Path) -> tuple[str, int] | None:
-    """The address and process id of the folder's orchestrator, if one has announced itself."""
+def announced(folder: Path) -> Announcement | None:
     try:
-        entry = json.loads((run_folder / ADDRESS_FILE).read_text())
-        return entry["address"], entry["pid"]
-    except (OSError, ValueError, KeyError, TypeError):
+        entry = json.loads((folder / ADDRESS_FILE).read_text())
+        return Announcement(**{name: entry[name] for name in Announcement.__dataclass_fields__ if name in entry})
+    except (OSError, ValueError, TypeError):
         return None
 
 
+def default_folder() -> Path:
+    """Of the standing cluster, unless another is named."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "oarlock" / "cluster"
+
+
+def is_address(cluster: str) -> bool:
+    return bool(re.fullmatch(r"[^/\s]+:\d+", cluster)) and not Path(cluster).is_dir()
+
+
 def orchestrator_address(cluster: str) -> str:
-    """`cluster` is HOST:PORT or a run folder."""
-    if Path(cluster).is_dir():
-        if entry := announced(Path(cluster)):
-            return entry[0]
-        raise UnavailableError(f"No job is running in {cluster}.")
-    if not re.fullmatch(r"[^/\s]+:\d+", cluster):
-        raise InputError(f"{cluster!r} is neither a run folder nor HOST:PORT. Check --cluster or OARLOCK_CLUSTER.")
-    return cluster
+    """`cluster` is HOST:PORT, a cluster's folder or a run folder."""
+    if is_address(cluster):
+        return cluster
+    if not Path(cluster).is_dir():
+        raise InputError(f"{cluster!r} is neither a folder nor HOST:PORT. Check --cluster or OARLOCK_CLUSTER.")
+    if entry := announced(Path(cluster)):
+        return entry.address
+    raise UnavailableError(f"No job is running in {cluster}, and no cluster.")

@@ -1,54 +1,82 @@
 """A service's heavy child. It serves the service's own contract on a private socket, and the parent relays calls."""
 
 import asyncio
+import contextlib
 import os
 import pkgutil
-import sys
-import uuid
+import shutil
+import tempfile
 from collections.abc import Awaitable, Mapping
-from tempfile import TemporaryDirectory
 from typing import Any, NoReturn, Self, TypeVar
+
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from oarlock_common import rpc
 from oarlock_common.children import Child
 from oarlock_common.environment import python_module
-from oarlock_common.errors import UnavailableError
-from oarlock_common.tasks import first_of, stop_signal
+from oarlock_common.errors import DeadlineError, OarlockError, UnavailableError
+from oarlock_common.tasks import StopSignals, first_of
 
 T = TypeVar("T")
 
-# Names, in the child's environment, a folder that is removed when the child is stopped.
+# Names, in the child's environment, a folder that only this user can enter. It is removed when the child ends.
 SCRATCH = "OARLOCK_SCRATCH"
+_MAX_SOCKET_FOLDER = 80  # A socket's whole path may have 107 bytes.
+_PING_S = 1.0
 
 
 class EngineProcess:
-    def __init__(self, child: Child, address: str, stub_class: Any, scratch: TemporaryDirectory[str]) -> None:
+    def __init__(self, child: Child, stub_class: Any, scratch: str) -> None:
         self.child, self._scratch = child, scratch
-        self._channel = rpc.channel(address)
+        self._channel = rpc.channel(_address(scratch))
         self.stub = stub_class(self._channel)
+        self._frozen_for = ""
 
     @classmethod
     async def start(cls, name: str, module: str, stub_class: Any, environment: Mapping[str, str]) -> Self:
-        address = f"unix-abstract:oarlock-{uuid.uuid4().hex}"
-        scratch = TemporaryDirectory(prefix="oarlock-")
-        child = await Child.start(name, python_module(module, address), {**environment, SCRATCH: scratch.name})
-        return cls(child, address, stub_class, scratch)
+        short = len(os.fsencode(tempfile.gettempdir())) < _MAX_SOCKET_FOLDER
+        scratch = tempfile.mkdtemp(prefix="oarlock-", dir=None if short else "/tmp")
+        child = await Child.start(name, python_module(module), {**environment, SCRATCH: scratch})
+        return cls(child, stub_class, scratch)
 
     async def call(self, pending: Awaitable[T]) -> T:
         """Awaits a call on `stub`. If the engine dies, the error says how."""
         try:
             return await first_of(rpc.call(pending), self._died())
+        except DeadlineError:
+            raise
         except UnavailableError:
             await first_of(self._died(), asyncio.sleep(1))  # Its socket closes a moment before it can be reaped.
             raise
 
+    async def watch(self, stall_s: float) -> NoReturn:
+        """Raises when the loaded engine dies or freezes, whether or not it has work."""
+        await first_of(self._died(), self._frozen(stall_s))
+        self._frozen_for = f"{self.child.name} has been frozen for {stall_s:g} s (timeouts.stall_s)."
+        raise DeadlineError(self._frozen_for)
+
     async def _died(self) -> NoReturn:
-        raise UnavailableError(f"{await self.child.obituary()}.")
+        news = await self.child.obituary()
+        raise UnavailableError(self._frozen_for or f"{news}.")
+
+    async def _frozen(self, stall_s: float) -> None:
+        # Counted in short waits, so that a pause of the whole machine is not taken for the child's.
+        health, silent_s = health_pb2_grpc.HealthStub(self._channel), 0.0
+        while silent_s < stall_s:
+            silent_s += 2 * _PING_S
+            with contextlib.suppress(OarlockError):
+                await rpc.call(health.Check(health_pb2.HealthCheckRequest()), timeout_s=_PING_S)
+                silent_s = 0
+            await asyncio.sleep(_PING_S)
 
     async def stop(self) -> None:
         await self.child.stop()
         await self._channel.close()
-        self._scratch.cleanup()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def _address(scratch: str) -> str:
+    return f"unix:{scratch}/socket"
 
 
 def engine_class(variable: str, default: str) -> Any:
@@ -58,8 +86,9 @@ def engine_class(variable: str, default: str) -> Any:
 
 async def serve_parent(service: str, servicer: object) -> int:
     """The child's side: serves until told to end."""
-    stopped = stop_signal()
-    server, _ = await rpc.start_server(service, servicer, sys.argv[1])
-    await stopped
-    await server.stop(None)
+    signals = StopSignals()
+    server = await rpc.start_server(service, servicer, _address(os.environ[SCRATCH]))
+    await signals.wait()
+    shutil.rmtree(os.environ[SCRATCH], ignore_errors=True)  # The parent may be dead.
+    await server.stop()
     return 0

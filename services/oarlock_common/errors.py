@@ -18,7 +18,19 @@ class RefusedError(OarlockError):
 
 
 class UnavailableError(OarlockError):
-    """The service could not be reached, or did not answer in time."""
+    """The service could not be reached, or its engine has died."""
+
+
+class DeadlineError(UnavailableError):
+    """The service took the call, or may have, and made no progress with it."""
+
+
+class OutOfMemoryError(OarlockError):
+    """The work did not fit. A smaller piece of it might."""
+
+
+class DeniedError(InputError):
+    """The caller's credential is missing, wrong, or not enough for this call."""
 
 
 class SupersededError(OarlockError):

@@ -1,5 +1,6 @@
 """Files and folders that appear whole or not at all."""
 
+import fcntl
 import os
 import shutil
 from collections.abc import Iterator
@@ -19,6 +20,11 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def sync_all(path: Path) -> None:
+    for each in (*path.rglob("*"), path):
+        sync(each)
+
+
 def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
@@ -29,24 +35,71 @@ def remove(path: Path) -> None:
 @contextmanager
 def written_aside(target: Path) -> Iterator[Path]:
     """Yields a path at which to write a file or a folder, then syncs it and renames it to `target`."""
-    aside, previous = (target.with_name(f".{target.name}.{suffix}") for suffix in ("partial", "previous"))
+    aside = target.with_name(f".{target.name}.partial")
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        remove(aside)
-        yield aside
-        for path in (*aside.rglob("*"), aside):
-            sync(path)
-        if target.is_dir():  # A rename cannot replace a folder that has anything in it.
-            remove(previous)
-            target.rename(previous)
-        aside.replace(target)
-        sync(target.parent)
-        remove(previous)
-    except OSError as error:
-        raise OarlockError(f"Could not write {target}: {error.strerror or error}.") from error
+        with writing(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            remove(aside)
+            yield aside
+            sync_all(aside)
+            move_into_place(aside, target)
     finally:
         if aside.exists():
             remove(aside)
+
+
+def move_into_place(source: Path, target: Path) -> None:
+    previous = target.with_name(f".{target.name}.previous")
+    if target.is_dir():  # A rename cannot replace a folder that has anything in it.
+        remove(previous)
+        target.rename(previous)
+    source.replace(target)
+    sync(target.parent)
+    remove(previous)
+
+
+@contextmanager
+def writing(target: Path) -> Iterator[None]:
+    """Gives the system's errors a message that names the place."""
+    try:
+        yield
+    except OSError as error:
+        raise OarlockError(f"Could not write {target}: {error.strerror or error}.") from error
+
+
+def size_of(path: Path) -> int:
+    """Bytes in a file, or in all of a folder's."""
+    return sum(each.stat().st_size for each in (path, *path.rglob("*")) if each.is_file())
+
+
+class Lock:
+    """A lock on a file, which the system frees when its process dies. The file has the owner's process id."""
+
+    def __init__(self, path: Path) -> None:
+        """Raises BlockingIOError if it is held."""
+        self._descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o644)
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.pwrite(self._descriptor, f"{os.getpid():<20}".encode(), 0)
+        except OSError:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    @staticmethod
+    def owner(path: Path) -> int | None:
+        """The holder's process id, or None if it is free."""
+        try:
+            with path.open() as file:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    return int(file.read())
+        except (OSError, ValueError):
+            pass
+        return None
 
 
 def write_text(target: Path, text: str) -> None:

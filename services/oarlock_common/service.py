@@ -1,4 +1,4 @@
-"""What every service does: serve gRPC and /metrics, keep a lease, and end cleanly."""
+"""What every service does: serve gRPC and /metrics, and end cleanly."""
 
 import asyncio
 import contextlib
@@ -7,23 +7,20 @@ import logging
 import os
 import socket
 import sys
+import uuid
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, NoReturn
 
-from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+from prometheus_client import CollectorRegistry, ProcessCollector
 from pydantic import BaseModel
 
-from oarlock_common import rpc
-from oarlock_common.cluster import orchestrator_address
-from oarlock_common.errors import InputError, OarlockError, RefusedError
-from oarlock_common.tasks import first_of, stop_signal
-from oarlock_protos.v1.common_pb2 import UnloadReply, UnloadRequest
-from oarlock_protos.v1.orchestrator_pb2 import RegisterRequest, ServiceInfo
-from oarlock_protos.v1.orchestrator_pb2_grpc import OrchestratorStub
+from oarlock_common import rpc, trust
+from oarlock_common.errors import InputError, OarlockError
+from oarlock_common.metrics_server import MetricsServer
+from oarlock_protos.v1.orchestrator_pb2 import ServiceInfo
 
 log = logging.getLogger(__name__)
 
-RENEW_LEASE_S = 1.0
 LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 # prometheus-client's own buckets end at 10 seconds.
 SECONDS_BUCKETS = (0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
@@ -33,7 +30,7 @@ class ServiceOptions(BaseModel, extra="forbid", frozen=True):
     """The flags of `oarlock service`. A role's process gets them as JSON, in its first argument."""
 
     id: str = ""
-    cluster: str = ""
+    cluster: str = ""  # With none, a service registers nowhere and takes anyone's calls.
     host: str = "127.0.0.1"
     port: int = 0
     metrics_port: int = 0
@@ -49,6 +46,8 @@ class Service:
         self.options = options
         role, host, pid = self.name.lower(), socket.gethostname(), os.getpid()
         self.info = ServiceInfo(role=role, id=options.id or f"{role}-{host}-{pid}", host=host, pid=pid, state="idle")
+        self.info.instance = uuid.uuid4().hex
+        self.credentials = trust.credentials()
         self.metrics = CollectorRegistry()
         ProcessCollector(namespace="oarlock", registry=self.metrics)
 
@@ -56,90 +55,15 @@ class Service:
     async def listening(self) -> AsyncIterator[None]:
         options = self.options
         host = bind_address(options)
-        try:
-            web, _ = start_http_server(options.metrics_port, host, self.metrics)
-        except OSError as error:
-            raise InputError(f"Cannot serve metrics on {host}:{options.metrics_port}: {error.strerror}.") from None
-        server, port = await rpc.start_server(self.name, self, f"{host}:{options.port}")
-        self.info.address = f"{public_name(host)}:{port}"
-        self.info.metrics_url = f"http://{public_name(host)}:{web.server_port}/metrics"
+        self.metrics_port = MetricsServer(host, options.metrics_port, self.metrics, self.credentials).server_port
+        self.server = await rpc.start_server(self.name, self, f"{host}:{options.port}", self.credentials)
+        self.info.address = f"{public_name(host)}:{self.server.port}"
+        scheme = "https" if self.credentials else "http"
+        self.info.metrics_url = f"{scheme}://{public_name(host)}:{self.metrics_port}/metrics"
         try:
             yield
         finally:
-            await server.stop(None)
-
-
-class WorkerService(Service):
-    """A service that works for the orchestrator, on one job at a time."""
-
-    def __init__(self, options: ServiceOptions) -> None:
-        super().__init__(options)
-        self._changing_job = asyncio.Lock()
-
-    async def release(self) -> None:
-        """Ends the processes that were started for the job."""
-        raise NotImplementedError
-
-    def require_job(self, job_id: str) -> None:
-        if self.info.job != job_id or self.info.state != "ready":
-            raise RefusedError(f"Job {job_id!r} is not running here: the service is {self.info.state}.")
-
-    @contextlib.asynccontextmanager
-    async def loading(self, job_id: str) -> AsyncIterator[None]:
-        async with self._changing_job:
-            await self._unload()
-            self.info.job, self.info.state = job_id, "loading"
-            try:
-                yield
-            except BaseException:
-                await self._unload()
-                raise
-            self.info.state = "ready"
-
-    @rpc.handler
-    async def Unload(self, request: UnloadRequest) -> UnloadReply:
-        async with self._changing_job:
-            if self.info.job == request.job_id:
-                await self._unload()
-        return UnloadReply()
-
-    async def _unload(self) -> None:
-        self.info.job, self.info.state, self.info.version = "", "idle", ""
-        await self.release()
-
-    async def serve(self) -> int:
-        stopped = stop_signal()
-        try:
-            async with self.listening():
-                log.info("%s serves on %s, metrics at %s", self.info.id, self.info.address, self.info.metrics_url)
-                await first_of(stopped, self._keep_lease())
-        finally:
-            await self.release()
-        return 0
-
-    async def _keep_lease(self) -> NoReturn:
-        cluster = self.options.cluster
-        while True:
-            try:
-                # Looked up after each failure, since a run folder's next orchestrator has another port.
-                async with rpc.channel(orchestrator_address(cluster)) as channel:
-                    while True:
-                        register = OrchestratorStub(channel).Register(RegisterRequest(service=self.info), timeout=30)
-                        await rpc.call(register)
-                        self._say_once(f"Registered with the orchestrator at {cluster}")
-                        await asyncio.sleep(RENEW_LEASE_S)
-            except RefusedError as error:
-                self._say_once(str(error))
-            except OarlockError:
-                self._say_once(f"Waiting for an orchestrator at {cluster}")
-            await asyncio.sleep(RENEW_LEASE_S)
-
-    _last_said = ""
-
-    def _say_once(self, message: str) -> None:
-        if message != self._last_said:
-            log.info("%s", message)
-        self._last_said = message
+            await self.server.stop(grace_s=0.5)  # For the reply to a call that ended it.
 
 
 def bind_address(options: ServiceOptions) -> str:
@@ -148,10 +72,12 @@ def bind_address(options: ServiceOptions) -> str:
         address = socket.gethostbyname(options.host)
     except OSError:
         raise InputError(f"--host {options.host} is not an IPv4 address, or a name for one.") from None
-    if not ipaddress.ip_address(address).is_loopback and not options.insecure:
+    if credentials := trust.credentials():  # Whatever is wrong with them should show now.
+        credentials.admit(credentials.authorization, trust.Level.service)
+    elif not ipaddress.ip_address(address).is_loopback and not options.insecure:
         raise InputError(
-            f"Refusing to listen on {options.host}: calls are not authenticated, and whoever reaches a service can "
-            "run code as you. Use a loopback address, or pass --insecure on a network that you trust."
+            f"Refusing to listen on {options.host} without credentials: whoever reaches a service can run code as you. "
+            "Make some with `oarlock credentials` and pass --credentials, or pass --insecure on a trusted network."
         )
     return address
 

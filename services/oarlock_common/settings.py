@@ -89,7 +89,7 @@ class DataSettings(Section):
 
 class RewardSettings(Section):
     use: str = Field(min_length=1, description="`gsm8k`, or `file.py:function`.")
-    replicas: Int = Field(default=1, ge=1, description="Reward services.")
+    replicas: Int = Field(default=1, ge=1, description="Reward services that `oarlock run` starts.")
     workers: Int = Field(default=2, ge=1, description="Worker processes in each.")
     timeout_s: Float = Field(default=30, gt=0, description="Time for one sample, after which it has no verdict.")
     max_failure_share: Float = Field(
@@ -99,7 +99,11 @@ class RewardSettings(Section):
 
 
 class RolloutSettings(Section):
-    replicas: Int = Field(default=1, ge=1, description="vLLM engines.")
+    replicas: Int = Field(
+        default=1,
+        ge=1,
+        description="vLLM engines that `oarlock run` starts. Where jobs share a cluster, this job's weight.",
+    )
     group_size: Int = Field(default=8, ge=1, description="Answers sampled for each prompt.")
     max_new_tokens: Int = Field(default=256, ge=1, description="Longest answer.")
     # vLLM raises anything lower to 0.01, which the learner would not know.
@@ -234,7 +238,7 @@ class LearnerSettings(Section):
 
     def checkpoint_layout(self) -> dict[str, Any]:
         """The settings that shape DeepSpeed's files. A checkpoint loads only under those that wrote it."""
-        return self.model_dump(include={"ranks", "zero_stage", "dtype", "offload_optimizer"})
+        return self.model_dump(include={"zero_stage", "dtype", "offload_optimizer"})
 
 
 class EvalSettings(Section):
@@ -253,8 +257,26 @@ class EvalSettings(Section):
 
 class CheckpointSettings(Section):
     every: Int = Field(default=20, ge=0, description="Steps between checkpoints. The last step is always saved.")
+    every_s: Float = Field(default=0, ge=0, description="Also save after so many seconds without one. 0: never.")
     keep: Int = Field(default=2, ge=1, description="How many of the newest to keep.")
     keep_best: bool = Field(default=False, description="Also keep the one with the best held-out loss or reward.")
+
+
+class StorageSettings(Section):
+    min_free_gb: Float = Field(
+        default=0.5, ge=0, description="The job pauses while the disk has less than this, plus room for a checkpoint."
+    )
+    samples_gb: Float = Field(default=20, ge=0, description="Past this size, the oldest files in `samples/` go.")
+    batch_log_gb: Float = Field(
+        default=20, gt=0, description="Checkpoints are taken early, to keep the batch log near this size."
+    )
+    log_mb: Float = Field(default=50, gt=0, description="Past this size, a log starts again. One older part is kept.")
+
+
+class RecoverySettings(Section):
+    attempts: Int = Field(
+        default=3, ge=1, description="The job fails when one step, save or engine start has failed so many times."
+    )
 
 
 class TrackSettings(Section):
@@ -266,11 +288,21 @@ class TrackSettings(Section):
 
 
 class TimeoutSettings(Section):
-    register_s: Float = Field(default=600, gt=0, description="For the services that a job needs to register.")
+    register_s: Float = Field(default=1800, gt=0, description="For a job to get a service of a role, when it has none.")
+    lease_s: Float = Field(
+        default=30, ge=1, description="Under `oarlock run`: a service that is silent for so long is lost."
+    )
+    stall_s: Float = Field(
+        default=120, gt=0, description="An engine or a weight transfer that is stuck for so long has failed."
+    )
+    slow_s: Float = Field(default=20, gt=0, description="Least time before a group is taken from a slow replica.")
+    stop_s: Float = Field(
+        default=600, ge=0, description="For the step under way and a checkpoint, after SIGTERM or `oarlock pause`."
+    )
     load_s: Float = Field(default=1800, gt=0, description="For an engine to start.")
     generate_s: Float = Field(default=3600, gt=0, description="For one group, including its wait in the engine.")
     step_s: Float = Field(default=7200, gt=0, description="For the learner to take a step.")
-    push_s: Float = Field(default=3600, gt=0, description="For a replica to finish its work and take new weights.")
+    push_s: Float = Field(default=3600, gt=0, description="For a replica to take new weights.")
     save_s: Float = Field(default=3600, gt=0, description="For a checkpoint or the export.")
 
 
@@ -292,6 +324,8 @@ class JobSettings(Section):
     lora: LoraSettings | None = None
     eval: EvalSettings = EvalSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
+    storage: StorageSettings = StorageSettings()
+    recovery: RecoverySettings = RecoverySettings()
     track: TrackSettings = TrackSettings()
     timeouts: TimeoutSettings = TimeoutSettings()
 

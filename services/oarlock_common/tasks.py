@@ -1,15 +1,16 @@
 """Small tools for asyncio."""
 
 import asyncio
+import contextlib
 import signal
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Iterable, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
-async def _cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
-    tasks = list(tasks)
+async def _cancel(tasks: Sequence[asyncio.Future[Any]]) -> None:
+    """Once each, since a second cancellation would cut a task's clearing up short."""
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
@@ -18,8 +19,10 @@ async def _cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
 async def all_of(work: Iterable[Awaitable[T]]) -> list[T]:
     """Results in order. The first failure cancels the rest and is raised as it is, not in a group."""
     tasks = [asyncio.ensure_future(item) for item in work]
+    together = asyncio.gather(*tasks)
+    together.add_done_callback(lambda _: together.cancelled() or together.exception())
     try:
-        return await asyncio.gather(*tasks)
+        return await asyncio.shield(together)
     finally:
         await _cancel(tasks)
 
@@ -34,16 +37,40 @@ async def first_of(*work: Awaitable[T]) -> T:
         await _cancel(tasks)
 
 
-def stop_signal() -> asyncio.Future[int]:
-    """Takes over the signals that ask a process to end. Resolves to the shell's status for the first."""
-    loop = asyncio.get_running_loop()
-    received: asyncio.Future[int] = loop.create_future()
+async def to_the_end(work: Awaitable[T]) -> T:
+    """For work that must not be left half done. A cancellation takes effect once it has ended."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    finally:
+        if not task.done():
+            await asyncio.gather(task, return_exceptions=True)
 
-    def note(number: int) -> None:
-        if not received.done():
-            received.set_result(128 + number)
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
-            loop.add_signal_handler(number, note, number)
-    return received
+async def nap(event: asyncio.Event, seconds: float) -> None:
+    """Sleeps until the event is set or the time is up, and clears it."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    event.clear()
+
+
+class StopSignals:
+    """Takes over the signals that ask a process to end. Only SIGINT leaves it no time to wind up."""
+
+    def __init__(self) -> None:
+        self.asked, self.urgent = asyncio.Event(), asyncio.Event()
+        self.status = 0  # The shell's, for the first signal.
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
+                asyncio.get_running_loop().add_signal_handler(number, self._note, number)
+
+    def _note(self, number: int) -> None:
+        if number == signal.SIGINT:
+            self.urgent.set()
+        self.status = self.status or 128 + number
+        self.asked.set()
+
+    async def wait(self) -> int:
+        await self.asked.wait()
+        return self.status

@@ -13,8 +13,6 @@ from oarlock_protos.v1.common_pb2 import TensorSpec
 BUCKET_BYTES = 8 << 20
 # ZeroMQ counts messages, not bytes, and by default would queue a thousand buckets on each side.
 QUEUED_BUCKETS = 8
-# A transfer on which nothing moves for this long has failed.
-STALL_S = 60.0
 
 
 def content_hash(tensors: Iterable[TensorSpec], pieces: Iterable[memoryview]) -> str:

@@ -43,7 +43,7 @@ def test_f25_f30_five_endings_leave_nothing_and_add_up_to_an_unbroken_run(real_j
     shared_memory = set(os.listdir("/dev/shm"))
     job.run(*settings, "output_dir=unbroken")
 
-    (job.folder / "order").write_text("2 fail")
+    (job.folder / "order").write_text("1 fail")
     assert "told to fail" in job.run(*settings, status=1).stderr
     for step, how, status in [(3, signal.SIGINT, 130), (5, signal.SIGTERM, 143), (7, signal.SIGKILL, -9)]:
         (job.folder / "order").write_text(f"{step} wait")

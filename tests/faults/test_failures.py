@@ -14,15 +14,14 @@ from tests.support.processes import wait_until
         ("launcher", signal.SIGINT, 130),
         ("launcher", signal.SIGTERM, 143),
         pytest.param("launcher", signal.SIGKILL, -9, marks=pytest.mark.slow),
-        pytest.param("orchestrator", signal.SIGKILL, 1, marks=pytest.mark.slow),
-        pytest.param("learner", signal.SIGKILL, 1, marks=pytest.mark.slow),
+        pytest.param("orchestrator", signal.SIGTERM, 143, marks=pytest.mark.slow),
     ],
 )
 def test_f30_no_process_is_left(job, victim, how, status):
     # A worker that ignores SIGTERM, with a child of its own that does too.
     stubborn = "import signal, subprocess\nsignal.signal(15, signal.SIG_IGN)\nsubprocess.Popen(['sleep', '999'])\n"
     (job.folder / "reward.py").write_text(stubborn + "def score(): return 1")
-    command = job.start("learner.ranks=2", script={"hang_at": 2})
+    command = job.start("learner.ranks=2", "timeouts.stop_s=0.5", script={"hang_at": 2})
     command.wait_for(lambda: any(entry["step"] == 2 for entry in job.journal("train")))
     assert "sleep" in [process.name() for process in command.descendants()]
     pids = {service["role"]: service["pid"] for service in job.status()["services"]}
@@ -32,13 +31,11 @@ def test_f30_no_process_is_left(job, victim, how, status):
     assert len(job.metrics()) == 1
 
 
-def test_f30_a_crash_in_the_learner_fails_the_job_by_name(job):
-    assert "learner-0: rank 0 exited with status 3" in job.run(script={"crash_at": 2}, status=1).stderr
-
-
 @pytest.mark.slow
 def test_g10_a_step_that_hangs_meets_its_deadline(job):
-    assert "learner-0: no answer within" in job.run("timeouts.step_s=2", script={"hang_at": 1}, status=1).stderr
+    command = job.run("timeouts.step_s=1", "recovery.attempts=2", script={"hang_at": 1}, status=1)
+    assert "failed 2 time(s) in step 1. learner-0: no answer within 1 s" in command.stderr
+    assert len(job.journal("load")) == 2
 
 
 def test_f14_repeated_non_finite_steps_stop_the_run_with_a_reason(job):
@@ -46,8 +43,11 @@ def test_f14_repeated_non_finite_steps_stop_the_run_with_a_reason(job):
     assert [(line["grad_norm"], line["skipped_updates"]) for line in job.metrics()] == [(1, 0), *[(None, 1)] * 3]
 
 
+@pytest.mark.slow
 def test_f22_a_replica_that_ignores_a_push_gets_no_work(job):
-    assert "disagrees with the learner" in job.run(script={"ignore_pushes": True}, status=1).stderr
+    assert (
+        "disagrees with the learner" in job.run("recovery.attempts=1", script={"ignore_pushes": True}, status=1).stderr
+    )
     assert len(job.metrics()) == 1 and len(job.journal("generate")) == 4
 
 

@@ -21,7 +21,7 @@ def history(job, output):
 
 def stop_during(job, step, *overrides, how=signal.SIGINT):
     before = len(job.journal("train"))
-    command = job.start(*overrides, script={"hang_at": step})
+    command = job.start(*overrides, "timeouts.stop_s=0.5", script={"hang_at": step})
     command.wait_for(lambda: step in [entry["step"] for entry in job.journal("train")[before:]])
     command.process.send_signal(how)
     wait_until(lambda: not command.descendants(), 120)
@@ -59,7 +59,7 @@ def test_changes_to_the_maths_are_shown_and_refused_without_the_flag(job, tiny_m
     assert refusal.split("\n  ")[1:3] == ["loss.clip_low: 0.2 -> 0.1", "the training rows, or their tokens: changed"]
     assert "the reward's code: changed" in refusal and "replicas" not in refusal
     for change, message in [
-        ("learner.ranks=2", "written with learner.ranks=1"),
+        ("learner.zero_stage=3", "written with learner.zero_stage=2"),
         (f"model={tiny_model(tie_word_embeddings=False)}", "began from other weights"),
         ("train.steps=2", "has reached step 3"),
     ]:
@@ -79,7 +79,7 @@ def test_mended_rows_keep_the_cursor_and_a_new_order_says_that_it_does_not(job):
     assert "epoch 0 starts again" in job.run("train.steps=3", "seed=1", "--allow-changes").stderr
 
 
-def test_g8_a_damaged_checkpoint_gives_way_to_an_older_one_but_never_to_a_fresh_start(job):
+def test_s10_g8_a_damaged_checkpoint_gives_way_to_an_older_one_but_never_to_a_fresh_start(job):
     job.run("checkpoint.every=2", "train.steps=4", "output_dir=unbroken")
     job.run("checkpoint.every=2")
     (job.output / "checkpoints" / "step-000003" / "weights").write_bytes(bytes(32))
@@ -88,11 +88,14 @@ def test_g8_a_damaged_checkpoint_gives_way_to_an_older_one_but_never_to_a_fresh_
     for path in (job.output / "checkpoints").glob("*/weights"):
         path.unlink()
     assert "is damaged" in job.run("train.steps=5", status=1).stderr
+    # The newest has not been given up, since it may only have been out of reach.
+    (job.output / "checkpoints" / "step-000004" / "weights").write_bytes(history(job, "unbroken")[2])
+    assert "Loading the checkpoint of step 4" in job.run("train.steps=5").stderr
 
 
-def test_g8_a_failed_save_keeps_the_last_checkpoint_and_a_damaged_log_is_named(job):
+def test_f27_g8_a_failed_save_keeps_the_last_checkpoint_and_a_damaged_log_is_named(job):
     settings = ("train.steps=5", "checkpoint.every=2", "checkpoint.keep=1")
-    assert "No space left" in job.run(*settings, script={"full_disk_at_save": 2}, status=1).stderr
+    assert "No space left" in job.run(*settings, script={"full_disk_from": 4}, status=1).stderr
     assert os.listdir(job.output / "checkpoints") == ["step-000002"]
 
     logged = job.output / "state" / "batches" / "step-000003.parquet"

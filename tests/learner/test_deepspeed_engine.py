@@ -58,7 +58,7 @@ def assert_step_matches(ranks, plain, step, settings, lr=LR, **batch):
 
 
 @pytest.mark.parametrize("learner", FP32, ids=name)
-def test_f8_f9_updates_match_plain_pytorch_at_any_micro_batch_size(gang, tiny_model, learner):
+def test_s6_f8_f9_updates_match_plain_pytorch_at_any_micro_batch_size(gang, tiny_model, learner):
     model = tiny_model(tie_word_embeddings=learner["ranks"] == 2)
     ranks, plain = gang(learner["ranks"]), oracle.Oracle(model)
     ranks.start(make_settings(learner=learner), model)
@@ -130,7 +130,9 @@ def test_bf16_follows_fp32_and_keeps_updates_too_small_for_it(gang, tiny_model, 
 
 
 @pytest.mark.parametrize("learner", [each for each in FP32 + BF16 if each["ranks"] == 2], ids=name)
-def test_f14_f25_neither_a_nan_on_one_rank_nor_a_checkpoint_changes_what_follows(gang, tiny_model, learner, tmp_path):
+def test_s6_f14_f25_neither_a_nan_on_one_rank_nor_a_checkpoint_changes_what_follows(
+    gang, tiny_model, learner, tmp_path
+):
     settings, ranks = make_settings(learner=learner | {"micro_batch_tokens": 30}, kl={"coef": 0.1}), gang(2)
     model = oracle.load(tiny_model())
     first, second = (oracle.random_examples(model, seed) for seed in (1, 2))
@@ -148,6 +150,8 @@ def test_f14_f25_neither_a_nan_on_one_rank_nor_a_checkpoint_changes_what_follows
     ranks.start(settings, tiny_model())
     ranks.restore(tmp_path)
     assert np.array_equal(flat(ranks.weights()), saved)
+    if learner["zero_stage"] % 2 == ("dtype" in learner):  # Half go on directly, and half replay the skip.
+        assert ranks.train(2, 0.01, settings, second, [0])["skipped_update/0"] == metrics["skipped_update/0"] == 1
     ranks.train(3, 0.005, settings, second)
     assert np.array_equal(flat(ranks.weights()), after_skip)
     assert np.isfinite(after_skip).all() and not np.array_equal(after_skip, saved)

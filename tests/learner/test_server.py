@@ -33,7 +33,7 @@ def step(number, batch_hash="a", examples=(EXAMPLE,), job_id="job"):
     return step_chunks(header, examples)
 
 
-def test_g1_a_step_is_applied_once_and_in_order(processes, tmp_path):
+def test_g1_s2_a_step_is_applied_once_and_in_order(processes, tmp_path):
     learner = start(processes, tmp_path, step_s=0.5)
     abandoned = learner.Step.future(step(1))
     wait_until(lambda: read_journal(tmp_path, "train"))
@@ -63,16 +63,16 @@ def test_g8_a_checkpoint_appears_whole_or_not_at_all_and_damage_is_found(process
     saved = learner.Step(step(1)).weights.version
     learner.Save(pb.WriteRequest(job_id="job", step=1, folder=str(folder / "1")))
     learner.Step(step(2))
-    with pytest.raises(grpc.RpcError, match="No space left"):
-        learner.Save(pb.WriteRequest(job_id="job", step=2, folder=str(folder / "2")))
     with pytest.raises(grpc.RpcError, match="step 2, not 1"):
         learner.Save(pb.WriteRequest(job_id="job", step=1, folder=str(folder / "1")))
+    with pytest.raises(grpc.RpcError, match="No space left"):
+        learner.Save(pb.WriteRequest(job_id="job", step=2, folder=str(folder / "2")))
     assert [path.name for path in folder.iterdir()] == ["1"]
 
     checkpoint = {"checkpoint_dir": str(folder / "1"), "checkpoint_step": 1}
     assert load(learner, **checkpoint).weights.version == saved
-    with pytest.raises(grpc.RpcError, match=r"learner\.ranks=1 and cannot be loaded with 2"):
-        load(learner, make_settings(learner={"ranks": 2}).model_dump_json(), **checkpoint)
+    with pytest.raises(grpc.RpcError, match=r"learner\.zero_stage=2 and cannot be loaded with 3"):
+        load(learner, make_settings(learner={"zero_stage": 3}).model_dump_json(), **checkpoint)
     (folder / "1" / "weights").write_bytes(bytes(32))
     with pytest.raises(grpc.RpcError, match="is damaged: weights has changed"):
         load(learner, **checkpoint)

@@ -5,7 +5,7 @@ import json
 import grpc
 import pytest
 
-from oarlock.orchestrator.rewards import read_scorer
+from oarlock.scorers import read_scorer
 from oarlock_protos.v1 import reward_pb2 as pb
 from oarlock_protos.v1.reward_pb2_grpc import RewardStub
 from tests.support.processes import Processes

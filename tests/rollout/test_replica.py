@@ -99,22 +99,27 @@ def test_an_adapter_is_taken_only_on_the_base_that_it_names(processes, tmp_path)
     assert replica.version() == 1
 
 
-def test_an_answer_under_way_finishes_on_the_weights_it_began_with(processes, tmp_path):
-    replica = Driver(processes, tmp_path, generate_s=1)
-    replica.push(manifest(1, b"old"), (0, b"old"))
+def test_g5_an_answer_under_way_goes_on_with_the_new_weights(processes, tmp_path):
+    replica = Driver(processes, tmp_path, generate_s=5, ticks=5)
+    old, new = manifest(1, b"old"), manifest(2, b"new")
+    replica.push(old, (0, b"old"))
     answer = replica.generate()
-    wait_until(lambda: read_journal(tmp_path, "generate"))
-    replica.push(manifest(2, b"new"), (0, b"new"))
-    assert set(answer.result().completions[0].versions) == {1}
-    assert replica.version() == 2
+    wait_until(lambda: read_journal(tmp_path, "tick"))
+    replica.push(new, (0, b"new"))
+    [completion] = answer.result().completions
+    assert len(completion.token_ids) == 5 and completion.cut_off
+    assert list(completion.versions) == sorted(completion.versions) and set(completion.versions) == {1, 2}
+    assert list(answer.result().weights) == [old.version, new.version]
 
 
 def test_a_tensor_larger_than_a_bucket_arrives_intact():
     data = os.urandom(2 * BUCKET_BYTES + 5)
 
     async def transfer():
-        receiver, weights = WeightReceiver("127.0.0.1"), manifest(1, data)
-        sending = asyncio.create_task(send([HostTensor(weights.tensors[0], memoryview(data))], receiver.endpoint, "t"))
+        receiver, weights = WeightReceiver("127.0.0.1", 60), manifest(1, data)
+        sending = asyncio.create_task(
+            send([HostTensor(weights.tensors[0], memoryview(data))], receiver.endpoint, "t", 60)
+        )
         async with receiver.staged("t", weights) as path:
             return await sending, Path(path).read_bytes() == data
 

@@ -6,6 +6,7 @@ FAKE_SCRIPT, a JSON object, tells them how to misbehave. They note what they are
 import asyncio
 import hashlib
 import json
+import math
 import os
 import random
 import time
@@ -14,7 +15,7 @@ from pathlib import Path
 from oarlock_learner.sender import HostTensor
 from oarlock_protos.v1.common_pb2 import TensorSpec
 from oarlock_protos.v1.learner_pb2 import GroupLoss
-from oarlock_protos.v1.rollout_pb2 import Completion
+from tests.support.fault_points import hook
 
 SCRIPT = json.loads(os.environ.get("FAKE_SCRIPT", "{}"))
 
@@ -29,6 +30,10 @@ def probe(weights, token_ids):
     return [-byte / 64 for byte in hashlib.shake_128(weights).digest(len(token_ids) - 1)]
 
 
+def trained(weights, lr, tokens):
+    return hashlib.sha256(weights + repr((lr, tokens)).encode()).digest()
+
+
 class FakeLearner:
     """Its weights are a hash of every batch and learning rate so far, so any difference in history shows."""
 
@@ -36,24 +41,30 @@ class FakeLearner:
     adapter_config_json = ""
 
     def __init__(self, settings, model_dir, probe_ids):
-        self.weights = bytes(32)
+        self.weights, self.step = bytes(32), 0
         note("load")
 
-    def train(self, step, lr, settings, examples):
+    def train(self, step, lr, settings, examples, skip):
         tokens = [[list(e.prompt_ids), list(e.completion_ids), len(e.sampler_logprobs), e.advantage] for e in examples]
         note("train", step=step, lr=lr, examples=tokens, clip_low=settings.loss.clip_low)
         self.step = step
-        if step == SCRIPT.get("crash_at"):
+        if step == SCRIPT.get("crash_at") and settings.seed == 0:
             os._exit(3)
-        time.sleep(600 if step == SCRIPT.get("hang_at") else SCRIPT.get("step_s", 0))
-        if step >= SCRIPT.get("nan_from", step + 1):
-            return {"loss": 0.0, "grad_norm": float("nan"), "updates": 0, "skipped_updates": 1}
-        self.weights = hashlib.sha256(self.weights + repr((lr, tokens)).encode()).digest()
+        if settings.learner.micro_batch_tokens > SCRIPT.get("memory_tokens", math.inf):
+            raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        fault = hook("training", step=step)
+        if fault == "nudge":
+            self.weights = self.weights[::-1]
+        if seconds := 600 if step == SCRIPT.get("hang_at") else SCRIPT.get("step_s", 0):
+            time.sleep(seconds)
+        if skip or fault == "nan" or step >= SCRIPT.get("nan_from", step + 1):
+            return {"loss": 0.0, "grad_norm": float("nan"), "updates": 0, "skipped_updates": 1, "skipped_update/0": 1}
+        self.weights = trained(self.weights, lr, tokens)
         return {"loss": 0.0, "grad_norm": 1.0, "updates": 1, "skipped_updates": 0}
 
-    def evaluate(self, examples):
+    def evaluate(self, examples, settings):
         losses = SCRIPT.get("eval_losses", {})
-        loss = losses.get(str(getattr(self, "step", 0)), 9)
+        loss = losses.get(str(self.step), 9)
         return [
             GroupLoss(group=e.group, loss=loss * len(e.completion_ids), tokens=len(e.completion_ids)) for e in examples
         ]
@@ -62,7 +73,11 @@ class FakeLearner:
         return []
 
     def snapshot(self):
-        return [HostTensor(TensorSpec(name="w", dtype="uint8", shape=[32], size_bytes=32), memoryview(self.weights))]
+        parts = {"w": self.weights} | ({"ballast": bytes(SCRIPT["ballast"])} if "ballast" in SCRIPT else {})
+        return [
+            HostTensor(TensorSpec(name=name, dtype="uint8", shape=[len(data)], size_bytes=len(data)), memoryview(data))
+            for name, data in parts.items()
+        ]
 
     def logprobs(self, token_ids):
         return probe(self.weights, token_ids)
@@ -70,7 +85,7 @@ class FakeLearner:
     def save(self, folder):
         self.export(folder, ())
         self.saves = getattr(self, "saves", 0) + 1
-        if self.saves == SCRIPT.get("full_disk_at_save"):
+        if self.saves == SCRIPT.get("full_disk_at_save") or self.step >= SCRIPT.get("full_disk_from", math.inf):
             raise OSError(28, "No space left on device")
 
     def restore(self, folder):
@@ -88,28 +103,52 @@ class FakeRollout:
 
     def __init__(self, settings, model_dir):
         self.weights, self.calls = b"", 0
+        self.slots = asyncio.Semaphore(SCRIPT.get("slots", 10_000))
+        note("engine")
 
-    async def generate(self, request):
+    async def generate(self, request, answers):
         self.calls += 1
-        note("generate", prompt=list(request.prompt_ids), seeds=list(request.seeds), limit=request.max_new_tokens)
+        if new := [answer.next_seed for answer in answers if not answer.token_ids and not hasattr(answer, "noted")]:
+            note("generate", prompt=list(request.prompt_ids), seeds=new, limit=request.max_new_tokens)
         if self.calls == SCRIPT.get("one_replica_dies_at_call") and _first_to_claim("died"):
             os._exit(3)
-        weights = self.weights
-        await asyncio.sleep(SCRIPT.get("generate_s", 0.01))
-        assert self.weights == weights, "the weights changed under a request"
-        completions = []
-        for seed in request.seeds:
-            rng = random.Random(repr((seed, weights)))
-            ids = SCRIPT.get("answer") or [rng.randrange(2, 300) for _ in range(rng.randint(1, request.max_new_tokens))]
-            cut_off = len(ids) == request.max_new_tokens
-            completions.append(Completion(token_ids=ids, logprobs=[-1.0] * len(ids), cut_off=cut_off))
-        return completions
+        is_odd = len(request.prompt_ids) > SCRIPT.get("odd_prompts_over", math.inf)
+        if is_odd and SCRIPT.get("odd_prompts_crash"):
+            os._exit(4)
+        for answer in answers:
+            answer.noted = True
+        if hook("generating", version=answers[0].version.step) == "hang":
+            await asyncio.sleep(600)
+        weights, seconds = self.weights, SCRIPT.get("odd_prompt_s" if is_odd else "generate_s", 0.01)
+        pending = [self._tokens(request, answer) for answer in answers]
+        async with self.slots:
+            # In ticks, of which an interrupted answer has fewer left.
+            ticks = SCRIPT.get("ticks", 1)
+            for left in range(ticks - getattr(answers[0], "ticks", 0), 0, -1):
+                await asyncio.sleep(seconds / ticks)
+                assert self.weights == weights, "the weights changed under a request"
+                for answer, ids in zip(answers, pending, strict=True):
+                    answer.ticks, count = ticks - left + 1, len(ids) // left
+                    new, ids[:count] = ids[:count], []
+                    full = len(answer.token_ids) + count == request.max_new_tokens
+                    answer.add(new, [-1.0] * count, None if left > 1 else "length" if full else "stop")
+                if ticks > 1:
+                    note("tick")
+
+    def _tokens(self, request, answer):
+        rng, room = (
+            random.Random(repr((answer.next_seed, self.weights))),
+            request.max_new_tokens - len(answer.token_ids),
+        )
+        length = room if SCRIPT.get("ticks") else rng.randint(1, room)
+        return list(SCRIPT.get("answer") or [rng.randrange(2, 300) for _ in range(length)])
 
     async def load_weights(self, path, tensors):
-        weights = Path(path).read_bytes()
+        weights = Path(path).read_bytes()[:32]
+        note("weights", weights=weights.hex())
         if weights.startswith(b"fail"):
             raise RuntimeError("half of the tensors were loaded")
-        if not (self.weights and SCRIPT.get("ignore_pushes")):
+        if not (any(weights) and SCRIPT.get("ignore_pushes")):
             self.weights = weights
 
     async def load_adapter(self, path, tensors, config_json):

@@ -7,7 +7,8 @@ import yaml
 
 from oarlock import client
 from oarlock_common.errors import UnavailableError
-from tests.support.processes import FAKE_ENGINES
+from tests.support.fault_points import Faults
+from tests.support.processes import FAKE_ENGINES, wait_until
 from tests.support.services import read_journal
 
 # Varies with every answer, so that no group is tied.
@@ -31,6 +32,9 @@ def read_jsonl(path):
 class Job:
     def __init__(self, folder, model, processes, fake):
         self.folder, self.output, self._processes, self._fake = folder, folder / "run", processes, fake
+        self.cluster = self.output  # Where its orchestrator is announced.
+        self.faults = Faults(folder / "faults")
+        self.env = {"XDG_STATE_HOME": str(folder / "state-home")}
         write_jsonl(folder / "train.jsonl", [{"prompt": f"What is {i} + 2?", "answer": str(i + 2)} for i in range(10)])
         write_jsonl(folder / "test.jsonl", [{"prompt": f"What is {i} + 3?", "answer": str(i + 3)} for i in range(3)])
         (folder / "reward.py").write_text(REWARD)
@@ -61,7 +65,7 @@ class Job:
 
     def command(self, *arguments, script=None, env=None, **streams):
         fakes = {**FAKE_ENGINES, "FAKE_SCRIPT": json.dumps(script or {}), "FAKE_JOURNAL": str(self.folder / "journal")}
-        env = {**(fakes if self._fake else {}), **(env or {})}
+        env = {**(fakes if self._fake else {}), **self.faults.environment, **self.env, **(env or {})}
         return self._processes.oarlock(*arguments, cwd=self.folder, env=env, **streams)
 
     def start(self, *overrides, **options):
@@ -85,8 +89,20 @@ class Job:
     def journal(self, event):
         return read_journal(self.folder, event)
 
+    def step(self, output="run"):
+        return len(self.metrics(output))
+
+    def pid(self, service_id):
+        return wait_until(lambda: self.service(service_id))["pid"]
+
+    def service(self, service_id):
+        return next((s for s in (self.status() or {}).get("services", ()) if s["id"] == service_id), None)
+
+    def waiting_for(self):
+        return "".join(job["waiting_for"] or "" for job in (self.status() or {}).get("jobs", ()))
+
     def status(self):
         try:
-            return client.status(str(self.output)) if self.output.is_dir() else None
+            return client.status(str(self.cluster), timeout_s=2) if self.cluster.is_dir() else None
         except UnavailableError:
             return None

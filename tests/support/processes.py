@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import uuid
 from pathlib import Path
 
 import psutil
@@ -14,13 +15,14 @@ import psutil
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = ROOT.parent / "shared"
 OARLOCK = str(Path(sys.executable).with_name("oarlock"))
+WAIT_S = int(os.environ.get("TEST_WAIT_S", 300))  # Lower it to see a test that hangs fail sooner.
 FAKE_ENGINES = {
     "OARLOCK_LEARNER_ENGINE": "tests.support.fakes:FakeLearner",
     "OARLOCK_ROLLOUT_ENGINE": "tests.support.fakes:FakeRollout",
 }
 
 
-def wait_until(condition, timeout_s=300):
+def wait_until(condition, timeout_s=WAIT_S):
     """Returns the condition's first true value. The limit only keeps a failure from hanging."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
@@ -62,10 +64,10 @@ class Command:
             assert value or not ended, self.stderr
             return value
 
-        return wait_until(check, 900)
+        return wait_until(check, 3 * WAIT_S)
 
     def finish(self, status=0):
-        assert self.process.wait(1500) == status, self.stderr
+        assert self.process.wait(5 * WAIT_S) == status, self.stderr
         assert "Traceback" not in self.stderr
         return self
 
@@ -81,18 +83,30 @@ class Command:
 
 class Processes(contextlib.AbstractContextManager):
     def __init__(self):
-        self._commands = []
+        self._commands, self._mark = [], uuid.uuid4().hex
 
     def start(self, *arguments, env=None, cwd=None, **streams):
-        environment = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
-        environment.pop("OARLOCK_CLUSTER", None)
+        inherited = {k: v for k, v in os.environ.items() if k not in ("OARLOCK_CLUSTER", "OARLOCK_CREDENTIALS")}
+        environment = {**inherited, "PYTHONPATH": str(ROOT), "TEST_MARK": self._mark, **(env or {})}
         self._commands.append(Command(arguments, environment, cwd, **streams))
         return self._commands[-1]
 
-    def oarlock(self, *arguments, **options):
-        return self.start(OARLOCK, *arguments, **options)
+    def oarlock(self, *arguments, wrapper=(), **options):
+        return self.start(*wrapper, OARLOCK, *arguments, **options)
+
+    def alive(self):
+        """All that were started here, even if they have left their command's session."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("TEST_MARK") == self._mark:
+                    found.append(process)
+        return found
 
     def __exit__(self, *_):
+        for process in self.alive():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
         for command in self._commands:
             for process in command.descendants():
                 with contextlib.suppress(psutil.NoSuchProcess):

@@ -66,8 +66,8 @@ class _Rank:
             self.start(*arguments)
         return len(self.engine.trainer._engine.optimizer.fp16_groups)
 
-    def train(self, step, lr, settings, examples):
-        return self.engine.train(step, lr, settings, examples)
+    def train(self, *arguments):
+        return self.engine.train(*arguments)
 
     def train_with_nan_on_last_rank(self, *arguments):
         trainer = self.engine.trainer
@@ -149,7 +149,7 @@ class _Rank:
 
     def seal(self, folder, settings, model_dir):
         """Saves as the service does, with a manifest."""
-        from oarlock_learner import checkpoints
+        from oarlock_common import checkpoints
         from oarlock_learner.sender import hash_tensors
         from oarlock_protos.v1.learner_pb2 import LoadLearnerRequest
 

@@ -1,6 +1,7 @@
 """One real service on its own, called as an orchestrator would call it."""
 
 import json
+import sys
 
 import grpc
 
@@ -8,11 +9,12 @@ from oarlock_common.rpc import CHANNEL_OPTIONS
 from tests.support.processes import FAKE_ENGINES, free_port
 
 
-def start_service(processes, role, folder, script=None):
-    """Returns a channel to it. Its cluster is a folder with no orchestrator, for which it just waits."""
+def start_service(processes, role, folder, script=None, real=False, env=None):
+    """Returns a channel to it. It belongs to no cluster, so it takes calls without having registered."""
     port = free_port()
-    env = {**FAKE_ENGINES, "FAKE_SCRIPT": json.dumps(script or {}), "FAKE_JOURNAL": str(folder / "journal")}
-    processes.oarlock("service", role, "--cluster", folder, "--port", port, env=env)
+    fakes = {**FAKE_ENGINES, "FAKE_SCRIPT": json.dumps(script or {}), "FAKE_JOURNAL": str(folder / "journal")}
+    arguments = (sys.executable, "-m", f"oarlock_{role}", json.dumps({"port": port}))
+    processes.start(*arguments, env={**({} if real else fakes), **(env or {})})
     channel = grpc.insecure_channel(f"127.0.0.1:{port}", options=CHANNEL_OPTIONS)
     grpc.channel_ready_future(channel).result(120)
     return channel

@@ -7,18 +7,20 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Job(_message.Message):
-    __slots__ = ("id", "settings_json", "model_dir", "stop_token_ids", "model_fingerprint")
+    __slots__ = ("id", "settings_json", "model_dir", "stop_token_ids", "model_fingerprint", "run_id")
     ID_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_JSON_FIELD_NUMBER: _ClassVar[int]
     MODEL_DIR_FIELD_NUMBER: _ClassVar[int]
     STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
     id: str
     settings_json: str
     model_dir: str
     stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
     model_fingerprint: str
-    def __init__(self, id: _Optional[str] = ..., settings_json: _Optional[str] = ..., model_dir: _Optional[str] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., model_fingerprint: _Optional[str] = ...) -> None: ...
+    run_id: str
+    def __init__(self, id: _Optional[str] = ..., settings_json: _Optional[str] = ..., model_dir: _Optional[str] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., model_fingerprint: _Optional[str] = ..., run_id: _Optional[str] = ...) -> None: ...
 
 class UnloadRequest(_message.Message):
     __slots__ = ("job_id",)

@@ -8,42 +8,50 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class LoadLearnerRequest(_message.Message):
-    __slots__ = ("job", "checkpoint_dir", "checkpoint_step", "probe_token_ids")
+    __slots__ = ("job", "checkpoint_dir", "checkpoint_step", "probe_token_ids", "incarnation", "keep_incarnation")
     JOB_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_DIR_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_STEP_FIELD_NUMBER: _ClassVar[int]
     PROBE_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    KEEP_INCARNATION_FIELD_NUMBER: _ClassVar[int]
     job: _common_pb2.Job
     checkpoint_dir: str
     checkpoint_step: int
     probe_token_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, job: _Optional[_Union[_common_pb2.Job, _Mapping]] = ..., checkpoint_dir: _Optional[str] = ..., checkpoint_step: _Optional[int] = ..., probe_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    incarnation: str
+    keep_incarnation: str
+    def __init__(self, job: _Optional[_Union[_common_pb2.Job, _Mapping]] = ..., checkpoint_dir: _Optional[str] = ..., checkpoint_step: _Optional[int] = ..., probe_token_ids: _Optional[_Iterable[int]] = ..., incarnation: _Optional[str] = ..., keep_incarnation: _Optional[str] = ...) -> None: ...
 
 class LoadLearnerReply(_message.Message):
-    __slots__ = ("description", "weights", "base")
+    __slots__ = ("description", "weights", "base", "incarnation")
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     BASE_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
     description: str
     weights: _common_pb2.WeightsManifest
     base: _common_pb2.WeightsManifest
-    def __init__(self, description: _Optional[str] = ..., weights: _Optional[_Union[_common_pb2.WeightsManifest, _Mapping]] = ..., base: _Optional[_Union[_common_pb2.WeightsManifest, _Mapping]] = ...) -> None: ...
+    incarnation: str
+    def __init__(self, description: _Optional[str] = ..., weights: _Optional[_Union[_common_pb2.WeightsManifest, _Mapping]] = ..., base: _Optional[_Union[_common_pb2.WeightsManifest, _Mapping]] = ..., incarnation: _Optional[str] = ...) -> None: ...
 
 class StepHeader(_message.Message):
-    __slots__ = ("job_id", "step", "batch_hash", "lr", "settings_json", "example_count")
+    __slots__ = ("job_id", "step", "batch_hash", "lr", "settings_json", "example_count", "skip_updates")
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     BATCH_HASH_FIELD_NUMBER: _ClassVar[int]
     LR_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_JSON_FIELD_NUMBER: _ClassVar[int]
     EXAMPLE_COUNT_FIELD_NUMBER: _ClassVar[int]
+    SKIP_UPDATES_FIELD_NUMBER: _ClassVar[int]
     job_id: str
     step: int
     batch_hash: str
     lr: float
     settings_json: str
     example_count: int
-    def __init__(self, job_id: _Optional[str] = ..., step: _Optional[int] = ..., batch_hash: _Optional[str] = ..., lr: _Optional[float] = ..., settings_json: _Optional[str] = ..., example_count: _Optional[int] = ...) -> None: ...
+    skip_updates: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, job_id: _Optional[str] = ..., step: _Optional[int] = ..., batch_hash: _Optional[str] = ..., lr: _Optional[float] = ..., settings_json: _Optional[str] = ..., example_count: _Optional[int] = ..., skip_updates: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Example(_message.Message):
     __slots__ = ("group", "prompt_ids", "completion_ids", "sampler_logprobs", "versions", "advantage", "trained")

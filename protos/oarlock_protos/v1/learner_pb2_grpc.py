@@ -78,7 +78,7 @@ class LearnerServicer:
     """
 
     def Load(self, request, context):
-        """Starts the ranks, in place of any that are running.
+        """Starts the ranks, in place of any that are running, unless it is told to keep those.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

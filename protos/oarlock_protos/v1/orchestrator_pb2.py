@@ -22,29 +22,52 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from oarlock_protos.v1 import reward_pb2 as oarlock__protos_dot_v1_dot_reward__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$oarlock_protos/v1/orchestrator.proto\x12\noarlock.v1\"5\n\x06\x44\x65vice\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x11\n\tfast_bf16\x18\x03 \x01(\x08\"\xba\x01\n\x0bServiceInfo\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0b\n\x03job\x18\x03 \x01(\t\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\x03\x12\r\n\x05state\x18\x06 \x01(\t\x12\x0f\n\x07version\x18\x07 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x08 \x01(\t\x12\x13\n\x0bmetrics_url\x18\t \x01(\t\x12#\n\x07\x64\x65vices\x18\n \x03(\x0b\x32\x12.oarlock.v1.Device\";\n\x0fRegisterRequest\x12(\n\x07service\x18\x01 \x01(\x0b\x32\x17.oarlock.v1.ServiceInfo\"\x0f\n\rRegisterReply\"I\n\tJobStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0c\n\x04step\x18\x03 \x01(\x03\x12\x13\n\x0bwaiting_for\x18\x04 \x01(\t\"\x0f\n\rStatusRequest\"]\n\x0bStatusReply\x12#\n\x04jobs\x18\x01 \x03(\x0b\x32\x15.oarlock.v1.JobStatus\x12)\n\x08services\x18\x02 \x03(\x0b\x32\x17.oarlock.v1.ServiceInfo2\x90\x01\n\x0cOrchestrator\x12\x42\n\x08Register\x12\x1b.oarlock.v1.RegisterRequest\x1a\x19.oarlock.v1.RegisterReply\x12<\n\x06Status\x12\x19.oarlock.v1.StatusRequest\x1a\x17.oarlock.v1.StatusReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$oarlock_protos/v1/orchestrator.proto\x12\noarlock.v1\x1a\x1eoarlock_protos/v1/reward.proto\"5\n\x06\x44\x65vice\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x11\n\tfast_bf16\x18\x03 \x01(\x08\"\'\n\x04Term\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x03\"\x9e\x02\n\x0bServiceInfo\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0b\n\x03job\x18\x03 \x01(\t\x12\x0c\n\x04host\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\x03\x12\r\n\x05state\x18\x06 \x01(\t\x12\x0f\n\x07version\x18\x07 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x08 \x01(\t\x12\x13\n\x0bmetrics_url\x18\t \x01(\t\x12#\n\x07\x64\x65vices\x18\n \x03(\x0b\x32\x12.oarlock.v1.Device\x12\x10\n\x08instance\x18\x0b \x01(\t\x12\x1e\n\x04term\x18\x0c \x01(\x0b\x32\x10.oarlock.v1.Term\x12\r\n\x05\x63laim\x18\r \x01(\x03\x12\x10\n\x08\x64raining\x18\x0e \x01(\x08\x12\x0f\n\x07problem\x18\x0f \x01(\t\";\n\x0fRegisterRequest\x12(\n\x07service\x18\x01 \x01(\x0b\x32\x17.oarlock.v1.ServiceInfo\"P\n\rRegisterReply\x12\x1e\n\x04term\x18\x01 \x01(\x0b\x32\x10.oarlock.v1.Term\x12\x0e\n\x06unload\x18\x02 \x01(\x08\x12\x0f\n\x07lease_s\x18\x03 \x01(\x01\"\x81\x01\n\tJobStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0c\n\x04step\x18\x03 \x01(\x03\x12\x13\n\x0bwaiting_for\x18\x04 \x01(\t\x12\x12\n\noutput_dir\x18\x05 \x01(\t\x12\r\n\x05\x65rror\x18\x06 \x01(\t\x12\x13\n\x0b\x65xit_status\x18\x07 \x01(\x05\"\x0f\n\rStatusRequest\"\xc7\x01\n\x0bStatusReply\x12#\n\x04jobs\x18\x01 \x03(\x0b\x32\x15.oarlock.v1.JobStatus\x12)\n\x08services\x18\x02 \x03(\x0b\x32\x17.oarlock.v1.ServiceInfo\x12\x37\n\x08replicas\x18\x03 \x03(\x0b\x32%.oarlock.v1.StatusReply.ReplicasEntry\x1a/\n\rReplicasEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\"a\n\rSubmitRequest\x12\x15\n\rsettings_json\x18\x01 \x01(\t\x12\x15\n\rallow_changes\x18\x02 \x01(\x08\x12\"\n\x06scorer\x18\x03 \x01(\x0b\x32\x12.oarlock.v1.Scorer\"\x1c\n\nJobRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\"+\n\x0cScaleRequest\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\x05\"\x0c\n\nScaleReply\"A\n\x0eReadLogRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0f\n\x07service\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x03\"U\n\x0cReadLogReply\x12\x0c\n\x04text\x18\x01 \x01(\x0c\x12\x13\n\x0bnext_offset\x18\x02 \x01(\x03\x12\"\n\x03job\x18\x03 \x01(\x0b\x32\x15.oarlock.v1.JobStatus\"\x11\n\x0fShutdownRequest\"\x0f\n\rShutdownReply2\xed\x04\n\x0cOrchestrator\x12\x42\n\x08Register\x12\x1b.oarlock.v1.RegisterRequest\x1a\x19.oarlock.v1.RegisterReply\x12<\n\x06Status\x12\x19.oarlock.v1.StatusRequest\x1a\x17.oarlock.v1.StatusReply\x12:\n\x06Submit\x12\x19.oarlock.v1.SubmitRequest\x1a\x15.oarlock.v1.JobStatus\x12\x35\n\x04\x46ind\x12\x16.oarlock.v1.JobRequest\x1a\x15.oarlock.v1.JobStatus\x12\x36\n\x05Pause\x12\x16.oarlock.v1.JobRequest\x1a\x15.oarlock.v1.JobStatus\x12\x37\n\x06Resume\x12\x16.oarlock.v1.JobRequest\x1a\x15.oarlock.v1.JobStatus\x12\x37\n\x06\x43\x61ncel\x12\x16.oarlock.v1.JobRequest\x1a\x15.oarlock.v1.JobStatus\x12\x39\n\x05Scale\x12\x18.oarlock.v1.ScaleRequest\x1a\x16.oarlock.v1.ScaleReply\x12?\n\x07ReadLog\x12\x1a.oarlock.v1.ReadLogRequest\x1a\x18.oarlock.v1.ReadLogReply\x12\x42\n\x08Shutdown\x12\x1b.oarlock.v1.ShutdownRequest\x1a\x19.oarlock.v1.ShutdownReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'oarlock_protos.v1.orchestrator_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_DEVICE']._serialized_start=52
-  _globals['_DEVICE']._serialized_end=105
-  _globals['_SERVICEINFO']._serialized_start=108
-  _globals['_SERVICEINFO']._serialized_end=294
-  _globals['_REGISTERREQUEST']._serialized_start=296
-  _globals['_REGISTERREQUEST']._serialized_end=355
-  _globals['_REGISTERREPLY']._serialized_start=357
-  _globals['_REGISTERREPLY']._serialized_end=372
-  _globals['_JOBSTATUS']._serialized_start=374
-  _globals['_JOBSTATUS']._serialized_end=447
-  _globals['_STATUSREQUEST']._serialized_start=449
-  _globals['_STATUSREQUEST']._serialized_end=464
-  _globals['_STATUSREPLY']._serialized_start=466
-  _globals['_STATUSREPLY']._serialized_end=559
-  _globals['_ORCHESTRATOR']._serialized_start=562
-  _globals['_ORCHESTRATOR']._serialized_end=706
+  _globals['_STATUSREPLY_REPLICASENTRY']._loaded_options = None
+  _globals['_STATUSREPLY_REPLICASENTRY']._serialized_options = b'8\001'
+  _globals['_DEVICE']._serialized_start=84
+  _globals['_DEVICE']._serialized_end=137
+  _globals['_TERM']._serialized_start=139
+  _globals['_TERM']._serialized_end=178
+  _globals['_SERVICEINFO']._serialized_start=181
+  _globals['_SERVICEINFO']._serialized_end=467
+  _globals['_REGISTERREQUEST']._serialized_start=469
+  _globals['_REGISTERREQUEST']._serialized_end=528
+  _globals['_REGISTERREPLY']._serialized_start=530
+  _globals['_REGISTERREPLY']._serialized_end=610
+  _globals['_JOBSTATUS']._serialized_start=613
+  _globals['_JOBSTATUS']._serialized_end=742
+  _globals['_STATUSREQUEST']._serialized_start=744
+  _globals['_STATUSREQUEST']._serialized_end=759
+  _globals['_STATUSREPLY']._serialized_start=762
+  _globals['_STATUSREPLY']._serialized_end=961
+  _globals['_STATUSREPLY_REPLICASENTRY']._serialized_start=914
+  _globals['_STATUSREPLY_REPLICASENTRY']._serialized_end=961
+  _globals['_SUBMITREQUEST']._serialized_start=963
+  _globals['_SUBMITREQUEST']._serialized_end=1060
+  _globals['_JOBREQUEST']._serialized_start=1062
+  _globals['_JOBREQUEST']._serialized_end=1090
+  _globals['_SCALEREQUEST']._serialized_start=1092
+  _globals['_SCALEREQUEST']._serialized_end=1135
+  _globals['_SCALEREPLY']._serialized_start=1137
+  _globals['_SCALEREPLY']._serialized_end=1149
+  _globals['_READLOGREQUEST']._serialized_start=1151
+  _globals['_READLOGREQUEST']._serialized_end=1216
+  _globals['_READLOGREPLY']._serialized_start=1218
+  _globals['_READLOGREPLY']._serialized_end=1303
+  _globals['_SHUTDOWNREQUEST']._serialized_start=1305
+  _globals['_SHUTDOWNREQUEST']._serialized_end=1322
+  _globals['_SHUTDOWNREPLY']._serialized_start=1324
+  _globals['_SHUTDOWNREPLY']._serialized_end=1339
+  _globals['_ORCHESTRATOR']._serialized_start=1342
+  _globals['_ORCHESTRATOR']._serialized_end=1963
 # @@protoc_insertion_point(module_scope)

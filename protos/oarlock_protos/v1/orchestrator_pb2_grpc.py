@@ -27,6 +27,10 @@ if _version_not_supported:
 
 class OrchestratorStub:
     """Runs jobs, and keeps the registry through which the other services are found.
+
+    Where credentials are in use, every call to any service carries `authorization: Bearer TOKEN`. The orchestrator's
+    calls to a service also carry `oarlock-term`, `oarlock-instance` and `oarlock-claim`. The service refuses those
+    meant for another process, from another term, or under a claim that a later Load has replaced.
     """
 
     def __init__(self, channel):
@@ -45,10 +49,54 @@ class OrchestratorStub:
                 request_serializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.StatusRequest.SerializeToString,
                 response_deserializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.StatusReply.FromString,
                 _registered_method=True)
+        self.Submit = channel.unary_unary(
+                '/oarlock.v1.Orchestrator/Submit',
+                request_serializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.SubmitRequest.SerializeToString,
+                response_deserializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.JobStatus.FromString,
+                _registered_method=True)
+        self.Find = channel.unary_unary(
+                '/oarlock.v1.Orchestrator/Find',
+                request_serializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.JobRequest.SerializeToString,
+                response_deserializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.JobStatus.FromString,
+                _registered_method=True)
+        self.Pause = channel.unary_unary(
+                '/oarlock.v1.Orchestrator/Pause',
+                request_serializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.JobRequest.SerializeToString,
+                response_deserializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.JobStatus.FromString,
+                _registered_method=True)
+        self.Resume = channel.unary_unary(
+                '/oarlock.v1.Orchestrator/Resume',
+                request_serializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.JobRequest.SerializeToString,
+                response_deserializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.JobStatus.FromString,
+                _registered_method=True)
+        self.Cancel = channel.unary_unary(
+                '/oarlock.v1.Orchestrator/Cancel',
+                request_serializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.JobRequest.SerializeToString,
+                response_deserializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.JobStatus.FromString,
+                _registered_method=True)
+        self.Scale = channel.unary_unary(
+                '/oarlock.v1.Orchestrator/Scale',
+                request_serializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.ScaleRequest.SerializeToString,
+                response_deserializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.ScaleReply.FromString,
+                _registered_method=True)
+        self.ReadLog = channel.unary_unary(
+                '/oarlock.v1.Orchestrator/ReadLog',
+                request_serializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.ReadLogRequest.SerializeToString,
+                response_deserializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.ReadLogReply.FromString,
+                _registered_method=True)
+        self.Shutdown = channel.unary_unary(
+                '/oarlock.v1.Orchestrator/Shutdown',
+                request_serializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.ShutdownRequest.SerializeToString,
+                response_deserializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.ShutdownReply.FromString,
+                _registered_method=True)
 
 
 class OrchestratorServicer:
     """Runs jobs, and keeps the registry through which the other services are found.
+
+    Where credentials are in use, every call to any service carries `authorization: Bearer TOKEN`. The orchestrator's
+    calls to a service also carry `oarlock-term`, `oarlock-instance` and `oarlock-claim`. The service refuses those
+    meant for another process, from another term, or under a claim that a later Load has replaced.
     """
 
     def Register(self, request, context):
@@ -60,6 +108,61 @@ class OrchestratorServicer:
 
     def Status(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Submit(self, request, context):
+        """Queues a job. A run folder that already has a run in it is resumed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Find(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Pause(self, request, context):
+        """Takes a checkpoint, and frees the job's services.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Resume(self, request, context):
+        """Queues a paused, failed or cancelled job again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Cancel(self, request, context):
+        """Stops the job at once. Its run folder is kept.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Scale(self, request, context):
+        """Tells the supervisor how many replicas to run.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadLog(self, request, context):
+        """One page of a log.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Shutdown(self, request, context):
+        """Takes a checkpoint of each running job, and ends the cluster. The jobs go on when it is started again.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -77,6 +180,46 @@ def add_OrchestratorServicer_to_server(servicer, server):
                     request_deserializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.StatusRequest.FromString,
                     response_serializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.StatusReply.SerializeToString,
             ),
+            'Submit': grpc.unary_unary_rpc_method_handler(
+                    servicer.Submit,
+                    request_deserializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.SubmitRequest.FromString,
+                    response_serializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.JobStatus.SerializeToString,
+            ),
+            'Find': grpc.unary_unary_rpc_method_handler(
+                    servicer.Find,
+                    request_deserializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.JobRequest.FromString,
+                    response_serializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.JobStatus.SerializeToString,
+            ),
+            'Pause': grpc.unary_unary_rpc_method_handler(
+                    servicer.Pause,
+                    request_deserializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.JobRequest.FromString,
+                    response_serializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.JobStatus.SerializeToString,
+            ),
+            'Resume': grpc.unary_unary_rpc_method_handler(
+                    servicer.Resume,
+                    request_deserializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.JobRequest.FromString,
+                    response_serializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.JobStatus.SerializeToString,
+            ),
+            'Cancel': grpc.unary_unary_rpc_method_handler(
+                    servicer.Cancel,
+                    request_deserializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.JobRequest.FromString,
+                    response_serializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.JobStatus.SerializeToString,
+            ),
+            'Scale': grpc.unary_unary_rpc_method_handler(
+                    servicer.Scale,
+                    request_deserializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.ScaleRequest.FromString,
+                    response_serializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.ScaleReply.SerializeToString,
+            ),
+            'ReadLog': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadLog,
+                    request_deserializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.ReadLogRequest.FromString,
+                    response_serializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.ReadLogReply.SerializeToString,
+            ),
+            'Shutdown': grpc.unary_unary_rpc_method_handler(
+                    servicer.Shutdown,
+                    request_deserializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.ShutdownRequest.FromString,
+                    response_serializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.ShutdownReply.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'oarlock.v1.Orchestrator', rpc_method_handlers)
@@ -87,6 +230,10 @@ def add_OrchestratorServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Orchestrator:
     """Runs jobs, and keeps the registry through which the other services are found.
+
+    Where credentials are in use, every call to any service carries `authorization: Bearer TOKEN`. The orchestrator's
+    calls to a service also carry `oarlock-term`, `oarlock-instance` and `oarlock-claim`. The service refuses those
+    meant for another process, from another term, or under a claim that a later Load has replaced.
     """
 
     @staticmethod
@@ -133,6 +280,222 @@ class Orchestrator:
             '/oarlock.v1.Orchestrator/Status',
             oarlock__protos_dot_v1_dot_orchestrator__pb2.StatusRequest.SerializeToString,
             oarlock__protos_dot_v1_dot_orchestrator__pb2.StatusReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Submit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/oarlock.v1.Orchestrator/Submit',
+            oarlock__protos_dot_v1_dot_orchestrator__pb2.SubmitRequest.SerializeToString,
+            oarlock__protos_dot_v1_dot_orchestrator__pb2.JobStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Find(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/oarlock.v1.Orchestrator/Find',
+            oarlock__protos_dot_v1_dot_orchestrator__pb2.JobRequest.SerializeToString,
+            oarlock__protos_dot_v1_dot_orchestrator__pb2.JobStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pause(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/oarlock.v1.Orchestrator/Pause',
+            oarlock__protos_dot_v1_dot_orchestrator__pb2.JobRequest.SerializeToString,
+            oarlock__protos_dot_v1_dot_orchestrator__pb2.JobStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Resume(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/oarlock.v1.Orchestrator/Resume',
+            oarlock__protos_dot_v1_dot_orchestrator__pb2.JobRequest.SerializeToString,
+            oarlock__protos_dot_v1_dot_orchestrator__pb2.JobStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Cancel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/oarlock.v1.Orchestrator/Cancel',
+            oarlock__protos_dot_v1_dot_orchestrator__pb2.JobRequest.SerializeToString,
+            oarlock__protos_dot_v1_dot_orchestrator__pb2.JobStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Scale(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/oarlock.v1.Orchestrator/Scale',
+            oarlock__protos_dot_v1_dot_orchestrator__pb2.ScaleRequest.SerializeToString,
+            oarlock__protos_dot_v1_dot_orchestrator__pb2.ScaleReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadLog(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/oarlock.v1.Orchestrator/ReadLog',
+            oarlock__protos_dot_v1_dot_orchestrator__pb2.ReadLogRequest.SerializeToString,
+            oarlock__protos_dot_v1_dot_orchestrator__pb2.ReadLogReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Shutdown(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/oarlock.v1.Orchestrator/Shutdown',
+            oarlock__protos_dot_v1_dot_orchestrator__pb2.ShutdownRequest.SerializeToString,
+            oarlock__protos_dot_v1_dot_orchestrator__pb2.ShutdownReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -63,7 +63,7 @@ class RolloutServicer:
     """
 
     def Load(self, request, context):
-        """Starts the engine, in place of any that is running. It generates nothing until it has received weights.
+        """Starts the engine, unless it is already running this very job. It generates nothing until it has weights.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -77,6 +77,7 @@ class RolloutServicer:
 
     def ReceiveWeights(self, request, context):
         """Takes a version from the weight channel, checks its hash, loads it and checks it on the probe text.
+        Answers under way go on with the new weights.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

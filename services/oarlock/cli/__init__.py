@@ -10,7 +10,7 @@ from oarlock_common.errors import OarlockError
 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Read when gRPC is imported.
-    from oarlock.cli import evaluate, export, preview, run, serve, service, status
+    from oarlock.cli import cluster, evaluate, export, jobs, preview, records, run, serve, service, status
 
     app = typer.Typer(
         help="Post-training for language models.",
@@ -19,9 +19,14 @@ def main() -> None:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for command in (run.run, preview.preview, status.status, export.export, serve.serve, service.service):
+    for command in (
+        *(run.run, preview.preview, cluster.up, cluster.down, cluster.scale, status.status),
+        *(jobs.submit, jobs.jobs, jobs.logs, jobs.pause, jobs.resume, jobs.cancel),
+        *(records.audit, records.fork, export.export, serve.serve, service.service),
+    ):
         app.command()(command)
     app.command("eval")(evaluate.evaluate)
+    app.command("credentials")(cluster.make_credentials)
     try:
         app(prog_name="oarlock")
     except OarlockError as error:

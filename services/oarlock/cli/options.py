@@ -1,10 +1,12 @@
 """Arguments that several commands take."""
 
+import os
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from oarlock_common.errors import InputError
+from oarlock_common import trust
 
 Overrides = Annotated[
     list[str] | None,
@@ -15,11 +17,21 @@ AllowChanges = Annotated[
 ]
 Cluster = Annotated[
     str | None,
-    typer.Option(envvar="OARLOCK_CLUSTER", metavar="ADDRESS_OR_RUN_FOLDER", help="Where the orchestrator is."),
+    typer.Option(
+        envvar="OARLOCK_CLUSTER",
+        metavar="ADDRESS_OR_FOLDER",
+        help="The orchestrator's address, a cluster's folder or a run folder. Default: the cluster of `oarlock up`.",
+    ),
 ]
+Credentials = Annotated[
+    Path | None, typer.Option(envvar=trust.VARIABLE, metavar="FOLDER", help="A folder from `oarlock credentials`.")
+]
+JobFile = Annotated[Path, typer.Argument(metavar="JOB.yaml", help="The job file.")]
+JobId = Annotated[str | None, typer.Argument(metavar="[JOB]", help="Needed if more than one job could be meant.")]
+JobOption = Annotated[str | None, typer.Option("--job", metavar="JOB", help="The same as the argument.")]
 
 
-def required(cluster: str | None) -> str:
-    if not cluster:
-        raise InputError("Say where the orchestrator is: --cluster ADDRESS_OR_RUN_FOLDER, or OARLOCK_CLUSTER.")
-    return cluster
+def use_credentials(folder: Path | str | None) -> None:
+    """For this process, and the services that it starts."""
+    if folder:
+        os.environ[trust.VARIABLE] = os.path.abspath(os.path.expanduser(folder))

@@ -4,9 +4,11 @@ from typing import Annotated, Literal
 
 import typer
 
-from oarlock.cli.options import AllowChanges, Cluster, Overrides, required
+from oarlock.cli.options import AllowChanges, Cluster, Credentials, Overrides, use_credentials
 from oarlock.job_file import load_job
 from oarlock.launch import roles
+from oarlock.orchestrator.options import OrchestratorOptions
+from oarlock_common.cluster import default_folder
 from oarlock_common.environment import child_environment
 from oarlock_common.errors import InputError
 from oarlock_common.service import ServiceOptions
@@ -22,14 +24,25 @@ def service(
     metrics_port: Annotated[int, typer.Option(min=0, max=65535, help="For /metrics. 0 takes a free port.")] = 0,
     name: Annotated[str, typer.Option("--id", help="Its name in status and logs.")] = "",
     insecure: Annotated[bool, typer.Option("--insecure", help="Listen beyond loopback, unauthenticated.")] = False,
+    credentials: Credentials = None,
+    state_dir: Annotated[Path | None, typer.Option(help="For the queue of an orchestrator with no job file.")] = None,
+    lease_s: Annotated[float, typer.Option(min=1, help="The lease that such an orchestrator gives.")] = 30,
     allow_changes: AllowChanges = False,
 ) -> None:
     """Run one service in the foreground."""
     options = ServiceOptions(id=name, host=host, port=port, metrics_port=metrics_port, insecure=insecure)
+    use_credentials(credentials)
     if role == "orchestrator":
-        command = roles.orchestrator_command(options, load_job(job, overrides or []) if job else None, allow_changes)
+        own = OrchestratorOptions(
+            **options.model_dump(),
+            state_dir=str((state_dir or default_folder()).absolute()),
+            job=load_job(job, overrides or []) if job else None,
+            allow_changes=allow_changes,
+            lease_s=lease_s,
+        )
+        command = roles.orchestrator_command(own)
     elif job:
         raise InputError(f"Only the orchestrator takes a job file. The {role} service gets its job from there.")
     else:
-        command = roles.worker_command(role, options.model_copy(update={"cluster": required(cluster)}))
+        command = roles.worker_command(role, options.model_copy(update={"cluster": cluster or str(default_folder())}))
     os.execve(command[0], command, child_environment())

@@ -1,30 +1,23 @@
 import json
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from oarlock import client
-from oarlock.cli.options import Cluster, required
-from oarlock.cli.tables import table
+from oarlock.cli.options import Cluster, Credentials
+from oarlock.cli.tables import records_table
+from oarlock.client import JOB_FIELDS, SERVICE_FIELDS, Client
 
 
 def status(
     cluster: Cluster = None,
     job: Annotated[str | None, typer.Option(help="Show only this job.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    credentials: Credentials = None,
 ) -> None:
     """Show the jobs and services of a running orchestrator."""
-    report = client.status(required(cluster))
+    report = Client(cluster, credentials).status()
     if job:
         report["jobs"] = [entry for entry in report["jobs"] if entry["id"] == job]
         report["services"] = [entry for entry in report["services"] if entry["job"] == job]
-    if as_json:
-        print(json.dumps(report))
-    else:
-        print(_table(report["jobs"], client.JOB_FIELDS), _table(report["services"], client.SERVICE_FIELDS), sep="\n\n")
-
-
-def _table(entries: list[dict[str, Any]], names: tuple[str, ...]) -> str:
-    rows = [[name.upper() for name in names]]
-    rows += [["-" if entry[name] is None else str(entry[name]) for name in names] for entry in entries]
-    return table(rows)
+    tables = (records_table(report["jobs"], JOB_FIELDS), records_table(report["services"], SERVICE_FIELDS))
+    print(json.dumps(report) if as_json else "\n\n".join(tables))

@@ -1,4 +1,18 @@
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+
 def table(rows: list[list[str]]) -> str:
     """Plain aligned columns, which survive a pipe."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def records_table(records: Sequence[Mapping[str, Any]], names: Sequence[str]) -> str:
+    cells = [["-" if record[name] is None else _one_line(str(record[name])) for name in names] for record in records]
+    return table([[name.upper() for name in names], *cells])
+
+
+def _one_line(text: str) -> str:
+    """A cell may hold a user's text, which must not break the row or steer the terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)

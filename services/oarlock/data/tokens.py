@@ -2,6 +2,7 @@
 
 import datetime
 import itertools
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,9 @@ from oarlock.data.messages import Messages
 from oarlock.models import ModelFolder
 from oarlock_common.errors import InputError, describe
 from oarlock_common.settings import DataSettings
+
+# A cluster's jobs start on threads, and a thread that imports transformers while another does finds it empty.
+_IMPORTING = threading.Lock()
 
 Span = tuple[int, int]  # Of characters.
 
@@ -23,7 +27,8 @@ class Tokenised:
 class Tokens:
     def __init__(self, model: ModelFolder, data: DataSettings, now: datetime.datetime | None = None) -> None:
         """`now` is the date for templates that print one. A run keeps its first, or its prompts would change daily."""
-        from transformers import AutoTokenizer
+        with _IMPORTING:
+            from transformers import AutoTokenizer
 
         try:
             self._tokenizer = tokenizer = AutoTokenizer.from_pretrained(model.path, trust_remote_code=False)

@@ -1,7 +1,8 @@
 """Which GPUs each local service gets."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from oarlock_common import devices
 from oarlock_common.errors import InputError
 
 
@@ -12,3 +13,19 @@ def place(gpus: Sequence[str], ranks: int, replicas: int, replica_size: int) -> 
             raise InputError(f"{setting} is {wanted}, but only {len(gpus)} GPU(s) are visible. Lower it.")
     starts = (ranks + replica * replica_size for replica in range(replicas))
     return list(gpus[:ranks]), [[gpus[(start + i) % len(gpus)] for i in range(replica_size)] for start in starts]
+
+
+class Layout:
+    """How many services of each role to start, and the GPUs of each."""
+
+    def __init__(self, counts: Mapping[str, int], learner_gpus: int, replica_gpus: int) -> None:
+        self.counts, self._learner_gpus, self._replica_gpus = counts, learner_gpus, replica_gpus
+        self._gpus = [device.id for device in devices.detect() if device.kind == "cuda"]
+        self.environment("learner", 0)  # Refuses what cannot fit.
+
+    def environment(self, role: str, index: int) -> dict[str, str]:
+        if not self._gpus or role == "reward":
+            return {}
+        each = self._learner_gpus
+        learners, replicas = place(self._gpus, each * self.counts["learner"], index + 1, self._replica_gpus)
+        return devices.visibility(learners[index * each :][:each] if role == "learner" else replicas[index])

@@ -3,20 +3,19 @@
 import importlib.util
 from typing import Any
 
+from oarlock.orchestrator.options import OrchestratorOptions
 from oarlock_common.children import Child
 from oarlock_common.environment import python_module
 from oarlock_common.errors import InputError, OarlockError
 from oarlock_common.service import ServiceOptions
-from oarlock_common.settings import JobSettings
-from oarlock_common.tasks import first_of, stop_signal
+from oarlock_common.tasks import StopSignals, first_of
 
-_NEEDS = {"orchestrator": ("transformers", "pyarrow"), "learner": ("deepspeed", "zmq"), "rollout": ("vllm", "zmq")}
+_NEEDS = {"orchestrator": ("transformers", "pyarrow"), "learner": ("deepspeed",), "rollout": ("vllm",)}
 
 
-def orchestrator_command(options: ServiceOptions, job: JobSettings | None, allow_changes: bool) -> list[str]:
+def orchestrator_command(options: OrchestratorOptions) -> list[str]:
     require_libraries("orchestrator")
-    job_arguments = [job.model_dump_json(), *(["--allow-changes"] if allow_changes else [])] if job else []
-    return python_module("oarlock.orchestrator", options.model_dump_json(), *job_arguments)
+    return python_module("oarlock.orchestrator", options.model_dump_json())
 
 
 def worker_command(role: str, options: ServiceOptions) -> list[str]:
@@ -28,10 +27,10 @@ async def run_in_foreground(
     name: str, command: list[str], environment: dict[str, str] | None = None, **options: Any
 ) -> int:
     """Runs a role's tool until it ends or this process is told to. Returns the exit status."""
-    stopped = stop_signal()
+    signals = StopSignals()
     child = await Child.start(name, command, environment, **options)
     try:
-        if (status := await first_of(stopped, child.wait())) < 0:
+        if (status := await first_of(signals.wait(), child.wait())) < 0:
             raise OarlockError(f"{await child.obituary()}.")
         return status
     finally:

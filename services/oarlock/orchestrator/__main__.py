@@ -1,17 +1,17 @@
 import sys
 
+from oarlock.orchestrator.job_log import ClusterHandler
+from oarlock.orchestrator.options import OrchestratorOptions
 from oarlock_common.environment import work_without_torch
-from oarlock_common.service import PlainHandler, ServiceOptions, run_process
-from oarlock_common.settings import JobSettings
+from oarlock_common.service import PlainHandler, run_process
 
 
 def main() -> None:
     work_without_torch()
     from oarlock.orchestrator.server import OrchestratorService
 
-    options = ServiceOptions.model_validate_json(sys.argv[1])
-    job = JobSettings.model_validate_json(sys.argv[2]) if len(sys.argv) > 2 else None
-    run_process(lambda: OrchestratorService(options).serve(job, "--allow-changes" in sys.argv[3:]), PlainHandler())
+    options = OrchestratorOptions.model_validate_json(sys.argv[1])
+    run_process(lambda: OrchestratorService(options).serve(), PlainHandler() if options.job else ClusterHandler())
 
 
 if __name__ == "__main__":

@@ -20,8 +20,8 @@ REMIND_S = 120
 class Activity:
     def __init__(self, job_id: str, metrics: CollectorRegistry) -> None:
         self.job_id, self.state, self.step = job_id, "starting", 0
-        # Work in the background that holds the job up, and is more to the point than the phase.
-        self.held_by = ""
+        self.commits = 0  # Since this process took the job up.
+        self._holds: dict[str, str] = {}
         self.seconds: dict[str, float] = {}  # How long each phase last took.
         self._waiting_for, self._since = "", time.monotonic()
         self._histogram = Histogram(
@@ -38,10 +38,13 @@ class Activity:
         self.seconds[name] = time.monotonic() - self._since
         self._histogram.labels(name).observe(self.seconds[name])
 
+    def hold(self, name: str, waiting_for: str) -> None:
+        """Notes what work in the background is waiting for, or with "" that it no longer is."""
+        self._holds[name] = waiting_for
+
     def status(self) -> JobStatus:
-        return JobStatus(
-            id=self.job_id, state=self.state, step=self.step, waiting_for=self.held_by or self._waiting_for
-        )
+        waiting_for = "; ".join(filter(None, [self._waiting_for, *self._holds.values()]))
+        return JobStatus(id=self.job_id, state=self.state, step=self.step, waiting_for=waiting_for)
 
     async def report_long_waits(self) -> NoReturn:
         while True:

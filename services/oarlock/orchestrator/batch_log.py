@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from oarlock.run_folder import step_name, step_of
 from oarlock_common.errors import OarlockError
 from oarlock_common.files import hash_file, written_aside
+from oarlock_common.points import reached
 from oarlock_protos.v1.learner_pb2 import Example
 
 
@@ -35,6 +36,7 @@ class Sample:
     reward_error: str | None = None
     seed: int | None = None
     replica: str | None = None
+    weights: list[str] = field(default_factory=list)  # "STEP:HASH", of the versions that sampled its group.
 
     def example(self) -> Example:
         return Example(**{name: getattr(self, name) for name in _FOR_THE_LEARNER})
@@ -59,6 +61,7 @@ SCHEMA = pa.schema(
         "trained": pa.large_list(pa.bool_()),
         "sampler_logprobs": pa.large_list(pa.float32()),
         "versions": pa.large_list(pa.int64()),
+        "weights": pa.large_list(pa.string()),
     },
     metadata={"oarlock.format": "1"},
 )
@@ -66,7 +69,7 @@ SCHEMA = pa.schema(
 
 class BatchLog:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._folder, self.written_bytes = folder, 0
 
     def path(self, step: int) -> Path:
         return self._folder / f"{step_name(step)}.parquet"
@@ -77,7 +80,12 @@ class BatchLog:
             pq.write_table(
                 pa.Table.from_pylist([vars(sample) for sample in samples], SCHEMA), aside, compression="zstd"
             )
+            reached("writing_batch", step=step)
+        self.written_bytes += self.path(step).stat().st_size
         return hash_file(self.path(step))
+
+    def bytes_after(self, step: int) -> int:
+        return sum(path.stat().st_size for path in self._folder.glob("*.parquet") if (step_of(path) or 0) > step)
 
     def read(self, step: int, batch_hash: str) -> list[Example]:
         path = self.path(step)

@@ -1,15 +1,18 @@
-"""Which checkpoints a run keeps, and which it resumes from."""
+"""When a run takes a checkpoint, which it keeps, and which it resumes from."""
 
 import asyncio
 import logging
+import time
 from collections.abc import Sequence
 
-from oarlock.orchestrator.learner import Learner
+from oarlock.orchestrator.learner import Learner, remove_leftover
 from oarlock.orchestrator.store import RunStore
 from oarlock.run_folder import step_of
-from oarlock_common.errors import DamagedError
-from oarlock_common.files import remove
-from oarlock_common.settings import CheckpointSettings
+from oarlock_common.errors import DamagedError, OarlockError
+from oarlock_common.files import remove, size_of, writing
+from oarlock_common.points import reached
+from oarlock_common.settings import JobSettings
+from oarlock_common.tasks import to_the_end
 from oarlock_protos.v1.common_pb2 import Job
 from oarlock_protos.v1.learner_pb2 import LoadLearnerReply
 
@@ -17,22 +20,50 @@ log = logging.getLogger(__name__)
 
 
 class Checkpoints:
-    def __init__(self, settings: CheckpointSettings, store: RunStore, learner: Learner, goal: tuple[str, int]) -> None:
-        self._settings, self._store, self._learner, self._goal = settings, store, learner, goal
+    def __init__(self, settings: JobSettings, store: RunStore, learner: Learner, goal: tuple[str, int]) -> None:
+        self._settings, self._store, self._learner, self._goal = settings.checkpoint, store, learner, goal
         self._ledger, self._folder = store.ledger, store.folder
+        self._log_share = settings.storage.batch_log_gb * 1e9 / settings.checkpoint.keep
+        self._note_newest()
 
-    async def load_newest(self, job: Job, probe_ids: list[int]) -> LoadLearnerReply:
+    def _note_newest(self) -> None:
+        newest = max(self._ledger.checkpoints(), default=0)
+        self.size_bytes = size_of(self._folder.checkpoint(newest))  # What the next is likely to need.
+        self._saved_at = time.monotonic()
+        self._logged_before = self._store.batches.written_bytes - self._store.batches.bytes_after(newest)
+
+    def is_overdue(self) -> bool:
+        """By the clock, or by the size of the batch log that a replay would need."""
+        late = 0 < self._settings.every_s <= time.monotonic() - self._saved_at
+        return late or self._store.batches.written_bytes - self._logged_before > self._log_share
+
+    async def load(self, job: Job, probe_ids: list[int], may_keep_ranks: bool) -> LoadLearnerReply:
         """A damaged one is passed over if there is an older. With none sound, it raises and never starts afresh."""
-        *older, step = self._ledger.checkpoints() or [0]
-        log.info("Loading %s", f"the checkpoint of step {step}" if step else "the model")
-        try:
-            return await self._learner.load(job, probe_ids, self._folder.checkpoint(step) if step else None, step)
-        except DamagedError as error:
-            if not older or not self._store.batches.path(older[-1] + 1).exists():  # The best may be too old.
-                raise
-            log.warning("%s The one before it is used instead.", error)
-            self._ledger.keep_checkpoints(older)
-            return await self.load_newest(job, probe_ids)
+        *older, step = candidates = self._ledger.checkpoints() or [0]
+        keep = self._ledger.incarnation() if may_keep_ranks else ""
+        while True:
+            log.info("Loading %s", f"the checkpoint of step {step}" if step else "the model")
+            try:
+                reply = await self._learner.load(
+                    job, probe_ids, self._folder.checkpoint(step) if step else None, step, keep
+                )
+                break
+            except DamagedError as error:
+                if not older or not self._store.batches.path(older[-1] + 1).exists():  # The best may be too old.
+                    raise
+                log.warning("%s The one before it is used instead.", error)
+                step = older.pop()
+        if step != candidates[-1]:  # Only now, since what looks like damage may be a disk that is not mounted.
+            self._ledger.keep_checkpoints([*older, step])
+        name, version = self._learner.remote.name if self._learner.remote else "", reply.weights.version
+        if reply.incarnation == keep:
+            log.info("%s still holds step %d, and goes on from there.", name, version.step)
+            return reply
+        if (saved := self._ledger.intent(step)) and saved.weights_hash != version.hash:
+            raise OarlockError(f"The checkpoint of step {step} does not hold the weights that the ledger records.")
+        self._ledger.record_load(reply.incarnation, step, version.hash)
+        log.info("%s: %s", name, reply.description)
+        return reply
 
     def best(self, steps: Sequence[int]) -> int | None:
         """The one of `steps` with the best evaluation, the earliest on a tie. None unless the best is to be kept."""
@@ -48,13 +79,18 @@ class Checkpoints:
         steps = sorted({*self._ledger.checkpoints(), step})
         newest, best = steps[-self._settings.keep :], self.best(steps)
         self._ledger.keep_checkpoints([*newest, best] if best else newest)
-        await asyncio.to_thread(self._prune, self._ledger.checkpoints(), newest[0], best)
+        with writing(self._folder.checkpoints):
+            await to_the_end(asyncio.to_thread(self._prune, self._ledger.checkpoints(), newest[0], best))
+        self._note_newest()
 
     def _prune(self, kept: list[int], oldest_recent: int, best: int | None) -> None:
         remove(self._folder.best_checkpoint)
         if best:
             self._folder.best_checkpoint.symlink_to(self._folder.checkpoint(best).name)
         for path in list(self._folder.checkpoints.iterdir()):
-            if path.name.startswith(".step-") or step_of(path) not in (None, *kept):  # The first were cut short.
+            if path.name.startswith((".step-", "..step-")):  # Saves that were cut short.
+                remove_leftover(path)
+            elif step_of(path) not in (None, *kept):
                 remove(path)
+                reached("pruning")
         self._store.batches.prune(oldest_recent)

@@ -20,12 +20,6 @@ def for_model(settings: JobSettings, model: ModelFolder) -> JobSettings:
     return settings.replace("data", max_length=asked or min(usual, context or usual))
 
 
-def share_an_accelerator(services: Sequence[ServiceInfo]) -> bool:
-    """Such services must load one by one: vLLM sizes its cache by how the device's free memory falls as it starts."""
-    ids = [device.id for service in services for device in service.devices if device.kind != "cpu"]
-    return len(ids) > len(set(ids))
-
-
 def for_devices(settings: JobSettings, learner: ServiceInfo, replicas: Sequence[ServiceInfo]) -> JobSettings:
     rollout = settings.rollout
     training = learner.devices[: settings.learner.ranks]

@@ -7,11 +7,11 @@ import statistics
 from oarlock.data.dataset import Record
 from oarlock.orchestrator.advantages import group_advantages, is_tied
 from oarlock.orchestrator.batch_log import Sample
-from oarlock.orchestrator.groups import Group, GroupMaker
+from oarlock.orchestrator.groups import Group, GroupMaker, Order
 from oarlock.orchestrator.ledger import Metrics
 from oarlock.orchestrator.replicas import ReplicaPool
 from oarlock.orchestrator.rewards import RewardPool
-from oarlock.orchestrator.source import BatchSource, Context, count, describe_updates
+from oarlock.orchestrator.source import BatchSource, Context, Made, count, describe_updates
 from oarlock.orchestrator.summaries import accuracy, summarise
 from oarlock_common.seeds import derive_seed
 from oarlock_common.settings import JobSettings
@@ -26,45 +26,50 @@ class GrpoSource(BatchSource):
     def __init__(self, context: Context) -> None:
         settings, inputs, learner = context.settings, context.inputs, context.learner
         super().__init__(context, ahead=settings.rollout.max_staleness or 0)
-        self._replicas = ReplicaPool(context.services["rollout"], learner, settings.timeouts, context.metrics)
-        self._rewards = RewardPool(context.services["reward"], learner.job_id, settings, inputs.scorer)
-        self._maker = GroupMaker(settings, inputs.tokens, self._replicas, self._rewards, context.activity)
+        registry, activity = context.registry, context.activity
+        names = inputs.train.argument_names & (inputs.held_out or inputs.train).argument_names
+        self._replicas = ReplicaPool(registry, settings, activity, learner, context.metrics)
+        self._rewards = RewardPool(registry, settings, activity, inputs.scorer, names)
+        self._maker = GroupMaker(context, self._replicas, self._rewards)
+        self._may_load = asyncio.Event()
         self._full_batch = min(settings.train.batch_size, len(inputs.train))
 
     def describe_step(self) -> str:
         return describe_step(self._settings, self._full_batch)
 
     async def check(self) -> None:
-        train, held_out = self._context.inputs.train, self._context.inputs.held_out
-        await self._rewards.load(train.argument_names & (held_out or train).argument_names)
+        await self._rewards.loaded.wait()
 
-    async def load(self, job: Job) -> None:
-        await self._replicas.load(job)
+    def load(self, job: Job) -> None:
+        self._replicas.job = job
+        self._may_load.set()
 
     def publish(self, weights: WeightsManifest, base: WeightsManifest) -> None:
         self._replicas.publish(weights, base)
 
     async def run(self) -> None:
-        await self._replicas.keep_current()
+        async def replicas() -> None:
+            await self._may_load.wait()
+            await self._replicas.run()
 
-    async def close(self) -> None:
-        await super().close()
-        await all_of(service.unload() for service in (*self._replicas.replicas, *self._rewards.services))
+        await all_of([self._rewards.run(), replicas()])
 
-    async def make(self, step: int, epoch: int, records: list[Record]) -> tuple[list[Sample], Metrics]:
+    async def make(self, step: int, epoch: int, records: list[Record]) -> Made:
         seed, rollout = self._settings.seed, self._settings.rollout
         seeds = [[derive_seed(seed, "sample", step, r.row, i) for i in range(rollout.group_size)] for r in records]
-        groups = await self._maker.make(records, seeds, rollout.temperature, min_version=max(0, step - 1 - self._ahead))
+        order = Order(step, rollout.temperature, min_version=max(0, step - 1 - self._ahead))
+        groups, skipped = await self._maker.make(order, records, seeds, out_of=self._full_batch)
         # Against a full batch, or one unscorable row at the end of an epoch would look like an outage.
         await self._maker.insist_on_verdicts(groups, out_of=self._full_batch * rollout.group_size)
         samples = [sample for number, group in enumerate(groups) for sample in self._samples(group, number, epoch)]
-        return samples, {
+        metrics = {
             **summarise(groups),
             "logprob_gap": None,  # The learner's replaces it, if any token has no lag.
             "reward_version": self._rewards.version,
             "tied_groups": statistics.fmean(is_tied(group.rewards) for group in groups) if groups else None,
             "staleness": step - 1 - min((min(s.versions) for s in samples if s.versions), default=step - 1),
         }
+        return Made(samples, metrics, skipped)
 
     def _samples(self, group: Group, number: int, epoch: int) -> list[Sample]:
         record, rewards = group.record, group.rewards
@@ -87,6 +92,7 @@ class GrpoSource(BatchSource):
                 reward_error=group.verdicts[i].error or None,
                 seed=group.seeds[i],
                 replica=group.replica,
+                weights=[f"{version.step}:{version.hash}" for version in group.weights],
             )
             for i, completion in enumerate(group.completions)
         ]
@@ -98,7 +104,8 @@ class GrpoSource(BatchSource):
             await asyncio.to_thread(held_out.take, range(len(held_out))), held_out.name, held_out.census
         )
         seeds = [[derive_seed(self._settings.seed, "eval", r.row, i) for i in range(options.samples)] for r in records]
-        groups = await self._maker.make(records, seeds, options.temperature, min_version=step)
+        order = Order(step + 1, options.temperature, min_version=step)
+        groups, _ = await self._maker.make(order, records, seeds, out_of=len(records) - 1)
         await self._maker.insist_on_verdicts(groups, out_of=len(groups) * options.samples)
 
         def figures(chosen: list[Group]) -> Metrics:
@@ -108,7 +115,7 @@ class GrpoSource(BatchSource):
                 **accuracy([g.rewards for g in chosen], options.pass_score),
             }
 
-        sources = dict.fromkeys(record.source for record in records)
+        sources = dict.fromkeys(group.record.source for group in groups)
         by_source = {source: figures([g for g in groups if g.record.source == source]) for source in sources}
         return {**figures(groups), "by_source": by_source}
 

@@ -13,7 +13,6 @@ from oarlock.data.rows import Rows, open_data
 from oarlock.data.tokens import Tokens
 from oarlock.models import ModelFolder, resolve_model
 from oarlock.orchestrator import defaults
-from oarlock.orchestrator.rewards import read_scorer
 from oarlock_common.model_files import weights_fingerprint
 from oarlock_common.settings import JobSettings
 from oarlock_protos.v1.reward_pb2 import Scorer
@@ -39,9 +38,8 @@ class Inputs:
         return self.tokens.encode(_PROBE_TEXT).ids[: min(_PROBE_TOKENS, (self.settings.data.max_length or 0) - 1)]
 
 
-def read_inputs(settings: JobSettings, started: datetime.datetime) -> Inputs:
+def read_inputs(settings: JobSettings, scorer: Scorer, started: datetime.datetime) -> Inputs:
     """Slow, and free of the event loop. The quick checks come first."""
-    scorer = read_scorer(settings.reward.use) if settings.reward else Scorer()
     eval_rows = open_data(settings, "eval") if settings.data.eval else None
     train_rows = open_data(settings, "train") if settings.train.steps != 0 else None
     model = resolve_model(settings.model, settings.hub)
@@ -62,6 +60,7 @@ def read_inputs(settings: JobSettings, started: datetime.datetime) -> Inputs:
         "model": weights_fingerprint(model.path),
         "data": train.fingerprint,
         "reward": scorer.version,
+        "rows": str(len(train)),
         # While this stays the same, a cursor points at the same rows.
         "order": _digest(len(train), sorted(train.dropped), settings.data.shuffle and [settings.seed]),
         # While this stays the same, evaluations can be compared.

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import logging
 import sqlite3
+from collections.abc import Callable
+from pathlib import Path
 
 from prometheus_client import CollectorRegistry
 
@@ -13,24 +15,29 @@ from oarlock.orchestrator.activity import Activity
 from oarlock.orchestrator.checkpoints import Checkpoints
 from oarlock.orchestrator.grpo import GrpoSource
 from oarlock.orchestrator.inputs import read_inputs
+from oarlock.orchestrator.job_queue import QueuedJob
 from oarlock.orchestrator.learner import Learner
 from oarlock.orchestrator.loop import StepLoop
 from oarlock.orchestrator.metrics import JobMetrics
+from oarlock.orchestrator.pool import none_came
 from oarlock.orchestrator.progress import Progress, describe_evaluation
-from oarlock.orchestrator.registry import Registry
+from oarlock.orchestrator.recovery import Recovery
+from oarlock.orchestrator.registry import TICK_S, Registry
 from oarlock.orchestrator.resume import check_resume, resume_cursor
-from oarlock.orchestrator.source import BatchSource, Context, Services
+from oarlock.orchestrator.source import BatchSource, Context
 from oarlock.orchestrator.store import RunStore
 from oarlock.orchestrator.supervised import SupervisedSource
 from oarlock.orchestrator.trackers import Trackers
 from oarlock.run_folder import RunFolder
 from oarlock_common.errors import InputError, OarlockError
 from oarlock_common.settings import JobSettings
-from oarlock_common.tasks import all_of, first_of
+from oarlock_common.tasks import first_of
 from oarlock_protos.v1 import common_pb2
-from oarlock_protos.v1.learner_pb2 import LoadLearnerReply
+from oarlock_protos.v1.orchestrator_pb2 import ServiceInfo
 
 log = logging.getLogger(__name__)
+
+_OTHER_REPLICAS_S = 3
 
 SOURCES: dict[str, type[GrpoSource | SupervisedSource]] = {
     "grpo": GrpoSource,
@@ -41,63 +48,91 @@ SOURCES: dict[str, type[GrpoSource | SupervisedSource]] = {
 
 class Job:
     def __init__(
-        self, settings: JobSettings, folder: RunFolder, registry: Registry, metrics: CollectorRegistry
+        self, queued: QueuedJob, registry: Registry, metrics: CollectorRegistry, on_plan: Callable[[JobSettings], None]
     ) -> None:
-        self.folder = folder
-        self.activity = Activity(folder.root.name, metrics)
-        self._given, self._registry, self._metrics = settings, registry, JobMetrics(metrics)
+        """`on_plan` is given the settings, once they are resolved and accepted."""
+        self._queued, self._given, self._registry, self._on_plan = queued, queued.settings, registry, on_plan
+        self.folder = RunFolder(Path(self._given.output_dir))
+        self.activity = Activity(queued.id, metrics)
+        self.stop = asyncio.Event()  # Set to have it take a checkpoint and return.
+        self._metrics, self._learner = JobMetrics(metrics), Learner(registry, queued.id, self._given)
 
-    async def run(self, allow_changes: bool) -> int:
-        """Prints the results, and returns the exit status of success."""
+    async def run(self) -> list[str] | None:
+        """The results, as lines of text, or None if it was stopped. The caller holds the folder's lock."""
         try:
             self._store = RunStore(self.folder)
-            self.activity.step = self._store.ledger.last_committed()
-            await first_of(self._run(allow_changes), self.activity.report_long_waits())
+            with contextlib.closing(self._store):
+                self.activity.step = self._store.ledger.last_committed()
+                finished = await first_of(self._run(), self._out_of_time(), self.activity.report_long_waits())
+                return self._results() if finished else None
         except sqlite3.Error as error:
-            raise OarlockError(f"The ledger {self.folder.ledger} cannot be used: {error}.") from error
-        except InputError:
-            raise
-        except OarlockError as error:
-            raise OarlockError(f"{error}\nThe services' logs are in {self.folder.log('').parent}.") from error
-        evaluations = self._store.comparable_evaluations()
-        for evaluation in evaluations[:1] + evaluations[1:][-1:]:
-            print(describe_evaluation(evaluation))
-        if self.activity.step:
-            print(f"model after step {self.activity.step}: {self.folder.model}")
-        return 0
-
-    async def _run(self, allow_changes: bool) -> None:
-        context = await self._plan(allow_changes)
-        source = SOURCES[context.settings.kind](context)
-        try:
-            with self.activity.phase("check", "the last checks before the model loads"):
-                await source.check()
-            self._store.begin(context.settings, context.inputs.fingerprints, context.inputs.train.dropped)
-            if self._is_complete(context):
-                log.info("The run is complete. To go on, raise train.steps or train.epochs.")
-            else:
-                await self._train(context, source)
+            raise OarlockError(f"The records in {self.folder.state} cannot be used: {error}.") from error
         finally:
-            await all_of([source.close(), context.learner.unload()])
+            await self._learner.close()
 
-    async def _plan(self, allow_changes: bool) -> Context:
+    def _results(self) -> list[str]:
+        evaluations = self._store.comparable_evaluations()
+        lines = [describe_evaluation(evaluation) for evaluation in evaluations[:1] + evaluations[1:][-1:]]
+        return lines + ([f"model after step {self.activity.step}: {self.folder.model}"] if self.activity.step else [])
+
+    async def _out_of_time(self) -> bool:
+        await self.stop.wait()
+        if self.activity.state != "starting":
+            log.info("Finishing the step under way, and taking a checkpoint.")
+            await asyncio.sleep(self._given.timeouts.stop_s)
+            log.warning("There was no time for a checkpoint (timeouts.stop_s). The batch log has every step.")
+        return False
+
+    async def _run(self) -> bool:
+        context = await self._plan()
+        source = SOURCES[context.settings.kind](context)
+
+        async def background() -> bool:
+            await source.run()
+            return False
+
+        try:
+            return await first_of(self._check_and_train(context, source), background())
+        finally:
+            await source.close()
+
+    async def _check_and_train(self, context: Context, source: BatchSource) -> bool:
+        with self.activity.phase("check", "the last checks before the model loads"):
+            await source.check()
+        self._store.begin(context.settings, context.inputs.fingerprints, context.inputs.train.dropped)
+        self._on_plan(context.settings)
+        if self._is_complete(context):
+            log.info("The run is complete. To go on, raise train.steps or train.epochs.")
+            return True
+        return await self._train(context, source)
+
+    async def _plan(self) -> Context:
         ledger = self._store.ledger
         with self.activity.phase("inputs", "the model's files and the data"):
-            inputs = await asyncio.to_thread(read_inputs, self._given, ledger.started)
-        services = await self._find_services()
-        settings = defaults.for_devices(inputs.settings, services["learner"][0], services["rollout"])
-        check_resume(ledger, settings, inputs.fingerprints, allow_changes)
+            inputs = await asyncio.to_thread(read_inputs, self._given, self._queued.scorer, ledger.started)
+        with self.activity.phase("register", "a learner"):
+            learner = await self._learner.acquire()
+        self._learner.settings = settings = defaults.for_devices(inputs.settings, learner.info, await self._replicas())
+        check_resume(ledger, settings, inputs.fingerprints, self._queued.allow_changes)
+        if learner.info.devices[0].kind == "cpu":
+            log.info("No GPU is visible to torch, so training runs on the CPU.")
         order = DataOrder(len(inputs.train), settings.train.batch_size, settings.data.shuffle, settings.seed)
         cursor = resume_cursor(ledger, inputs.fingerprints)
-        last_step = self._last_step(order, cursor)
-        learner = Learner(services["learner"][0], self.activity.job_id, settings)
-        return Context(settings, inputs, services, learner, self.activity, self._metrics, order, cursor, last_step)
+        parts = (self._registry, self._store.groups, self._learner, self.activity, self._metrics)
+        return Context(settings, inputs, *parts, order, cursor, self._last_step(order, cursor))
 
-    async def _find_services(self) -> Services:
-        found = {}
-        for role, count in self._given.services_needed().items():
-            with self.activity.phase("register", f"{count} {role} service(s) to register"):
-                found[role] = await self._registry.wait_for(role, count, self._given.timeouts.register_s)
+    async def _replicas(self) -> list[ServiceInfo]:
+        """Those on whose devices the defaults depend. One is enough, but others that are starting get a moment."""
+        wanted, registry = self._given.services_needed()["rollout"], self._registry
+        deadline = registry.clock() + self._given.timeouts.register_s
+        if not wanted:
+            return []
+        with self.activity.phase("register", "a rollout replica: none is available"):
+            while len(found := registry.usable("rollout")) < wanted and registry.clock() < deadline:
+                deadline = min(deadline, registry.clock() + _OTHER_REPLICAS_S) if found else deadline
+                await asyncio.sleep(TICK_S)
+        if not found:
+            raise none_came("rollout", self._given)
         return found
 
     def _last_step(self, order: DataOrder, cursor: Cursor) -> int:
@@ -116,41 +151,26 @@ class Job:
         exported = self._store.ledger.last_export() == context.last_step and self.folder.model.is_dir()
         return exported and (not context.inputs.held_out or self._store.is_evaluated(context.last_step))
 
-    async def _train(self, context: Context, source: BatchSource) -> None:
-        settings, activity, store = context.settings, self.activity, self._store
+    async def _train(self, context: Context, source: BatchSource) -> bool:
+        settings, inputs, activity, store = context.settings, context.inputs, self.activity, self._store
         if context.last_step > activity.step:
             log.info("%s", source.describe_step())
             log.info("Steps %d to %d%s", activity.step + 1, context.last_step, _mode(settings))
-        checkpoints = Checkpoints(settings.checkpoint, store, context.learner, source.goal)
-        with contextlib.closing(Trackers(settings, self.folder, store.ledger)) as trackers:
-            with activity.phase("load", "the engines to load the model"):
-                loaded = await self._load_engines(context, source, checkpoints)
-            activity.state = "running"
-            progress = Progress(activity.step, context.last_step, source.goal[0], self._metrics, trackers)
-            with progress.shown():
-                await first_of(StepLoop(context, store, source, checkpoints, progress).run(loaded), source.run())
-        activity.state = "done"
-
-    async def _load_engines(self, context: Context, source: BatchSource, checkpoints: Checkpoints) -> LoadLearnerReply:
-        inputs, learner = context.inputs, context.learner
         job = common_pb2.Job(
-            id=learner.job_id,
-            settings_json=context.settings.model_dump_json(),
+            id=activity.job_id,
+            run_id=store.ledger.run_id,
+            settings_json=settings.model_dump_json(),
             model_dir=str(inputs.model.path),
             model_fingerprint=inputs.fingerprints["model"],
             stop_token_ids=inputs.tokens.stop_ids,
         )
-        if context.services["learner"][0].devices[0].kind == "cpu":
-            log.info("No GPU is visible to torch, so training runs on the CPU.")
-        if defaults.share_an_accelerator([*context.services["learner"], *context.services["rollout"]]):
-            await source.load(job)
-            reply = await checkpoints.load_newest(job, inputs.probe_ids)
-        else:
-            loading = asyncio.ensure_future(checkpoints.load_newest(job, inputs.probe_ids))
-            await all_of([loading, source.load(job)])
-            reply = loading.result()
-        log.info("%s: %s", learner.name, reply.description)
-        return reply
+        checkpoints = Checkpoints(settings, store, context.learner, source.goal)
+        with contextlib.closing(Trackers(settings, self.folder, store.ledger)) as trackers:
+            source.load(job)
+            progress = Progress(activity.step, context.last_step, source.goal[0], self._metrics, trackers)
+            with progress.shown():
+                loop = StepLoop(context, store, source, checkpoints, progress)
+                return await Recovery(context, store.ledger, checkpoints, loop, job).run(self.stop)
 
 
 def _mode(settings: JobSettings) -> str:

@@ -1,59 +1,150 @@
-"""The job's learner."""
+"""The job's learner, whichever service that is at present."""
 
+import asyncio
+import contextlib
+import re
+import uuid
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from oarlock.orchestrator.ledger import Intent
+from oarlock.orchestrator.pool import none_came
+from oarlock.orchestrator.registry import TICK_S, Registry
 from oarlock.orchestrator.remote import Remote
+from oarlock_common.errors import DamagedError, InputError, OarlockError, UnavailableError
+from oarlock_common.files import move_into_place, remove, writing
+from oarlock_common.points import reached
 from oarlock_common.settings import JobSettings
 from oarlock_protos.v1 import learner_pb2 as pb
 from oarlock_protos.v1.common_pb2 import Job, WeightsVersion
-from oarlock_protos.v1.learner_pb2_grpc import LearnerStub
-from oarlock_protos.v1.orchestrator_pb2 import ServiceInfo
 
 CHUNK_BYTES = 2 << 20
 
 
-class Learner(Remote):
-    def __init__(self, info: ServiceInfo, job_id: str, settings: JobSettings) -> None:
-        super().__init__(info, LearnerStub, job_id)
-        self._settings, self._timeouts = settings, settings.timeouts
+@dataclass
+class LearnerFailure(Exception):
+    """Another try may succeed, on this service or on another."""
 
-    async def load(self, job: Job, probe_ids: list[int], checkpoint: Path | None, step: int) -> pb.LoadLearnerReply:
+    cause: OarlockError
+    task: str = ""  # What it was doing. Empty if it was idle.
+    step: int = 0  # The one that it was training.
+    examples: Sequence[pb.Example] = ()
+    micro_batch_tokens: int = 0
+
+
+class Learner:
+    def __init__(self, registry: Registry, job_id: str, settings: JobSettings) -> None:
+        self._registry, self.job_id, self._timeouts = registry, job_id, settings.timeouts
+        self.settings = settings
+        self.remote: Remote | None = None
+        self.step_reached: int | None = None  # None until it has loaded.
+        self.micro_batch_tokens = settings.learner.micro_batch_tokens
+        self.replays_as_logged = True
+
+    async def acquire(self) -> Remote:
+        registry = self._registry
+        registry.weights["learner"][self.job_id] = 1
+        deadline = registry.clock() + self._timeouts.register_s
+        while not (remote := self.remote or registry.take(self.job_id, "learner", self.settings.learner.ranks)):
+            if registry.clock() > deadline:
+                raise none_came("learner", self.settings)
+            await asyncio.sleep(TICK_S)
+        self.remote = remote
+        return remote
+
+    async def release(self, failure: OarlockError | None = None) -> None:
+        """After a failure it is not unloaded, since its ranks may be sound."""
+        remote, self.remote, self.step_reached = self.remote, None, None
+        if remote:
+            if failure:
+                remote.lose(failure)
+            await self._registry.give_back(remote)
+
+    async def close(self) -> None:
+        self._registry.weights["learner"].pop(self.job_id, None)
+        await self.release()
+
+    async def _call(self, method: str, request: Any, timeout_s: float, task: str, *work: Any) -> Any:
+        try:
+            if not self.remote:
+                raise UnavailableError("The job has no learner.")
+            return await self.remote.call(method, request, timeout_s)
+        except (InputError, DamagedError):
+            raise
+        except OarlockError as error:
+            raise LearnerFailure(error, task, *work) from None
+
+    async def load(
+        self, job: Job, probe_ids: list[int], checkpoint: Path | None, step: int, keep: str
+    ) -> pb.LoadLearnerReply:
+        """`keep` names the incarnation that may stay as it is."""
         request = pb.LoadLearnerRequest(
-            job=job, checkpoint_dir=str(checkpoint or ""), checkpoint_step=step, probe_token_ids=probe_ids
+            job=job,
+            checkpoint_dir=str(checkpoint or ""),
+            checkpoint_step=step,
+            probe_token_ids=probe_ids,
+            incarnation=uuid.uuid4().hex[:12],
+            keep_incarnation=keep,
         )
-        return await self.call("Load", request, self._timeouts.load_s)
+        async with self._registry.turn_to_load(await self.acquire()):
+            reply = await self._call("Load", request, self._timeouts.load_s, "loading")
+        self.step_reached, self._incarnation = reply.weights.version.step, reply.incarnation
+        return reply
 
     async def step(self, intent: Intent, examples: Sequence[pb.Example]) -> pb.StepReply:
         # The maths as logged, but today's memory settings: a step that ran out of memory must be able to shrink.
-        logged = JobSettings.model_validate_json(intent.settings_json)
+        logged, memory = JobSettings.model_validate_json(intent.settings_json), self.settings.learner
+        as_logged = self.replays_as_logged and logged.learner == memory
+        tokens = (as_logged and intent.micro_batch_tokens) or self.micro_batch_tokens
+        settings = logged.model_copy(update={"learner": memory}).replace("learner", micro_batch_tokens=tokens)
         header = pb.StepHeader(
             job_id=self.job_id,
             step=intent.step,
             batch_hash=intent.batch_hash,
             lr=intent.lr,
-            settings_json=logged.model_copy(update={"learner": self._settings.learner}).model_dump_json(),
+            settings_json=settings.model_dump_json(),
             example_count=len(examples),
+            skip_updates=intent.skipped_updates,
         )
-        return await self.call("Step", step_chunks(header, examples), self._timeouts.step_s)
+        work = (f"step {intent.step}", intent.step, examples, tokens)
+        reply = await self._call("Step", step_chunks(header, examples), self._timeouts.step_s, *work)
+        self.step_reached = intent.step
+        return reply
 
     async def evaluate(self, step: int, examples: Sequence[pb.Example]) -> Sequence[pb.GroupLoss]:
-        header = pb.StepHeader(job_id=self.job_id, step=step, example_count=len(examples))
-        return (await self.call("Evaluate", step_chunks(header, examples), self._timeouts.step_s)).groups
+        settings = self.settings.replace("learner", micro_batch_tokens=self.micro_batch_tokens).model_dump_json()
+        header = pb.StepHeader(job_id=self.job_id, step=step, settings_json=settings, example_count=len(examples))
+        work = (f"the evaluation of step {step}", 0, examples, self.micro_batch_tokens)
+        return (await self._call("Evaluate", step_chunks(header, examples), self._timeouts.step_s, *work)).groups
 
     async def publish(self, version: WeightsVersion, endpoint: str, transfer_id: str) -> pb.PublishReply:
         request = pb.PublishRequest(job_id=self.job_id, version=version, endpoint=endpoint, transfer_id=transfer_id)
-        return await self.call("Publish", request, self._timeouts.push_s)
+        return await self._call("Publish", request, self._timeouts.push_s, "a push")
 
     async def save(self, step: int, folder: Path) -> None:
-        await self.call("Save", self._write_request(step, folder), self._timeouts.save_s)
+        await self._write("Save", step, folder)
 
     async def export(self, step: int, folder: Path) -> None:
-        await self.call("Export", self._write_request(step, folder), self._timeouts.save_s)
+        await self._write("Export", step, folder)
 
-    def _write_request(self, step: int, folder: Path) -> pb.WriteRequest:
-        return pb.WriteRequest(job_id=self.job_id, step=step, folder=str(folder))
+    async def _write(self, method: str, step: int, folder: Path) -> None:
+        """The learner writes under its incarnation's name, so that one that has been replaced can overwrite nothing."""
+        own = folder.with_name(f".{folder.name}.{self._incarnation}")
+        request = pb.WriteRequest(job_id=self.job_id, step=step, folder=str(own))
+        await self._call(method, request, self._timeouts.save_s, f"writing {folder}")
+        with writing(folder):
+            move_into_place(own, folder)
+        reached("renamed", name=folder.name)
+        for leftover in folder.parent.glob(".*"):
+            if re.fullmatch(rf"\.\.?{re.escape(folder.name)}\.[0-9a-f]{{12}}(\.partial)?", leftover.name):
+                await asyncio.to_thread(remove_leftover, leftover)
+
+
+def remove_leftover(path: Path) -> None:
+    with contextlib.suppress(OSError):  # A learner that has been replaced may still be writing it.
+        remove(path)
 
 
 def step_chunks(header: pb.StepHeader, examples: Sequence[pb.Example]) -> Iterator[pb.StepChunk]:

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.data.order import Cursor
+from oarlock.run_folder import LEDGER_FORMAT
 from oarlock_common.errors import InputError
+from oarlock_common.points import reached
 
-FORMAT = 1
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE run (id TEXT NOT NULL, started TEXT NOT NULL);
@@ -27,6 +28,7 @@ CREATE TABLE steps (
     cursor_epoch INTEGER NOT NULL,
     cursor_offset INTEGER NOT NULL,
     rows TEXT NOT NULL,
+    skipped TEXT NOT NULL,
     batch_metrics TEXT NOT NULL,
     weights_hash TEXT,
     metrics TEXT
@@ -34,8 +36,10 @@ CREATE TABLE steps (
 CREATE TABLE skipped_rows (data TEXT, row INTEGER, reason TEXT NOT NULL, PRIMARY KEY (data, row));
 CREATE TABLE checkpoints (step INTEGER PRIMARY KEY);
 CREATE TABLE evaluations (step INTEGER PRIMARY KEY, metrics TEXT NOT NULL);
+-- "loaded": a learner's incarnation. "weights": a hash that the step's weights have had. "learner failed": why.
+CREATE TABLE events (id INTEGER PRIMARY KEY, kind TEXT NOT NULL, step INTEGER NOT NULL, detail TEXT NOT NULL);
 CREATE TABLE exports (step INTEGER PRIMARY KEY);
-PRAGMA user_version = {FORMAT};
+PRAGMA user_version = {LEDGER_FORMAT};
 COMMIT;
 """
 
@@ -52,20 +56,33 @@ class Intent:
     lr: float
     cursor: Cursor
     batch_metrics: Metrics
-    weights_hash: str | None  # Set once committed.
+    # Set once committed.
+    weights_hash: str | None
+    metrics: Metrics
+
+    @property
+    def micro_batch_tokens(self) -> int | None:
+        return self.metrics.get("micro_batch_tokens")
+
+    @property
+    def skipped_updates(self) -> list[int]:
+        return [int(name.partition("/")[2]) for name in self.metrics if name.startswith("skipped_update/")]
 
 
 class Ledger:
     def __init__(self, path: Path) -> None:
-        self._db = sqlite3.connect(path)
+        self._db = sqlite3.connect(path, timeout=60)
         self._db.execute("PRAGMA synchronous = EXTRA")
         found = self._value("PRAGMA user_version")
         if found == 0:
             self._db.executescript(_SCHEMA)
-        elif found > FORMAT:
+        elif found > LEDGER_FORMAT:
             raise InputError(f"{path} was written by a later Oarlock (format {found}). Upgrade to resume this run.")
         self.run_id: str = self._value("SELECT id FROM run")
         self.started = datetime.datetime.fromisoformat(self._value("SELECT started FROM run"))
+
+    def close(self) -> None:
+        self._db.close()
 
     def _value(self, query: str, *arguments: Any) -> Any:
         row = self._db.execute(query, arguments).fetchone()
@@ -109,11 +126,18 @@ class Ledger:
 
     def intent(self, step: int) -> Intent | None:
         row = self._db.execute(
-            "SELECT settings, batch_hash, lr, cursor_epoch, cursor_offset, batch_metrics, weights_hash "
-            "FROM steps JOIN settings ON id = settings_id WHERE step = ?",
+            "SELECT settings, batch_hash, lr, cursor_epoch, cursor_offset, batch_metrics, weights_hash, "
+            "coalesce(metrics, '{}') FROM steps JOIN settings ON id = settings_id WHERE step = ?",
             (step,),
         ).fetchone()
-        return Intent(step, row[0], row[1], row[2], Cursor(row[3], row[4]), json.loads(row[5]), row[6]) if row else None
+        return (
+            Intent(step, row[0], row[1], row[2], Cursor(row[3], row[4]), json.loads(row[5]), row[6], json.loads(row[7]))
+            if row
+            else None
+        )
+
+    def rows_of(self, step: int) -> list[int]:
+        return json.loads(self._value("SELECT rows FROM steps WHERE step = ?", step) or "[]")
 
     def record_intent(
         self,
@@ -127,10 +151,11 @@ class Ledger:
     ) -> Intent:
         if not step - 1 == self.last_logged() == self.last_committed():
             raise RuntimeError(f"Step {step} cannot be logged after step {self.last_logged()}.")
+        texts = map(json.dumps, (rows, list(skipped), batch_metrics))
         with self._db:
             self._db.execute(
-                "INSERT INTO steps VALUES (?, (SELECT max(id) FROM settings), ?, ?, ?, ?, ?, ?, NULL, NULL)",
-                (step, batch_hash, lr, cursor.epoch, cursor.offset, json.dumps(rows), json.dumps(batch_metrics)),
+                "INSERT INTO steps VALUES (?, (SELECT max(id) FROM settings), ?, ?, ?, ?, ?, ?, ?, NULL, NULL)",
+                (step, batch_hash, lr, cursor.epoch, cursor.offset, *texts),
             )
             self._record_skipped(skipped)
         intent = self.intent(step)
@@ -138,12 +163,29 @@ class Ledger:
         return intent
 
     def commit(self, step: int, weights_hash: str, metrics: Metrics) -> None:
+        reached("committing", step=step)
         query = "UPDATE steps SET weights_hash = ?, metrics = ? WHERE step = ? AND metrics IS NULL"
         if not self._write(query, weights_hash, json.dumps(metrics, allow_nan=False), step):
             raise RuntimeError(f"Step {step} has no open intent.")
 
     def record_replayed_hash(self, step: int, weights_hash: str) -> None:
-        self._write("UPDATE steps SET weights_hash = ? WHERE step = ?", weights_hash, step)
+        """The hash that it replaces stays on record, since samples may have come from those weights."""
+        with self._db:
+            old = "INSERT INTO events SELECT NULL, 'weights', step, weights_hash FROM steps WHERE step = ?"
+            self._db.execute(old, (step,))
+            self._db.execute("UPDATE steps SET weights_hash = ? WHERE step = ?", (weights_hash, step))
+
+    def record_event(self, kind: str, step: int, detail: str) -> None:
+        self._write("INSERT INTO events VALUES (NULL, ?, ?, ?)", kind, step, detail)
+
+    def record_load(self, incarnation: str, step: int, weights_hash: str) -> None:
+        if not step:
+            self.record_event("weights", 0, weights_hash)
+        self.record_event("loaded", step, incarnation)
+
+    def incarnation(self) -> str:
+        """Of the learner that last loaded. No other's weights are known to follow from this ledger."""
+        return self._value("SELECT detail FROM events WHERE kind = 'loaded' ORDER BY id DESC") or ""
 
     def step_metrics(self) -> Iterator[Metrics]:
         query = "SELECT metrics FROM steps WHERE metrics IS NOT NULL ORDER BY step"

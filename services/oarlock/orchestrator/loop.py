@@ -5,18 +5,21 @@ import logging
 import time
 
 from oarlock.orchestrator.checkpoints import Checkpoints
+from oarlock.orchestrator.disk import has_room, wait_for_room
 from oarlock.orchestrator.ledger import Intent, Metrics
 from oarlock.orchestrator.progress import Progress
 from oarlock.orchestrator.schedule import learning_rate
 from oarlock.orchestrator.source import BatchSource, Context
 from oarlock.orchestrator.store import RunStore
 from oarlock_common.errors import OarlockError
+from oarlock_common.points import reached
+from oarlock_common.tasks import to_the_end
 from oarlock_protos.v1.common_pb2 import WeightsManifest
 from oarlock_protos.v1.learner_pb2 import LoadLearnerReply, StepReply
 
 log = logging.getLogger(__name__)
 
-_COUNTS = ("updates", "skipped_updates")
+_COUNTS = ("updates", "skipped_updates", "micro_batch_tokens")
 
 
 class StepLoop:
@@ -27,29 +30,48 @@ class StepLoop:
         self._learner, self._activity = context.learner, context.activity
         self._store, self._ledger = store, store.ledger
         self._source, self._checkpoints, self._progress = source, checkpoints, progress
-        self._skipped_in_a_row = 0
+        self._skipped_in_a_row, self._last_commit = 0, 0.0
 
     async def run(self, loaded: LoadLearnerReply) -> None:
-        """The learner holds the last checkpoint, or the starting model."""
+        """The learner holds any step up to the last logged. This may be cancelled at any point, and run again."""
         self._base = loaded.base
-        await self._publish_save_evaluate(await self._replay(loaded.weights))
-        self._last_commit = time.monotonic()
+        weights = await self._replay(loaded.weights)
+        self._last_commit = self._last_commit or time.monotonic()
+        if self._ledger.last_logged() == self._ledger.last_committed():
+            await self._publish_save_evaluate(weights)
         for step in range(self._ledger.last_committed() + 1, self._last_step + 1):
             intent = self._ledger.intent(step) or await self._log_batch(step)  # An open intent is sent again as it is.
-            with self._activity.phase("learner", f"the learner, on step {step}"):
-                reply = await self._train(intent)
-            self._commit(intent, reply)
-            await self._publish_save_evaluate(reply.weights)
+            weights = await self._train_and_commit(intent)
+            await self._publish_save_evaluate(weights)
         if self._last_step:
             await self._export()
 
+    async def wind_up(self) -> None:
+        """After `run` was cancelled: finishes the step that the learner has begun, and saves if there is room."""
+        if self._learner.step_reached is None or self._learner.step_reached < self._ledger.last_committed():
+            return  # It was loading or replaying, so the last checkpoint is the best that there can be.
+        if intent := self._ledger.intent(self._ledger.last_committed() + 1):
+            await self._train_and_commit(intent)
+        if (step := self._ledger.last_committed()) and has_room(self._store.folder.root, self._room_needed()):
+            self._store.write_samples(step, self._source.keeps_tokens)
+            await self._save(step)
+
     async def _log_batch(self, step: int) -> Intent:
+        await self._wait_for_room()
         with self._activity.phase("batch", f"the batch of step {step}"):
             batch = await self._source.batch(step)
-            batch_hash = await asyncio.to_thread(self._store.batches.write, step, batch.samples)
+            batch_hash = await to_the_end(asyncio.to_thread(self._store.batches.write, step, batch.samples))
         lr = learning_rate(self._settings.train, step, self._last_step)
         metrics = {**batch.metrics, "batch_seconds": self._activity.seconds["batch"]}
         return self._ledger.record_intent(step, batch_hash, lr, batch.cursor, batch.rows, batch.dropped, metrics)
+
+    async def _train_and_commit(self, intent: Intent) -> WeightsManifest:
+        reached("logged", step=intent.step)
+        with self._activity.phase("learner", f"the learner, on step {intent.step}"):
+            reply = await self._train(intent)
+        reached("trained", step=intent.step)
+        self._commit(intent, reply)
+        return reply.weights
 
     async def _train(self, intent: Intent) -> StepReply:
         """The learner gets the batch from the log, so that what is logged is what was trained."""
@@ -73,6 +95,7 @@ class StepLoop:
             metrics["loss"] = None
         self._progress.step(self._store.commit(intent.step, reply.weights.version.hash, metrics))
         self._activity.step = intent.step
+        self._activity.commits += 1
         self._check_skips(metrics)
 
     def _check_skips(self, metrics: Metrics) -> None:
@@ -89,7 +112,7 @@ class StepLoop:
         step, settings = weights.version.step, self._settings
         self._source.publish(weights, self._base)
         self._store.write_samples(step, self._source.keeps_tokens)
-        if step and self._is_due(step, settings.checkpoint.every):
+        if step and (self._is_due(step, settings.checkpoint.every) or self._checkpoints.is_overdue()):
             await self._save(step)
         if settings.data.eval and self._is_due(step, settings.eval.every) and not self._store.is_evaluated(step):
             with self._activity.phase("evaluate", f"the evaluation of step {step}"):
@@ -102,27 +125,32 @@ class StepLoop:
         return step in (0, self._last_step) or (every > 0 and step % every == 0)
 
     async def _save(self, step: int) -> None:
+        await self._wait_for_room()
         with self._activity.phase("save", f"the checkpoint of step {step}"):
             await self._checkpoints.save(step)
 
     async def _export(self) -> None:
+        await self._wait_for_room()
         with self._activity.phase("export", "the export"):
             await self._learner.export(self._last_step, self._store.folder.model)
         self._ledger.record_export(self._last_step)
 
+    async def _wait_for_room(self) -> None:
+        await wait_for_room(self._store.folder.root, self._room_needed(), self._activity)
+
+    def _room_needed(self) -> float:
+        return self._settings.storage.min_free_gb * 1e9 + self._checkpoints.size_bytes
+
     async def _replay(self, weights: WeightsManifest) -> WeightsManifest:
-        """Takes the learner through the committed steps after its checkpoint. Nothing is generated again."""
+        """Takes the learner through the committed steps after its own. Nothing is generated again."""
         committed = self._ledger.last_committed()
-        if (saved := self._ledger.intent(weights.version.step)) and saved.weights_hash != weights.version.hash:
-            raise OarlockError(
-                f"The checkpoint of step {saved.step} does not hold the weights that the ledger records."
-            )
-        for step in range(weights.version.step + 1, committed + 1):
+        for step in range(max(1, weights.version.step), committed + 1):
             intent = self._ledger.intent(step)
             assert intent
-            log.info("Replaying step %d of %d from the batch log", step, committed)
-            with self._activity.phase("replay", f"the replay of step {step} of {committed}"):
-                weights = (await self._train(intent)).weights
+            if step > weights.version.step:
+                log.info("Replaying step %d of %d from the batch log", step, committed)
+                with self._activity.phase("replay", f"the replay of step {step} of {committed}"):
+                    weights = (await self._train(intent)).weights
             if weights.version.hash != intent.weights_hash:
                 log.info("Its weights differ in rounding, as they can on a GPU or with other memory settings.")
                 self._ledger.record_replayed_hash(step, weights.version.hash)

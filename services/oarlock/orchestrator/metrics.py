@@ -1,6 +1,9 @@
 """A job's figures, for Prometheus."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from collections.abc import Iterable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
+from prometheus_client.registry import Collector
 
 from oarlock.orchestrator.ledger import Metrics
 from oarlock_common.service import SECONDS_BUCKETS
@@ -43,6 +46,7 @@ class JobMetrics:
         }
         self.queue_depth = Gauge("oarlock_queue_depth", "Groups waiting or being generated.", registry=registry)
         self.replicas = Gauge("oarlock_replicas", "Rollout replicas that are given work.", registry=registry)
+        self.learner_failures = Counter("oarlock_learner_failures", "Failures of the learner.", registry=registry)
         self._tokens = Counter("oarlock_tokens", "Answer tokens in committed steps.", registry=registry)
         self._samples = Counter("oarlock_samples", "Samples in committed steps.", registry=registry)
         self._weight_bytes = Counter("oarlock_weight_bytes", "Bytes of weights pushed.", registry=registry)
@@ -63,3 +67,18 @@ class JobMetrics:
     def record_push(self, sent_bytes: int, seconds: float) -> None:
         self._weight_bytes.inc(sent_bytes)
         self._weight_seconds.observe(seconds)
+
+
+class AllJobs(Collector):
+    """The figures of the jobs that are running, each under the label `job_id`."""
+
+    def __init__(self) -> None:
+        self.registries: dict[str, CollectorRegistry] = {}
+
+    def collect(self) -> Iterable[Metric]:
+        merged: dict[str, Metric] = {}
+        for job_id, registry in list(self.registries.items()):
+            for metric in registry.collect():
+                family = merged.setdefault(metric.name, Metric(metric.name, metric.documentation, metric.type))
+                family.samples += [each._replace(labels={**each.labels, "job_id": job_id}) for each in metric.samples]
+        return merged.values()

@@ -1,25 +1,65 @@
-"""A registered service, as the orchestrator calls it."""
+"""A registered service, for as long as one job holds it."""
 
+import asyncio
 import contextlib
 from typing import Any
 
 from oarlock_common import rpc
-from oarlock_common.errors import OarlockError
+from oarlock_common.errors import OarlockError, UnavailableError
+from oarlock_common.trust import Credentials
+from oarlock_common.worker import fence
 from oarlock_protos.v1.common_pb2 import UnloadRequest
+from oarlock_protos.v1.learner_pb2_grpc import LearnerStub
 from oarlock_protos.v1.orchestrator_pb2 import ServiceInfo
+from oarlock_protos.v1.reward_pb2_grpc import RewardStub
+from oarlock_protos.v1.rollout_pb2_grpc import RolloutStub
+
+STUBS: dict[str, Any] = {"learner": LearnerStub, "rollout": RolloutStub, "reward": RewardStub}
+_UNLOAD_S = 15
 
 
 class Remote:
-    def __init__(self, info: ServiceInfo, stub_class: Any, job_id: str) -> None:
-        self.name, self.job_id = info.id, job_id
-        self._channel = rpc.channel(info.address)
-        self._stub = stub_class(self._channel)
+    def __init__(self, info: ServiceInfo, job_id: str, claim: int, credentials: Credentials | None) -> None:
+        self.info, self.name, self.job_id, self.claim = info, info.id, job_id, claim
+        self.leaving = asyncio.Event()  # It is to finish what it has, and get no more.
+        self.lost = asyncio.Event()
+        self.error = OarlockError()  # Why it is lost.
+        self.note = ""  # For status.
+        self._metadata = (*rpc.bearer(credentials), *fence(info, claim))
+        self._channel = rpc.channel(info.address, credentials)
+        self._stub = STUBS[info.role](self._channel)
+        self._calls: set[Any] = set()
 
-    async def call(self, method: str, request: Any, timeout_s: float) -> Any:
-        return await rpc.call(getattr(self._stub, method)(request, timeout=timeout_s), self.name)
+    @property
+    def is_called(self) -> bool:
+        return bool(self._calls)
 
-    async def unload(self) -> None:
-        """Frees the service for another job, if it is still there."""
-        with contextlib.suppress(OarlockError):
-            await self.call("Unload", UnloadRequest(job_id=self.job_id), timeout_s=15)
-        await self._channel.close()
+    async def call(self, method: str, request: Any, timeout_s: float | None) -> Any:
+        if self.lost.is_set():
+            raise UnavailableError(str(self.error))
+        self._calls.add(pending := getattr(self._stub, method)(request, metadata=self._metadata))
+        try:
+            return await rpc.call(pending, self.name, timeout_s)
+        except UnavailableError:
+            if self.lost.is_set():
+                raise UnavailableError(str(self.error)) from None
+            raise
+        finally:
+            self._calls.discard(pending)
+
+    def lose(self, error: OarlockError) -> None:
+        """Ends its calls, so that a reply that comes later is never seen."""
+        if not self.lost.is_set():
+            self.error = error
+            self.lost.set()
+            for pending in self._calls:
+                pending.cancel()
+
+    async def close(self) -> None:
+        """Unloads it, unless it is lost: then its lease's next renewal settles that."""
+        try:
+            with contextlib.suppress(OarlockError):
+                await self.call("Unload", UnloadRequest(job_id=self.job_id), _UNLOAD_S)
+        finally:
+            self.lose(UnavailableError(f"{self.name} has left the job."))
+            await self._channel.close()

@@ -1,164 +1,186 @@
-"""The job's rollout replicas: each is kept on the newest weights, and work goes to the least loaded."""
+"""The job's rollout replicas: each is kept on the newest weights, and a group is tried until one has sampled it."""
 
 import asyncio
 import logging
-import math
 import time
 import uuid
-from collections import deque
-from collections.abc import Sequence
 from typing import NoReturn
 
-from oarlock.orchestrator.defaults import share_an_accelerator
-from oarlock.orchestrator.learner import Learner
+from oarlock.orchestrator.activity import Activity
+from oarlock.orchestrator.dispatch import Dispatcher, Replica, Work
+from oarlock.orchestrator.learner import Learner, LearnerFailure
 from oarlock.orchestrator.metrics import JobMetrics
+from oarlock.orchestrator.pool import Pool
+from oarlock.orchestrator.registry import TICK_S, Registry
 from oarlock.orchestrator.remote import Remote
-from oarlock_common.errors import InputError, OarlockError, RefusedError, SupersededError
-from oarlock_common.settings import TimeoutSettings
-from oarlock_common.tasks import all_of
+from oarlock_common.errors import (
+    DeadlineError,
+    InputError,
+    OarlockError,
+    RefusedError,
+    SupersededError,
+    UnavailableError,
+)
+from oarlock_common.settings import JobSettings
+from oarlock_common.tasks import all_of, first_of, nap
 from oarlock_protos.v1 import rollout_pb2 as pb
-from oarlock_protos.v1.common_pb2 import Job, WeightsManifest
-from oarlock_protos.v1.orchestrator_pb2 import ServiceInfo
-from oarlock_protos.v1.rollout_pb2_grpc import RolloutStub
+from oarlock_protos.v1.common_pb2 import Job, WeightsManifest, WeightsVersion
 
 log = logging.getLogger(__name__)
 
 PUSH_ATTEMPTS = 3
+_ASK_LEARNER_AGAIN_S = 2
 
 
-class Replica(Remote):
-    def __init__(self, info: ServiceInfo, job_id: str) -> None:
-        super().__init__(info, RolloutStub, job_id)
-        self.endpoint = ""
-        self.version = -1  # Of its verified weights; -1 while it has none.
-        self.in_flight = 0
-        self.newer_weights = asyncio.Event()
+class UnsampledError(OarlockError):
+    """A prompt has used up its tries."""
 
 
-class ReplicaPool:
+class ReplicaPool(Pool):
+    role = "rollout"
+
     def __init__(
-        self, services: Sequence[ServiceInfo], learner: Learner, timeouts: TimeoutSettings, metrics: JobMetrics
+        self, registry: Registry, settings: JobSettings, activity: Activity, learner: Learner, metrics: JobMetrics
     ) -> None:
-        self.replicas = [Replica(info, learner.job_id) for info in services]
-        self._working = list(self.replicas)
-        self._learner, self._timeouts, self._metrics = learner, timeouts, metrics
-        self._latest = self._base = WeightsManifest()
-        self._one_by_one = share_an_accelerator(services)
-        # The oldest version that each waiting request accepts, and where it is told its replica.
-        self._queue: deque[tuple[int, asyncio.Future[Replica]]] = deque()
-        self._all_failed: asyncio.Future[OarlockError] = asyncio.get_running_loop().create_future()
-        metrics.queue_depth.set_function(lambda: len(self._queue) + sum(r.in_flight for r in self._working))
-        metrics.replicas.set_function(lambda: len(self._working))
-
-    async def load(self, job: Job) -> None:
-        async def load_one(replica: Replica) -> None:
-            reply = await replica.call("Load", pb.LoadRolloutRequest(job=job), self._timeouts.load_s)
-            replica.endpoint = reply.weights_endpoint
-            log.info("%s: %s", replica.name, reply.description)
-
-        if self._one_by_one:
-            for replica in self.replicas:
-                await load_one(replica)
-        else:
-            await all_of(map(load_one, self.replicas))
+        super().__init__(registry, settings, activity)
+        self.job = Job()
+        self._learner, self._timeouts, self._metrics = learner, settings.timeouts, metrics
+        self._dispatcher = dispatcher = Dispatcher(registry.clock)
+        self._latest: WeightsManifest | None = None
+        self._base = WeightsManifest()
+        self._news: dict[Replica, asyncio.Event] = {}  # Set when it may need a push.
+        self._pushing: dict[Replica, tuple[int, float]] = {}  # The step, and since when.
+        self._push_s = 0.5  # The quickest recent push.
+        self._to_restart: set[str] = set()  # Services whose engine is alive but not to be trusted.
+        metrics.queue_depth.set_function(dispatcher.depth)
+        metrics.replicas.set_function(lambda: sum(replica.version >= 0 for replica in dispatcher.replicas))
 
     def publish(self, weights: WeightsManifest, base: WeightsManifest) -> None:
-        """Returns at once. `keep_current` does the pushing."""
+        """Returns at once. Each replica takes the newest version when it can, so a slow one delays no other."""
         self._latest, self._base = weights, base
-        for replica in self._working:
-            replica.newer_weights.set()
+        self._push_s *= 1.5
+        for news in self._news.values():
+            news.set()
 
-    async def keep_current(self) -> NoReturn:
-        """Runs for the whole job, and raises when no replica is left."""
-        async with asyncio.TaskGroup() as group:
-            followers = [group.create_task(self._follow(replica)) for replica in self.replicas]
-            error = await self._all_failed
-            for follower in followers:
-                follower.cancel()
-        raise error
+    async def employ(self, remote: Remote) -> None:
+        try:
+            await first_of(self._drained(remote), self._load_and_follow(remote))
+        except OarlockError as error:
+            remote.lose(error)
+        finally:
+            if remote.lost.is_set() and type(remote.error) is not UnavailableError:
+                self._to_restart.add(remote.name)
 
-    async def _follow(self, replica: Replica) -> None:
-        """Always takes the newest version, so a slow replica skips some and delays no other."""
-        failures = 0
-        while await replica.newer_weights.wait() and replica in self._working:
-            replica.newer_weights.clear()
-            weights, started = self._latest, time.monotonic()
+    async def _drained(self, remote: Remote) -> None:
+        await remote.leaving.wait()
+        while any(replica.remote is remote and replica.works for replica in self._dispatcher.replicas):
+            await asyncio.sleep(TICK_S)
+
+    async def _load_and_follow(self, remote: Remote) -> NoReturn:
+        request = pb.LoadRolloutRequest(job=self.job, restart=remote.name in self._to_restart)
+        async with self._registry.turn_to_load(remote):
+            loaded = await remote.call("Load", request, self._timeouts.load_s)
+        self._to_restart.discard(remote.name)
+        log.info("%s: %s", remote.name, loaded.description)
+        self._dispatcher.replicas.append(replica := Replica(remote))
+        self._news[replica] = asyncio.Event()
+        try:
+            await self._follow(replica, loaded.weights_endpoint)
+        finally:
+            self._dispatcher.replicas.remove(replica)
+            del self._news[replica]
+
+    async def _follow(self, replica: Replica, endpoint: str) -> NoReturn:
+        news, held, failures = self._news[replica], WeightsVersion(), 0
+        while True:
+            news.clear()
+            if not (weights := self._latest) or (replica.version >= 0 and held == weights.version):
+                await news.wait()
+                continue
             try:
-                sent_bytes = 0
-                if weights.base_hash and replica.version < 0:
-                    sent_bytes += await self._push(replica, self._base)
-                sent_bytes += await self._push(replica, weights)
-            except SupersededError:
-                continue  # The step that replaced them is about to be published.
+                await self._update(replica, endpoint, weights)
+            except LearnerFailure as failure:
+                if type(failure.cause) not in (SupersededError, RefusedError, UnavailableError):
+                    raise failure.cause from None
+                # It has moved on, or is being recovered. Either way it will publish again.
+                await nap(news, _ASK_LEARNER_AGAIN_S)
             except OarlockError as error:
                 failures, replica.version = failures + 1, -1
-                if failures == PUSH_ATTEMPTS:
-                    self._drop(replica, error)
-                replica.newer_weights.set()
-                continue
-            failures, replica.version = 0, weights.version.step
-            self._metrics.record_push(sent_bytes, time.monotonic() - started)
-            self._dispatch()
+                if failures == PUSH_ATTEMPTS or isinstance(error, UnavailableError):
+                    raise
+                log.warning("%s The push is tried again.", error)
+            else:
+                failures, held, replica.version = 0, weights.version, weights.version.step
+                self.prove(replica.remote)
+                self._dispatcher.dispatch()
 
-    async def _push(self, replica: Replica, weights: WeightsManifest) -> int:
-        request = pb.ReceiveWeightsRequest(job_id=replica.job_id, weights=weights, transfer_id=uuid.uuid4().hex)
-        sending = self._learner.publish(weights.version, replica.endpoint, request.transfer_id)
-        sent, _ = await all_of([sending, replica.call("ReceiveWeights", request, self._timeouts.push_s)])
-        return sent.sent_bytes
+    async def _update(self, replica: Replica, endpoint: str, weights: WeightsManifest) -> None:
+        started, sent_bytes = time.monotonic(), 0
+        self._pushing[replica] = weights.version.step, started
+        replica.expected_until = self._registry.clock() + 2 * self._push_s + TICK_S
+        try:
+            for each in [self._base, weights] if weights.base_hash and replica.version < 0 else [weights]:
+                transfer_id = uuid.uuid4().hex
+                request = pb.ReceiveWeightsRequest(job_id=self.job.id, weights=each, transfer_id=transfer_id)
+                receiving = replica.remote.call("ReceiveWeights", request, self._timeouts.push_s)
+                sent, _ = await all_of([self._learner.publish(each.version, endpoint, transfer_id), receiving])
+                sent_bytes += sent.sent_bytes
+        finally:
+            del self._pushing[replica]
+            replica.expected_until, replica.remote.note = 0, ""
+        self._push_s = min(self._push_s, seconds := time.monotonic() - started)
+        self._metrics.record_push(sent_bytes, seconds)
 
-    async def generate(self, request: pb.GenerateRequest) -> tuple[str, Sequence[pb.Completion]]:
-        """A group, and the name of the replica that sampled it. If a replica fails, another takes its work."""
+    def tick(self) -> None:
+        self._dispatcher.move_slow_work(self._timeouts.slow_s)
+        self._dispatcher.dispatch()
+        for replica, (step, since) in self._pushing.items():
+            if (seconds := time.monotonic() - since) > max(1, 4 * self._push_s):
+                replica.remote.note = f"The weight channel has taken {seconds:.0f} s so far over step {step}."
+        stuck = self._dispatcher.waiting() and self._dispatcher.waiting() == self._dispatcher.depth() and self._members
+        self._activity.hold("replicas", "a rollout replica to load, or to take the weights" if stuck else "")
+
+    async def generate(self, request: pb.GenerateRequest) -> tuple[str, pb.GenerateReply]:
+        """A group, and the name of the replica that sampled it."""
+        work = Work(request.min_version, request.max_new_tokens)
         while True:
-            replica = await self._acquire(request.min_version)
+            replica = await self._dispatcher.acquire(work)
             try:
-                reply = await replica.call("Generate", request, self._timeouts.generate_s)
-                return replica.name, reply.completions
+                return replica.remote.name, await self._try(replica, work, request)
+            except RefusedError:  # It lost its weights in a push that failed, or its engine.
+                replica.version = -1
+                if news := self._news.get(replica):
+                    news.set()
+                continue
             except InputError:
                 raise
-            except RefusedError:
-                # It lost its weights in a push that is being tried again, or its job.
-                replica.version = -1
-                replica.newer_weights.set()
-            except OarlockError as error:
-                self._drop(replica, error)
+            except TimeoutError:
+                self._dispatcher.bench(replica, self._timeouts.slow_s)
+                if self._registry.clock() - work.started < self._timeouts.generate_s - 1 and work.was_moved:
+                    log.warning("%s is slow, so one of its groups goes to another replica.", replica.remote.name)
+                    continue
+                error: OarlockError = DeadlineError(f"It took over timeouts.generate_s on {replica.remote.name}.")
+            except OarlockError as failure:
+                replica.remote.lose(error := failure)
             finally:
-                self._release(replica)
+                self._dispatcher.release(replica, work)
+            self._blame(work, error)
 
-    async def _acquire(self, min_version: int) -> Replica:
-        turn: asyncio.Future[Replica] = asyncio.get_running_loop().create_future()
-        self._queue.append((min_version, turn))
-        self._dispatch()
+    async def _try(self, replica: Replica, work: Work, request: pb.GenerateRequest) -> pb.GenerateReply:
         try:
-            return await turn
-        except asyncio.CancelledError:
-            if not turn.cancelled():
-                self._release(turn.result())
-            raise
+            async with asyncio.timeout(self._timeouts.generate_s) as work.patience:
+                reply = await replica.remote.call("Generate", request, None)
+        finally:
+            work.patience = None
+        if len(reply.completions) != len(request.seeds):
+            raise OarlockError(f"{replica.remote.name} gave {len(reply.completions)} answers of {len(request.seeds)}.")
+        self._dispatcher.note_done(replica, work, max(len(each.token_ids) for each in reply.completions))
+        return reply
 
-    def _release(self, replica: Replica) -> None:
-        replica.in_flight -= 1
-        self._dispatch()
-
-    def _dispatch(self) -> None:
-        """No replica gets more than an even share, or the first to finish loading would take the whole step."""
-        while self._queue and self._working:
-            min_version, turn = self._queue[0]
-            if not turn.cancelled():
-                share = math.ceil((len(self._queue) + sum(r.in_flight for r in self._working)) / len(self._working))
-                able = [r for r in self._working if r.version >= min_version and r.in_flight < share]
-                if not able:
-                    return
-                replica = min(able, key=lambda r: r.in_flight)
-                replica.in_flight += 1
-                turn.set_result(replica)
-            self._queue.popleft()
-
-    def _drop(self, replica: Replica, error: OarlockError) -> None:
-        if replica not in self._working:
-            return
-        self._working.remove(replica)
-        if self._working:
-            log.warning("%s gets no more work; %d replica(s) remain. %s", replica.name, len(self._working), error)
-            self._dispatch()
-        else:
-            self._all_failed.set_result(OarlockError(f"No rollout replica is left. {error}"))
+    def _blame(self, work: Work, error: OarlockError) -> None:
+        """A crash takes every group on the replica with it, so a prompt is given up only when it has failed alone."""
+        work.failures += 1
+        if work.company == 1 and work.failures >= self._settings.recovery.attempts:
+            raise UnsampledError(f"failed in {work.failures} tries, the last of them alone on a replica: {error}")
+        if work.failures >= 2:
+            work.company = max(1, min(work.company, work.crowd) // 8)

@@ -20,7 +20,7 @@ _FREE = (
     *("rollout.replicas", "rollout.tensor_parallel_size", "rollout.memory_share", "rollout.enforce_eager"),
     *("rollout.probe_tolerance", "learner.ranks", "learner.zero_stage", "learner.offload_optimizer"),
     *("learner.micro_batch_tokens", "learner.gradient_checkpointing"),
-    *("reward", "eval", "checkpoint", "timeouts"),
+    *("reward", "eval", "checkpoint", "timeouts", "storage", "recovery"),
 )
 _INPUTS = {"data": "the training rows, or their tokens", "reward": "the reward's code"}
 

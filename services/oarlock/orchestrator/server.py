@@ -1,78 +1,207 @@
 """The Orchestrator contract, and the life of the orchestrator's process."""
 
+import asyncio
+import contextlib
 import json
 import logging
 from pathlib import Path
+from typing import NoReturn
 
-from oarlock.orchestrator.job import Job
-from oarlock.orchestrator.registry import Registry
+from pydantic import ValidationError
+
+from oarlock.orchestrator.job_log import read_page
+from oarlock.orchestrator.job_queue import JobQueue
+from oarlock.orchestrator.options import OrchestratorOptions
+from oarlock.orchestrator.registry import MAX_SERVICES, TICK_S, Registry
+from oarlock.orchestrator.scheduler import Scheduler
 from oarlock.run_folder import RunFolder
-from oarlock_common import cluster, rpc
-from oarlock_common.files import write_text
-from oarlock_common.service import LOG_FORMAT, Service, ServiceOptions
+from oarlock.scorers import scorer_of
+from oarlock_common import rpc
+from oarlock_common.cluster import ADDRESS_FILE, Announcement, announced
+from oarlock_common.errors import InputError, OarlockError
+from oarlock_common.files import Lock, write_text
+from oarlock_common.service import Service
 from oarlock_common.settings import JobSettings
-from oarlock_common.tasks import first_of, stop_signal
+from oarlock_common.tasks import StopSignals, first_of
 from oarlock_protos.v1 import orchestrator_pb2 as pb
 from oarlock_protos.v1.orchestrator_pb2_grpc import OrchestratorServicer
 
 log = logging.getLogger(__name__)
 
+LOCK = "orchestrator.lock"
+TARGETS_FILE = "prometheus-targets.json"
+
 
 class OrchestratorService(Service, OrchestratorServicer):
     name = "Orchestrator"
+    options: OrchestratorOptions
 
-    def __init__(self, options: ServiceOptions) -> None:
+    def __init__(self, options: OrchestratorOptions) -> None:
         super().__init__(options)
-        self._registry = Registry()
-        self._job: Job | None = None
+        self._home, job = options.home, options.job
+        self._lock = RunFolder(self._home).claim(LOCK) if job else _claim_cluster(self._home)
+        self._queue = JobQueue(self._home / "state" / "queue.sqlite")
+        if job and not options.restarted:
+            self._queue.forget()
+        lease_s = job.timeouts.lease_s if job else options.lease_s
+        self._registry = Registry(self._queue.term, lease_s, self.credentials)
+        self._scheduler = Scheduler(self._queue, self._registry, self._home, standing=not job)
+        self._shutdown = asyncio.Event()
+        self._targets = ""
+        self.metrics.register(self._scheduler.metrics)
+        self.info.state = "ready"
+        self.info.term.CopyFrom(self._queue.term)
 
     @rpc.handler
     async def Register(self, request: pb.RegisterRequest) -> pb.RegisterReply:
-        if self._registry.renew(request.service):
-            self._write_targets()
-        return pb.RegisterReply()
+        keep = self._registry.renew(request.service)
+        return pb.RegisterReply(term=self._queue.term, unload=not keep, lease_s=self._registry.lease_s)
 
     @rpc.handler
     async def Status(self, request: pb.StatusRequest) -> pb.StatusReply:
-        jobs = [self._job.activity.status()] if self._job else []
-        return pb.StatusReply(jobs=jobs, services=[self.info, *self._registry.everyone()])
+        jobs = map(self._scheduler.status, self._queue.jobs.values())
+        return pb.StatusReply(
+            jobs=jobs, services=[self.info, *self._registry.everyone()], replicas=self._queue.replicas
+        )
 
-    async def serve(self, settings: JobSettings | None, allow_changes: bool) -> int:
-        """Runs the job and returns. With none, keeps the registry until stopped."""
-        stopped = stop_signal()
+    @rpc.handler
+    async def Submit(self, request: pb.SubmitRequest) -> pb.JobStatus:
+        if self.options.job:
+            raise InputError(
+                "This orchestrator runs one job and then ends. Start a standing cluster with `oarlock up`."
+            )
+        try:
+            settings = JobSettings.model_validate_json(request.settings_json)
+        except ValidationError as error:
+            raise InputError(f"The cluster cannot read the job. Is the client of a later version? {error}") from None
+        if not Path(settings.output_dir).is_absolute() or (settings.reward and not request.scorer.version):
+            raise InputError("A submitted job needs an absolute output_dir, and a scorer if it has a reward.")
+        if Path(settings.output_dir).resolve() == self._home.resolve():
+            raise InputError(f"{self._home} is the cluster's own folder. Choose another output_dir.")
+        return self._scheduler.submit(settings, request.scorer, request.allow_changes)
+
+    @rpc.handler
+    async def Find(self, request: pb.JobRequest) -> pb.JobStatus:
+        return self._scheduler.status(self._scheduler.find(request.job_id, "running"))
+
+    @rpc.handler
+    async def Pause(self, request: pb.JobRequest) -> pb.JobStatus:
+        return self._scheduler.change(self._scheduler.find(request.job_id, "running", "queued"), "paused")
+
+    @rpc.handler
+    async def Resume(self, request: pb.JobRequest) -> pb.JobStatus:
+        return self._scheduler.change(self._scheduler.find(request.job_id, "paused"), "queued")
+
+    @rpc.handler
+    async def Cancel(self, request: pb.JobRequest) -> pb.JobStatus:
+        return self._scheduler.change(self._scheduler.find(request.job_id, "running", "queued", "paused"), "cancelled")
+
+    @rpc.handler
+    async def Scale(self, request: pb.ScaleRequest) -> pb.ScaleReply:
+        if request.role not in ("rollout", "reward") or not 0 <= request.count < MAX_SERVICES:
+            raise InputError(f"The role must be rollout or reward, and the count from 0 to {MAX_SERVICES - 1}.")
+        if not self.options.supervised:
+            raise InputError(
+                "This cluster's services were started by hand, so scale them that way: start more with "
+                "`oarlock service`, or send one SIGTERM to drain it."
+            )
+        self._queue.scale(request.role, request.count)
+        return pb.ScaleReply()
+
+    @rpc.handler
+    async def ReadLog(self, request: pb.ReadLogRequest) -> pb.ReadLogReply:
+        if request.service:
+            logs = {path.stem: path for path in (self._home / "logs").glob("*.log")}
+            if request.service not in logs:
+                raise InputError(f"There is no log of {request.service!r} here. There are: {', '.join(sorted(logs))}.")
+            path, status = logs[request.service], None
+        else:
+            job = self._scheduler.find(request.job_id, "running")
+            path, status = RunFolder(Path(job.settings.output_dir)).log("orchestrator"), self._scheduler.status(job)
+        text, offset = await asyncio.to_thread(read_page, path, request.offset)
+        return pb.ReadLogReply(text=text, next_offset=offset, job=status)
+
+    @rpc.handler
+    async def Shutdown(self, request: pb.ShutdownRequest) -> pb.ShutdownReply:
+        self._shutdown.set()
+        with contextlib.suppress(OarlockError):  # The next start takes its counts from the cluster's file.
+            self._queue.forget_counts()
+        return pb.ShutdownReply()
+
+    async def serve(self) -> int:
+        """Until it is stopped, or its one job is over."""
+        signals, scheduler = StopSignals(), self._scheduler
         async with self.listening():
-            if settings is None:
-                log.info("Orchestrator at %s, metrics at %s", self.info.address, self.info.metrics_url)
-                await stopped
-                return 0
-            folder = RunFolder(Path(settings.output_dir))
-            folder.claim()
-            _also_log_to(folder.log("orchestrator"))
-            self._job = job = Job(settings, folder, self._registry, self.metrics)
-            self.info.job, self.info.state = job.activity.job_id, "ready"
+            here = Announcement(self.info.address, self.info.pid, self.metrics_port, tls=bool(self.credentials))
+            scheduler.announcement = here
             try:
-                self._write_targets()
-                cluster.announce(folder.root, self.info.address, self.info.pid)
-                status = await first_of(job.run(allow_changes), stopped)
+                self._begin(here)
+                await first_of(self._until_over(signals), self._keep_house())
             finally:
-                (folder.root / cluster.ADDRESS_FILE).unlink(missing_ok=True)
-                folder.prometheus_targets.unlink(missing_ok=True)
-            if status:
-                log.info("Stopped after step %d. Run the same command to resume.", job.activity.step)
-            return status or 0
+                await scheduler.close(with_checkpoints=False)
+                if (entry := announced(self._home)) and entry.pid == self.info.pid:
+                    (self._home / ADDRESS_FILE).unlink()
+                (self._home / TARGETS_FILE).unlink(missing_ok=True)
+        return self._exit_status(signals)
+
+    def _begin(self, here: Announcement) -> None:
+        if not (job := self.options.job):
+            here.write(self._home)
+            log.info("Orchestrator at %s, metrics at %s", self.info.address, self.info.metrics_url)
+            return
+        queued = next(iter(self._queue.jobs.values()), None)
+        if not queued or queued.state == "done":
+            self._scheduler.submit(job, scorer_of(job), self.options.allow_changes)
+        elif queued.state == "paused":  # A job that runs announces itself, once the folder is its own.
+            here.write(self._home)
+        self.info.job = next(iter(self._queue.jobs))
+
+    async def _until_over(self, signals: StopSignals) -> None:
+        while not (signals.asked.is_set() or self._shutdown.is_set()):
+            if self.options.job and self._scheduler.is_over(self._queue.jobs[self.info.job]):
+                return
+            await asyncio.sleep(TICK_S / 2)
+        if not signals.urgent.is_set():
+            await first_of(signals.urgent.wait(), self._scheduler.close(with_checkpoints=True))
+
+    async def _keep_house(self) -> NoReturn:
+        while True:
+            for _ in range(5):
+                self._registry.expire()
+                self._scheduler.tick()
+                await asyncio.sleep(TICK_S)
+            self._write_targets()
+
+    def _exit_status(self, signals: StopSignals) -> int:
+        if not self.options.job:
+            return 0 if self._shutdown.is_set() else signals.status
+        queued = self._queue.jobs[self.info.job]
+        if queued.state in ("done", "failed"):
+            return queued.exit_status
+        log.info("Run the same command to resume.")
+        return signals.status or 1
 
     def _write_targets(self) -> None:
-        """A file for Prometheus's `file_sd_configs`, since the ports change from run to run."""
-        if self._job:
-            targets = [
-                {"targets": [info.metrics_url.split("/")[2]], "labels": {"role": info.role, "service": info.id}}
-                for info in (self.info, *self._registry.everyone())
-                if info.metrics_url.startswith("http://")
-            ]
-            write_text(self._job.folder.prometheus_targets, json.dumps(targets, indent=1))
+        """A file for Prometheus's `file_sd_configs`, since services come and go."""
+        targets = [
+            {"targets": [info.metrics_url.split("/")[2]], "labels": {"role": info.role, "service": info.id}}
+            for info in (self.info, *self._registry.everyone())
+            if info.metrics_url.startswith(("http://", "https://"))
+        ]
+        if (text := json.dumps(targets, indent=1)) != self._targets:
+            with contextlib.suppress(OarlockError):  # A full disk is for the job to report.
+                write_text(self._home / TARGETS_FILE, text)
+                self._targets = text
 
 
-def _also_log_to(path: Path) -> None:
-    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
-    handler.setFormatter(logging.Formatter(LOG_FORMAT))
-    logging.getLogger().addHandler(handler)
+def _claim_cluster(folder: Path) -> Lock:
+    try:
+        (folder / "state").mkdir(parents=True, exist_ok=True)
+        return Lock(folder / "state" / LOCK)
+    except BlockingIOError:
+        owner = Lock.owner(folder / "state" / LOCK)
+        raise InputError(
+            f"An orchestrator already runs in {folder} (process {owner}). Choose another folder."
+        ) from None
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None

@@ -3,38 +3,44 @@
 import asyncio
 import logging
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from oarlock.data.dataset import Census, Record
 from oarlock.data.order import Cursor, DataOrder
 from oarlock.orchestrator.activity import Activity
 from oarlock.orchestrator.batch_log import Sample
+from oarlock.orchestrator.group_store import GroupStore
 from oarlock.orchestrator.inputs import Inputs
 from oarlock.orchestrator.learner import Learner
 from oarlock.orchestrator.ledger import Metrics
 from oarlock.orchestrator.metrics import JobMetrics
+from oarlock.orchestrator.registry import Registry
 from oarlock_common.settings import JobSettings, TrainSettings
 from oarlock_protos.v1.common_pb2 import Job, WeightsManifest
-from oarlock_protos.v1.orchestrator_pb2 import ServiceInfo
 
 log = logging.getLogger(__name__)
-
-Services = Mapping[str, Sequence[ServiceInfo]]  # By role.
 
 
 @dataclass(frozen=True)
 class Context:
     settings: JobSettings
     inputs: Inputs
-    services: Services
+    registry: Registry
+    groups: GroupStore
     learner: Learner
     activity: Activity
     metrics: JobMetrics
     order: DataOrder
     cursor: Cursor  # Where the first batch that is not yet logged starts.
     last_step: int
+
+
+@dataclass(frozen=True)
+class Made:
+    samples: list[Sample]
+    metrics: Metrics  # They must count `samples` and `tokens`.
+    skipped: dict[int, str] = field(default_factory=dict)  # Rows that were given up, and why.
 
 
 @dataclass(frozen=True)
@@ -64,8 +70,7 @@ class BatchSource:
     def describe_step(self) -> str:
         raise NotImplementedError
 
-    async def make(self, step: int, epoch: int, records: list[Record]) -> tuple[list[Sample], Metrics]:
-        """The metrics must count `samples` and `tokens`."""
+    async def make(self, step: int, epoch: int, records: list[Record]) -> Made:
         raise NotImplementedError
 
     async def evaluate(self, step: int) -> Metrics:
@@ -75,8 +80,8 @@ class BatchSource:
     async def check(self) -> None:
         """Whatever can still be refused before a model loads."""
 
-    async def load(self, job: Job) -> None:
-        """Starts the source's own engines."""
+    def load(self, job: Job) -> None:
+        """Lets `run` start the source's own engines."""
 
     def publish(self, weights: WeightsManifest, base: WeightsManifest) -> None:
         """The weights of a committed step are ready."""
@@ -91,22 +96,25 @@ class BatchSource:
         await asyncio.gather(*self._under_way.values(), return_exceptions=True)
 
     async def batch(self, step: int) -> Batch:
-        """Asked for in order, once the weights of the step before have been published."""
+        """Asked for in order, once the weights of the step before have been published. It may be asked for again."""
+        self._under_way.pop(step - 1, None)
         for upcoming in range(step, min(step + self._ahead, self._context.last_step) + 1):
             if upcoming not in self._under_way:
                 epoch = self._cursor.epoch
                 indices, self._cursor = self._context.order.take(self._cursor)
                 self._under_way[upcoming] = asyncio.create_task(self._batch(upcoming, epoch, indices, self._cursor))
-        return await self._under_way.pop(step)
+        return await asyncio.shield(self._under_way[step])
 
     async def _batch(self, step: int, epoch: int, indices: list[int], cursor: Cursor) -> Batch:
         train = self._context.inputs.train
         records = await asyncio.to_thread(train.take, indices)
         usable = self.usable(records, train.name, train.census)
-        samples, metrics = await self.make(step, epoch, usable)
-        dropped = {record.row: record.note for record in records if record.dropped}
+        made = await self.make(step, epoch, usable)
+        dropped = {record.row: record.note for record in records if record.dropped} | made.skipped
         counts = {"epoch": epoch, "cut_rows": sum(r.encoded.cut for r in usable), "dropped_rows": len(dropped)}
-        return Batch(samples, [record.row for record in usable], dropped, cursor, counts | metrics)
+        return Batch(
+            made.samples, [r.row for r in usable if r.row not in dropped], dropped, cursor, counts | made.metrics
+        )
 
     def usable(self, records: list[Record], name: str, reported_at_start: Census) -> list[Record]:
         """Says so the first time that a row is lost for a new reason. The metrics count the rest."""

@@ -2,14 +2,17 @@
 
 import json
 import math
+from collections import deque
 from collections.abc import Iterable, Mapping
 
 import yaml
 
 from oarlock.orchestrator.batch_log import BatchLog
+from oarlock.orchestrator.group_store import GroupStore
 from oarlock.orchestrator.ledger import Ledger, Metrics
-from oarlock.run_folder import RunFolder
-from oarlock_common.files import write_text
+from oarlock.run_folder import RunFolder, step_of
+from oarlock_common.files import write_text, writing
+from oarlock_common.points import reached
 from oarlock_common.settings import JobSettings
 
 
@@ -18,28 +21,45 @@ class RunStore:
         self.folder = folder
         self.ledger = Ledger(folder.ledger)
         self.batches = BatchLog(folder.batches)
+        self.groups = GroupStore(folder.groups)
+        kept = sorted(folder.samples(0).parent.glob("step-*.parquet"), key=lambda path: step_of(path) or 0)
+        self._samples = deque((step_of(path) or 0, path.stat().st_size) for path in kept)
+        self._samples_bytes = sum(size for _, size in self._samples)
+
+    def close(self) -> None:
+        self.groups.close()
+        self.ledger.close()
 
     def begin(self, settings: JobSettings, inputs: Mapping[str, str], skipped: Mapping[int, str]) -> None:
         """Records the settings, and makes the derived files agree with the ledger again after any crash."""
         self.ledger.record_settings(settings.model_dump_json(), inputs, skipped)
-        self._eval_setup = inputs["eval"]
-        unused = set() if settings.samples_answers else {"reward", "rollout", "kl"}
-        text = yaml.safe_dump(settings.model_dump(mode="json", exclude=unused), sort_keys=False, allow_unicode=True)
-        write_text(self.folder.job_file, text)
+        self._eval_setup, self._samples_limit = inputs["eval"], settings.storage.samples_gb * 1e9
+        write_job_file(self.folder, settings)
+        self.write_derived()
+
+    def write_derived(self) -> None:
         write_text(self.folder.metrics, _lines(self.ledger.step_metrics()))
         self._write_evaluations()
 
     def commit(self, step: int, weights_hash: str, metrics: Metrics) -> Metrics:
         metrics = _finite(metrics)
         self.ledger.commit(step, weights_hash, metrics)
-        with self.folder.metrics.open("a", encoding="utf-8") as file:
+        reached("committed", step=step)
+        with writing(self.folder.metrics), self.folder.metrics.open("a", encoding="utf-8") as file:
             file.write(_lines([metrics]))
+        self.groups.prune(step)
         return metrics
 
     def write_samples(self, step: int, with_tokens: bool) -> None:
         """For a committed step. Does nothing if they are there."""
         if self.batches.path(step).exists() and not self.folder.samples(step).exists():
             self.batches.copy(step, self.folder.samples(step), with_tokens)
+            self._samples.append((step, self.folder.samples(step).stat().st_size))
+            self._samples_bytes += self._samples[-1][1]
+        while self._samples_bytes > self._samples_limit:
+            oldest, size = self._samples.popleft()
+            self.folder.samples(oldest).unlink(missing_ok=True)
+            self._samples_bytes -= size
 
     def record_evaluation(self, step: int, metrics: Metrics) -> Metrics:
         metrics = _finite({"step": step, **metrics, "setup": self._eval_setup})
@@ -56,6 +76,12 @@ class RunStore:
 
     def _write_evaluations(self) -> None:
         write_text(self.folder.evaluations, _lines(self.ledger.evaluations()))
+
+
+def write_job_file(folder: RunFolder, settings: JobSettings) -> None:
+    unused = set() if settings.samples_answers else {"reward", "rollout", "kl"}
+    tree = settings.model_dump(mode="json", exclude=unused)
+    write_text(folder.job_file, yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
 
 
 def _finite(metrics: Metrics) -> Metrics:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from oarlock.data.dataset import Record
 from oarlock.orchestrator.batch_log import Sample
 from oarlock.orchestrator.ledger import Metrics
-from oarlock.orchestrator.source import BatchSource, Context, count, describe_updates
+from oarlock.orchestrator.source import BatchSource, Context, Made, count, describe_updates
 from oarlock_protos.v1.learner_pb2 import GroupLoss
 
 _BATCHES_AHEAD = 2
@@ -26,13 +26,14 @@ class SupervisedSource(BatchSource):
         rows = min(self._settings.train.batch_size, len(self._context.inputs.train))
         return f"{count(rows, 'row')}, {describe_updates(self._settings.train, rows)}"
 
-    async def make(self, step: int, epoch: int, records: list[Record]) -> tuple[list[Sample], Metrics]:
+    async def make(self, step: int, epoch: int, records: list[Record]) -> Made:
         samples = _samples(records, epoch)
-        return samples, {
+        metrics = {
             "samples": len(samples),
             "tokens": sum(sum(sample.trained) or len(sample.completion_ids) for sample in samples),
             "input_tokens": sum(len(sample.prompt_ids) + len(sample.completion_ids) for sample in samples),
         }
+        return Made(samples, metrics)
 
     async def evaluate(self, step: int) -> Metrics:
         held_out = self._context.inputs.held_out

@@ -65,6 +65,7 @@ def _start_wandb(settings: JobSettings, folder: RunFolder, run_id: str) -> Any:
         run = wandb.init(
             id=run_id,
             resume="allow",
+            reinit="create_new",  # A cluster's jobs share this process.
             project=track.project,
             entity=track.entity,
             name=track.name or folder.root.name,

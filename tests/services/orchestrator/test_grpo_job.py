@@ -104,7 +104,7 @@ def test_answers_stop_at_max_length(job):
 
 
 def test_status_health_reflection_and_metrics_of_a_running_job(job):
-    command = job.start("rollout.replicas=2", script={"hang_at": 2})
+    command = job.start("rollout.replicas=2", "timeouts.stop_s=0", script={"hang_at": 2})
     command.wait_for(lambda: len(job.journal("train")) == 2)
     wait_until(lambda: [s["version"] for s in job.status()["services"]].count("1") == 3)
 

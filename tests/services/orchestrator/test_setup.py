@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from oarlock.orchestrator.defaults import for_devices
-from oarlock.orchestrator.registry import LEASE_S, Registry
+from oarlock.orchestrator.registry import Registry, shares
 from oarlock_common.errors import RefusedError
-from oarlock_protos.v1.orchestrator_pb2 import Device, ServiceInfo
+from oarlock_protos.v1.orchestrator_pb2 import Device, ServiceInfo, Term
 from tests.support.settings import make_settings
 
 
@@ -33,16 +33,40 @@ def test_defaults_follow_the_devices(learner, replicas, expected):
     assert settings.rollout.dtype == settings.learner.dtype
 
 
-def test_an_id_is_held_until_its_lease_runs_out():
+TERM = Term(cluster="c", number=1)
+
+
+def replica(name, instance="1", **more):
+    return ServiceInfo(role="rollout", id=name, instance=instance, address=f"127.0.0.1:{instance}", term=TERM, **more)
+
+
+def test_an_id_is_held_while_its_holder_renews():
     now = [0.0]
-    registry = Registry(lambda: now[0])
-    first, second = (ServiceInfo(role="rollout", id="a", address=address, state="idle") for address in ("h:1", "h:2"))
-    assert registry.renew(first) and not registry.renew(first)
-    with pytest.raises(RefusedError, match="held by the service at h:1"):
-        registry.renew(second)
-    now[0] += LEASE_S + 1
+    registry = Registry(TERM, 30, clock=lambda: now[0])
+    registry.renew(replica("a"))
+    with pytest.raises(RefusedError, match=r"held by the service at 127\.0\.0\.1:1"):
+        registry.renew(replica("a", "2"))
+    now[0] += 31
     assert [service.state for service in registry.everyone()] == ["lost"]
-    assert registry.renew(second) and registry.everyone() == [second]
+    registry.renew(replica("a", "2"))
+    assert registry.everyone() == [replica("a", "2")]
+    now[0] += 1e4
+    registry.expire()
+    assert registry.everyone() == []
+
+
+def test_an_engine_is_kept_only_for_a_job_that_may_take_it_back():
+    registry = Registry(TERM, 30)
+    registry.active_jobs = {"running"}
+    assert registry.renew(replica("a", job="running"))
+    assert not registry.renew(replica("b", job="cancelled"))
+    assert not registry.renew(replica("c", job="running", draining=True))
+
+
+def test_replicas_are_shared_by_weight_and_every_job_gets_one_first():
+    assert shares(8, {"a": 3, "b": 1}) == {"a": 6, "b": 2}
+    assert shares(2, {"a": 100, "b": 1}) == {"a": 1, "b": 1}
+    assert shares(1, {"a": 1, "b": 1}) == {"a": 1, "b": 0}
 
 
 def test_the_orchestrator_and_the_light_parents_import_without_torch():

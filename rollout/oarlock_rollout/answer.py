@@ -1,0 +1,35 @@
+"""An answer under way. It outlasts a change of weights, and goes on from the tokens that it has."""
+
+from collections.abc import Callable, Sequence
+
+from oarlock_common.points import reached
+from oarlock_common.seeds import derive_seed
+from oarlock_protos.v1.common_pb2 import WeightsVersion
+from oarlock_protos.v1.rollout_pb2 import Completion
+
+
+class Answer:
+    def __init__(self, seed: int, on_tokens: Callable[[], None]) -> None:
+        self._seed, self._on_tokens = seed, on_tokens
+        self.completion, self.finished = Completion(), False
+        self.version = WeightsVersion()  # Of the weights that are now sampling it.
+        self.sampled_by: set[tuple[int, str]] = set()
+
+    @property
+    def token_ids(self) -> Sequence[int]:
+        return self.completion.token_ids
+
+    @property
+    def next_seed(self) -> int:
+        """With the same seed again, the later tokens would be drawn with the noise that chose the earlier."""
+        return derive_seed(self._seed, "continue", len(self.token_ids)) if self.token_ids else self._seed
+
+    def add(self, token_ids: Sequence[int], logprobs: Sequence[float], ending: str | None) -> None:
+        """`ending` is "stop", "length", or None if more will come."""
+        self.completion.token_ids.extend(token_ids)
+        self.completion.logprobs.extend(logprobs)
+        self.completion.versions.extend([self.version.step] * len(token_ids))
+        self.sampled_by.add((self.version.step, self.version.hash))
+        self.completion.cut_off, self.finished = ending == "length", ending is not None
+        self._on_tokens()
+        reached("tokens", count=len(self.token_ids))

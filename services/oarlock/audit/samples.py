@@ -1,0 +1,80 @@
+"""The checks on one step's samples."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from oarlock.audit.records import Breach, Records, Step
+from oarlock.run_folder import RunFolder
+from oarlock_common.files import hash_file
+
+Sample = dict[str, Any]
+
+
+def check_samples(step: Step, records: Records, folder: RunFolder) -> int | None:
+    """Returns how many there are, or None if they are no longer kept."""
+    path = next((p for p in (folder.samples(step.number), folder.batch(step.number)) if p.exists()), None)
+    if path is None:
+        return None
+    try:
+        samples = pq.ParquetFile(path).read().to_pylist()
+        used = {(sample["epoch"], sample["row"]) for sample in samples}
+        if used != {(step.epoch, row) for row in step.rows}:
+            raise Breach("G4", f"the samples of step {step.number} are not of the rows that the ledger records.")
+        if step.metrics and step.metrics["samples"] != len(samples):
+            raise Breach("G4", f"step {step.number} counts {step.metrics['samples']} samples, and has {len(samples)}.")
+        if step.settings["reward"]:
+            _check_sampled(step, samples, records)
+    except (OSError, pa.ArrowException, KeyError, TypeError, ValueError) as error:
+        raise Breach("G1", f"{path} cannot be read as the samples of step {step.number}: {error}") from None
+    if step.settings["reward"] and hash_file(path) != step.batch_hash:
+        raise Breach("G1", f"{path} is not the batch that was trained in step {step.number}.")
+    return len(samples)
+
+
+def _check_sampled(step: Step, samples: list[Sample], records: Records) -> None:
+    groups = defaultdict(list)
+    for sample in samples:
+        _check_versions(step, sample, records)
+        groups[sample["row"]].append(sample)
+    size = step.settings["rollout"]["group_size"]
+    for row, group in groups.items():
+        if not len(group) == len({sample["seed"] for sample in group}) == size:
+            raise Breach("G4", f"in step {step.number}, row {row} does not have {size} different samples.")
+        _check_advantages(step, group)
+    if step.metrics and (used := step.metrics.get("reward_version")) != step.inputs["reward"]:
+        raise Breach("G7", f"step {step.number} records the reward {used}, and its job had {step.inputs['reward']}.")
+
+
+def _check_versions(step: Step, sample: Sample, records: Records) -> None:
+    versions, where = sample["versions"], f"in step {step.number}, an answer to row {sample['row']}"
+    if not len(versions) == len(sample["completion_ids"]) == len(sample["sampler_logprobs"]):
+        raise Breach("G5", f"{where} lacks a version or a log-probability for some token.")
+    newest, limit = step.number - 1, step.settings["rollout"]["max_staleness"]
+    if outside := [version for version in versions if not newest - limit <= version <= newest]:
+        raise Breach("G5", f"{where} has a token of version {outside[0]}, and max_staleness is {limit}.")
+    sampled_by = [(int(text.partition(":")[0]), text.partition(":")[2]) for text in sample["weights"]]
+    if unknown := set(versions) - {number for number, _ in sampled_by}:
+        raise Breach("G6", f"{where} has tokens of version {min(unknown)}, whose weights its replica did not name.")
+    for number, digest in sampled_by:
+        if digest not in records.weights[number]:
+            raise Breach("G6", f"{where} came from weights that the learner never had at step {number}.")
+
+
+def _check_advantages(step: Step, group: list[Sample]) -> None:
+    """An answer with no verdict must play no part in its group's baseline."""
+    scores = [sample["reward"] for sample in group if sample["reward"] is not None]
+    mean, scale = 0.0, 1.0
+    if len(scores) > 1:
+        mean = math.fsum(scores) / len(scores)
+        deviation = math.sqrt(math.fsum((score - mean) ** 2 for score in scores) / (len(scores) - 1))
+        scale = deviation + 1e-6 if step.settings["loss"]["normalize_advantages"] else 1.0
+    for sample in group:
+        unjudged = sample["reward"] is None or (len(group) > 1 and len(set(scores)) == 1)
+        expected = 0.0 if unjudged else (sample["reward"] - mean) / scale
+        if not math.isclose(sample["advantage"], expected, rel_tol=1e-4, abs_tol=1e-6):
+            found = f"the advantage {sample['advantage']:g}, where its group's rewards give {expected:g}"
+            raise Breach("G7", f"in step {step.number}, an answer to row {sample['row']} has {found}.")

@@ -1,0 +1,122 @@
+"""Which replica samples which group."""
+
+import asyncio
+import heapq
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from oarlock.orchestrator.remote import Remote
+from oarlock_common.rpc import MAX_STREAMS
+
+MAX_GROUPS_A_REPLICA = MAX_STREAMS // 2  # So that a push never waits for a stream.
+# A replica is slow once another would have written the longest allowed answer so many times over.
+SLOW_FACTOR = 3
+_LONGEST_BENCH_S = 1800
+
+
+@dataclass(eq=False)
+class Work:
+    """One group, through all its tries."""
+
+    min_version: int
+    max_tokens: int
+    failures: int = 0
+    company: int = MAX_GROUPS_A_REPLICA  # Most groups on its replica, itself included.
+    crowd: int = 0  # Most that there were, in this try.
+    started: float = 0
+    patience: asyncio.Timeout | None = None
+    was_moved: bool = False
+
+
+@dataclass(eq=False)
+class Replica:
+    remote: Remote
+    version: int = -1  # The step of its verified weights; -1 while it has none.
+    works: set[Work] = field(default_factory=set)
+    expected_until: float = 0  # Its push should have ended by then, and its share of the work is kept for it.
+    token_s: float = math.inf  # Its recent worst time for a group, for each token of the longest answer.
+    strikes: int = 0
+    benched_until: float = 0
+    room: int = MAX_GROUPS_A_REPLICA
+
+
+class Dispatcher:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.replicas: list[Replica] = []
+        self._clock, self._order = clock, itertools.count()
+        self._queue: list[tuple[int, int, Work, asyncio.Future[Replica]]] = []  # The oldest step first.
+
+    def waiting(self) -> int:
+        return len(self._queue)
+
+    def depth(self) -> int:
+        return len(self._queue) + sum(len(replica.works) for replica in self.replicas)
+
+    async def acquire(self, work: Work) -> Replica:
+        turn: asyncio.Future[Replica] = asyncio.get_running_loop().create_future()
+        heapq.heappush(self._queue, (work.min_version, next(self._order), work, turn))
+        self.dispatch()
+        try:
+            return await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled():
+                self.release(turn.result(), work)
+            raise
+
+    def release(self, replica: Replica, work: Work) -> None:
+        work.crowd = len(replica.works)
+        replica.works.remove(work)
+        if work.company == replica.room < MAX_GROUPS_A_REPLICA:
+            replica.room = min((other.company for other in replica.works), default=MAX_GROUPS_A_REPLICA)
+        self.dispatch()
+
+    def dispatch(self) -> None:
+        while self._queue:
+            *_, work, turn = self._queue[0]
+            if not turn.cancelled():
+                if not (replica := self._choose(work)):
+                    return
+                replica.works.add(work)
+                replica.room, work.started = min(replica.room, work.company), self._clock()
+                turn.set_result(replica)
+            heapq.heappop(self._queue)
+
+    def _choose(self, work: Work) -> Replica | None:
+        """The least loaded. None gets more than an even share, or the first with new weights would take them all."""
+        now, serving = self._clock(), self._serving()
+        counted = [r for r in serving if r.version >= work.min_version or r.expected_until > now]
+        total = len(self._queue) + sum(len(replica.works) for replica in counted)
+        limit = min(work.company, math.ceil(total / max(1, len(counted))))
+        able = [r for r in counted if r.version >= work.min_version and len(r.works) < min(limit, r.room)]
+        return min(able, key=lambda replica: len(replica.works), default=None)
+
+    def _serving(self) -> list[Replica]:
+        now = self._clock()
+        staying = [r for r in self.replicas if not (r.remote.leaving.is_set() or r.remote.lost.is_set())]
+        fit = [replica for replica in staying if replica.benched_until <= now]
+        return fit if any(replica.version >= 0 for replica in fit) else staying
+
+    def note_done(self, replica: Replica, work: Work, longest: int) -> None:
+        token_s = (self._clock() - work.started) / max(1, longest)
+        replica.token_s = token_s if math.isinf(replica.token_s) else max(token_s, 0.9 * replica.token_s)
+        replica.strikes = 0
+
+    def bench(self, replica: Replica, least_s: float) -> None:
+        """It gets no work for a while, unless there is no other. The while doubles until it finishes a group."""
+        if replica.benched_until <= self._clock():
+            replica.benched_until = self._clock() + min(_LONGEST_BENCH_S, least_s * 2 ** min(replica.strikes + 1, 20))
+            replica.strikes += 1
+
+    def move_slow_work(self, least_s: float) -> None:
+        """Judges by the longest allowed answer, so that a long one is not taken for a slow replica. Once a group."""
+        if not (idle := [replica for replica in self._serving() if not replica.works and replica.version >= 0]):
+            return
+        now, fastest = self._clock(), min(idle, key=lambda replica: replica.token_s)
+        for work in (work for replica in self.replicas for work in replica.works):
+            overdue = now - work.started > max(least_s, SLOW_FACTOR * fastest.token_s * work.max_tokens)
+            movable = not work.was_moved and fastest.version >= work.min_version
+            if overdue and movable and work.patience and not work.patience.expired():
+                work.was_moved = True
+                work.patience.reschedule(0)

@@ -1,0 +1,20 @@
+"""How an orchestrator is started."""
+
+from pathlib import Path
+
+from oarlock_common.service import ServiceOptions
+from oarlock_common.settings import JobSettings
+
+
+class OrchestratorOptions(ServiceOptions, frozen=True):
+    # A standing cluster's folder; or else one job, whose run folder serves as that.
+    state_dir: str = ""
+    job: JobSettings | None = None
+    allow_changes: bool = False
+    lease_s: float = 30
+    supervised: bool = False  # Something acts on `oarlock scale`.
+    restarted: bool = False  # By that supervisor, so the one job goes on as it was submitted.
+
+    @property
+    def home(self) -> Path:
+        return Path(self.job.output_dir if self.job else self.state_dir)

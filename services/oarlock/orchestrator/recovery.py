@@ -1,0 +1,110 @@
+"""Keeps the step loop going through the failures of its learner."""
+
+import asyncio
+import logging
+from collections import Counter
+
+from oarlock.orchestrator.checkpoints import Checkpoints
+from oarlock.orchestrator.learner import LearnerFailure
+from oarlock.orchestrator.ledger import Ledger
+from oarlock.orchestrator.loop import StepLoop
+from oarlock.orchestrator.source import Context
+from oarlock_common.children import MEMORY_HINT
+from oarlock_common.errors import DeadlineError, OarlockError, OutOfMemoryError
+from oarlock_common.settings import JobSettings
+from oarlock_common.tasks import first_of
+from oarlock_protos.v1.common_pb2 import Job
+
+log = logging.getLogger(__name__)
+
+_ROWS_NAMED = 32
+_IDLE_ALLOWANCE = 3  # A failure between calls is less likely to be the job's own doing.
+
+
+class Recovery:
+    def __init__(self, context: Context, ledger: Ledger, checkpoints: Checkpoints, loop: StepLoop, job: Job) -> None:
+        self._context, self._learner, self._activity = context, context.learner, context.activity
+        self._ledger, self._checkpoints, self._loop, self._job = ledger, checkpoints, loop, job
+        self._failures: Counter[str] = Counter()  # Since the last commit, by task.
+        self._counted_at = ledger.last_committed()
+        self._may_keep_ranks = True
+        last = ledger.intent(self._counted_at)
+        if last and JobSettings.model_validate_json(last.settings_json).learner == context.settings.learner:
+            self._learner.micro_batch_tokens = last.micro_batch_tokens or self._learner.micro_batch_tokens
+
+    async def run(self, stop: asyncio.Event) -> bool:
+        """Returns whether the job has finished. If `stop` is set first, it takes a checkpoint."""
+        while not stop.is_set():
+            try:
+                if await first_of(self._attempt(), _false_once(stop)):
+                    return True
+                await self._loop.wind_up()
+                await self._learner.release()
+            except LearnerFailure as failure:
+                await self._learner.release(failure.cause)
+                self._judge(failure)
+        return False
+
+    async def _attempt(self) -> bool:
+        """Returns False if the learner is to leave."""
+        with self._activity.phase("register", "a learner"):
+            remote = await self._learner.acquire()
+
+        async def lost() -> bool:
+            await remote.lost.wait()
+            await asyncio.sleep(1)  # A call that was under way says more.
+            raise LearnerFailure(remote.error)
+
+        return await first_of(self._load_and_train(), lost(), _false_once(remote.leaving))
+
+    async def _load_and_train(self) -> bool:
+        with self._activity.phase("load", "the learner to load the model"):
+            loaded = await self._checkpoints.load(self._job, self._context.inputs.probe_ids, self._may_keep_ranks)
+        self._may_keep_ranks, self._activity.state = True, "running"
+        await self._loop.run(loaded)
+        return True
+
+    def _judge(self, failure: LearnerFailure) -> None:
+        """Raises unless it is worth another try."""
+        cause, task, committed = failure.cause, failure.task, self._ledger.last_committed()
+        if committed != self._counted_at:
+            self._failures, self._counted_at = Counter(), committed
+        self._ledger.record_event("learner failed", committed, str(cause))
+        self._context.metrics.learner_failures.inc()
+        self._may_keep_ranks &= not isinstance(cause, DeadlineError)
+        no_memory = isinstance(cause, OutOfMemoryError) or (self._failures[task] > 0 and MEMORY_HINT in str(cause))
+        if no_memory and self._shrink(failure):
+            return
+        self._failures[task] += 1
+        if self._failures[task] >= self._context.settings.recovery.attempts * (1 if task else _IDLE_ALLOWANCE):
+            raise OarlockError(self._verdict(failure, no_memory))
+        log.warning("The learner failed%s, and is being recovered. %s", task and f" in {task}", cause)
+
+    def _shrink(self, failure: LearnerFailure) -> bool:
+        lengths = [len(example.prompt_ids) + len(example.completion_ids) for example in failure.examples]
+        tokens = min(failure.micro_batch_tokens, sum(lengths))
+        if tokens <= max(lengths, default=0):  # The longest sequence gets a pass whatever the limit.
+            return False
+        self._learner.micro_batch_tokens = min(self._learner.micro_batch_tokens, tokens // 2)
+        self._learner.replays_as_logged &= not 0 < failure.step <= self._ledger.last_committed()
+        log.warning(
+            "The learner ran out of memory in %s. It goes on with micro-batches of %d tokens, which gives the same "
+            "gradient. %s",
+            *(failure.task, self._learner.micro_batch_tokens, failure.cause),
+        )
+        return True
+
+    def _verdict(self, failure: LearnerFailure, no_memory: bool) -> str:
+        times, task = self._failures[failure.task], failure.task or "pushes or waits"
+        text = f"The learner failed {times} time(s) in {task}. {failure.cause}"
+        if rows := self._ledger.rows_of(failure.step):
+            more = f" and {len(rows) - _ROWS_NAMED} more" if len(rows) > _ROWS_NAMED else ""
+            text += f"\nThe step's rows, from 0: {', '.join(map(str, rows[:_ROWS_NAMED]))}{more}."
+        if no_memory:
+            text += "\nSmaller micro-batches cannot help. Try learner.gradient_checkpointing, more ranks or LoRA."
+        return text
+
+
+async def _false_once(event: asyncio.Event) -> bool:
+    await event.wait()
+    return False
