@@ -10,5 +10,8 @@ class CountedVllmEngine(VllmEngine):
             note("generate", seeds=new)
         for answer in answers:
             answer.noted = True
-        await super().generate(request, answers)
-        note("generated", seeds=list(request.seeds))
+        try:
+            await super().generate(request, answers)
+        finally:  # New weights may cancel the call just after its last token.
+            if all(answer.finished for answer in answers):
+                note("generated", seeds=list(request.seeds))
