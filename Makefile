@@ -2,10 +2,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 SEED ?= 0
+GSM8K ?= ../shared/data/gsm8k
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-quick test-long test-faults test-install bench-data bench-chaos bench-scale bench-soak lint protos docs
+.PHONY: setup demo test test-quick test-long test-faults test-install bench-data bench-chaos bench-scale bench-soak bench-reward lint protos docs
 
 setup: $(READY)
 
@@ -38,6 +39,9 @@ bench-scale: $(READY)
 
 bench-soak: $(READY)
 	$(BIN)/python -m benchmarks.soak
+
+bench-reward: $(READY)
+	$(BIN)/python -m benchmarks.reward_speed $(GSM8K)
 
 bench-data: $(READY)
 	$(BIN)/python benchmarks/data_scale.py

@@ -50,3 +50,11 @@ def job(tmp_path, tiny_model, processes):
     from tests.support.jobs import Job
 
     return Job(tmp_path, tiny_model(), processes, fake=True)
+
+
+@pytest.fixture
+def http_server():
+    from tests.support.rewards import HttpServer
+
+    with HttpServer() as server:
+        yield server

@@ -1,62 +1,118 @@
 """The Reward contract."""
 
+import asyncio
+import logging
+import zlib
+
 from prometheus_client import Counter, Gauge, Histogram
 
 from oarlock_common import rpc
 from oarlock_common.errors import InputError, RefusedError
 from oarlock_common.service import SECONDS_BUCKETS, ServiceOptions
-from oarlock_common.tasks import all_of
+from oarlock_common.tasks import all_of, to_the_end
 from oarlock_common.worker import WorkerService
 from oarlock_protos.v1 import reward_pb2 as pb
 from oarlock_protos.v1.reward_pb2_grpc import RewardServicer
-from oarlock_reward.pool import WorkerPool
+from oarlock_reward.composite import Composite
+from oarlock_reward.workers.pool import WorkerPool
+
+log = logging.getLogger(__name__)
 
 
 class RewardService(WorkerService, RewardServicer):
     name = "Reward"
+    unload_reply = pb.UnloadRewardReply
 
     def __init__(self, options: ServiceOptions) -> None:
         super().__init__(options)
-        self._pool: WorkerPool | None = None
+        self._job = pb.LoadRewardRequest()
+        self._scorers: dict[str, Composite] = {}
+        self._environments: list[WorkerPool] = []  # Of one worker each, which holds its episodes.
         registry = self.metrics
         self._samples = Counter("oarlock_reward_samples", "Samples, by outcome.", ["outcome"], registry=registry)
+        self._turns = Counter("oarlock_reward_turns", "Turns of episodes, by outcome.", ["outcome"], registry=registry)
         self._queue = Gauge("oarlock_reward_queue_depth", "Samples waiting or being scored.", registry=registry)
         self._seconds = Histogram(
             "oarlock_reward_score_seconds", "Time to score a request.", buckets=SECONDS_BUCKETS, registry=registry
         )
-        for outcome in ("scored", "no_verdict"):
-            self._samples.labels(outcome)
+        self._scored, self._unscored = self._samples.labels("scored"), self._samples.labels("no_verdict")
 
     @rpc.handler
     async def Load(self, request: pb.LoadRewardRequest) -> pb.LoadRewardReply:
         if request.workers < 1 or request.timeout_s <= 0:
             raise InputError("`workers` and `timeout_s` must both be positive.")
-        return await self.load(request.job_id, lambda: self._start(request), kept=lambda: None)
+        # After a restart of the orchestrator, a reward model need not be loaded again.
+        return await self.load(
+            request.job_id, lambda: self._start(request), lambda: pb.LoadRewardReply() if request == self._job else None
+        )
 
     async def _start(self, request: pb.LoadRewardRequest) -> pb.LoadRewardReply:
-        self._pool = WorkerPool(request)
-        await self._pool.start()
-        self.info.version = request.scorer.version
+        self._job = request
+        if request.HasField("environment"):
+            part = pb.Part()
+            part.CopyFrom(request.environment)
+            part.kind = "environment"
+            self._environments = [WorkerPool(request, part, 1) for _ in range(request.workers)]
+            await all_of(pool.start() for pool in self._environments)
         return pb.LoadRewardReply()
+
+    @rpc.handler
+    async def Add(self, request: pb.AddScorerRequest) -> pb.AddScorerReply:
+        self.require_job(request.job_id)
+        scorers, version = self._scorers, request.scorer.version
+        if version not in scorers:
+            scorer = Composite(self._job, request.scorer)
+            try:
+                await scorer.start()
+                if scorers is not self._scorers:
+                    raise RefusedError("The job was unloaded during the call.")
+                scorers.setdefault(version, scorer)
+            finally:
+                if scorers.get(version) is not scorer:
+                    await to_the_end(scorer.stop())
+            log.info("Loaded %s (%s)", version, scorer.traits.description)
+            self.info.version = self.info.version or version
+        return scorers[version].traits
+
+    @rpc.handler
+    async def Keep(self, request: pb.KeepScorersRequest) -> pb.KeepScorersReply:
+        self.require_job(request.job_id)
+        self.info.version = next(iter(request.versions), "")
+        unwanted = [self._scorers.pop(version) for version in list(self._scorers) if version not in request.versions]
+        await to_the_end(all_of(scorer.stop() for scorer in unwanted))
+        return pb.KeepScorersReply()
 
     @rpc.handler
     async def Score(self, request: pb.ScoreRequest) -> pb.ScoreReply:
         self.require_job(request.job_id)
-        pool, version = self._pool, self.info.version
-        assert pool
-        with self._seconds.time():
-            verdicts = await all_of(self._score(pool, sample) for sample in request.samples)
-        if pool is not self._pool:
-            raise RefusedError("The reward was unloaded during the call.")
+        if (version := request.version or self.info.version) not in self._scorers:
+            raise RefusedError(f"The reward {version!r} is not loaded here.")
+        self._queue.inc(len(request.samples))
+        try:
+            with self._seconds.time():
+                verdicts = await self._scorers[version].score(request)
+        finally:
+            self._queue.dec(len(request.samples))
+        self._scored.inc(scored := sum(verdict.HasField("score") for verdict in verdicts))
+        self._unscored.inc(len(verdicts) - scored)
         return pb.ScoreReply(verdicts=verdicts, version=version)
 
-    async def _score(self, pool: WorkerPool, sample: pb.ScoreSample) -> pb.Verdict:
-        with self._queue.track_inprogress():
-            verdict = await pool.score(sample)
-        self._samples.labels("scored" if verdict.HasField("score") else "no_verdict").inc()
-        return verdict
+    @rpc.handler
+    async def Play(self, request: pb.PlayRequest) -> pb.PlayReply:
+        self.require_job(request.job_id)
+        if not self._environments:
+            raise InputError("The job has no environment.")
+        pool = self._environments[zlib.crc32(request.episode.encode()) % len(self._environments)]
+        # A worker that does not have the episode plays all of it again.
+        body = await pool.call(request.SerializeToString(), (len(request.actions) + 1) * self._job.timeout_s)
+        reply = pb.PlayReply(error=f"failed: {body}") if isinstance(body, str) else pb.PlayReply.FromString(body)
+        if reply.error:
+            reply.error = f"{self._job.environment.name} {reply.error}"
+        if not request.close:
+            self._turns.labels("failed" if reply.error else "played").inc()
+        return reply
 
     async def release(self) -> None:
-        pool, self._pool = self._pool, None
-        if pool:
-            await pool.stop()
+        running: list[Composite | WorkerPool] = [*self._scorers.values(), *self._environments]
+        self._scorers, self._environments = {}, []
+        await asyncio.gather(*(each.stop() for each in running))

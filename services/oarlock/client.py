@@ -2,6 +2,7 @@
 
 import codecs
 import copy
+import json
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,19 +12,21 @@ from typing import Any, Literal, Self, TypeVar
 
 import grpc
 
-from oarlock.job_file import build_job, load_job
-from oarlock.scorers import scorer_of
+from oarlock.job_file import build_job, build_reward, load_job
+from oarlock.scorers import read_scorer, scorer_of
 from oarlock_common import rpc, trust
 from oarlock_common.cluster import announced, default_folder, is_address, orchestrator_address
 from oarlock_common.errors import DeniedError, UnavailableError
 from oarlock_protos.v1 import orchestrator_pb2 as pb
 from oarlock_protos.v1.orchestrator_pb2_grpc import OrchestratorStub
+from oarlock_protos.v1.reward_pb2 import Scorer
 
 T = TypeVar("T")
 
 JOB_FIELDS = ("id", "state", "step", "waiting_for")
 SERVICE_FIELDS = ("role", "id", "job", "host", "pid", "state", "version", "address", "metrics_url", "problem")
 _POLL_S = 0.25
+_CHANGE_S = 3600  # A reward model may have to be fetched.
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,14 @@ class Service:
     address: str
     metrics_url: str
     problem: str | None
+
+
+@dataclass(frozen=True)
+class RewardChange:
+    version: str | None  # None if a shadow was ended.
+    previous: str | None  # The same as `version` if nothing changed.
+    from_step: int
+    description: str | None
 
 
 class Client:
@@ -160,6 +171,36 @@ class Client:
     def scale(self, role: Literal["rollout", "reward"], count: int) -> None:
         self._call("Scale", pb.ScaleRequest(role=role, count=count))
 
+    def swap_reward(self, reward: Any, options: Sequence[str] = (), job_id: str | None = None) -> RewardChange:
+        """`reward` is a SPEC, a YAML file, or what a job file has under `reward`. `options` are its `key=value`.
+
+        Returns once the reward has loaded and passed its trial. If it raises InputError, the job keeps the old one.
+        """
+        return self._change_reward("swap", read_scorer(build_reward(reward, options)), job_id)
+
+    def roll_back_reward(self, job_id: str | None = None) -> RewardChange:
+        """Undoes the latest swap that has not been undone."""
+        return self._change_reward("rollback", None, job_id)
+
+    def shadow_reward(self, reward: Any, options: Sequence[str] = (), job_id: str | None = None) -> RewardChange:
+        """Also scores the job's answers with this reward, without training on it. None ends that."""
+        return self._change_reward("shadow", read_scorer(build_reward(reward, options)) if reward else None, job_id)
+
+    def rewards(self, job_id: str | None = None) -> dict[str, Any]:
+        """What `oarlock reward status --json` prints."""
+        self._connect()
+        return json.loads(self._call("ReadRewards", pb.JobRequest(job_id=job_id or self._own_job)).report_json)
+
+    def _change_reward(self, action: str, scorer: Scorer | None, job_id: str | None) -> RewardChange:
+        request = pb.ChangeRewardRequest(job_id=self.job(job_id).id, action=action, scorer=scorer)
+        try:
+            return _typed(RewardChange, self._call_once("ChangeReward", request, _CHANGE_S))
+        except UnavailableError:
+            self.close()
+            raise UnavailableError(
+                f"The orchestrator was lost during the {action}. `oarlock reward status` shows whether it was made."
+            ) from None
+
     def shutdown(self) -> None:
         """Returns at once. The cluster ends when its jobs have taken their checkpoints."""
         self._call("Shutdown", pb.ShutdownRequest())
@@ -192,11 +233,11 @@ class Client:
                     raise
                 time.sleep(_POLL_S)
 
-    def _call_once(self, method: str, request: Any) -> Any:
+    def _call_once(self, method: str, request: Any, timeout_s: float | None = None) -> Any:
         self._connect()
         try:
             stub = getattr(OrchestratorStub(self._channel), method)
-            return stub(request, timeout=self._timeout_s, metadata=rpc.bearer(self._shown))
+            return stub(request, timeout=timeout_s or self._timeout_s, metadata=rpc.bearer(self._shown))
         except grpc.RpcError as failure:
             if not isinstance(error := rpc.as_error(failure), UnavailableError):
                 raise error from None

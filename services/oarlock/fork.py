@@ -46,8 +46,9 @@ def _copy_ledger(original: sqlite3.Connection, path: Path, step: int, output_dir
     with contextlib.closing(sqlite3.connect(path)) as db:
         original.backup(db)
         with db:
-            for table in ("steps", "evaluations", "events"):
+            for table in ("steps", "evaluations", "events", "shadow_steps"):
                 db.execute(f"DELETE FROM {table} WHERE step > ?", (step,))
+            db.execute("DELETE FROM reward_changes WHERE step >= ?", (step,))
             db.execute("DELETE FROM checkpoints WHERE step != ?", (step,))
             db.execute("DELETE FROM settings WHERE id > (SELECT max(settings_id) FROM steps)")
             db.execute("DELETE FROM events WHERE kind = 'loaded'")

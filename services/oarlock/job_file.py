@@ -1,5 +1,6 @@
 """Turns a job file and `key=value` overrides into checked settings."""
 
+import copy
 import difflib
 import os
 import sys
@@ -15,9 +16,14 @@ from pydantic.fields import FieldInfo
 from oarlock.run_folder import RunFolder
 from oarlock.text_files import read_text
 from oarlock_common.errors import InputError
+from oarlock_common.reward_settings import RewardSettings, parse_spec
 from oarlock_common.settings import JobSettings, Source
 
 _DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt", ".arrow", ".gz", ".xlsx"}
+# On a command line these are taken as typed: YAML would read `[0-9]+` as a list, and `#### (.+)` as a comment.
+_TEXT_OPTIONS = {"reward.options.pattern", "reward.options.prompt", "reward.options.label"}
+
+Schema = typing.TypeVar("Schema", bound=BaseModel)
 
 
 class _Loader(yaml.SafeLoader):
@@ -75,13 +81,39 @@ def build_job(tree: dict[str, Any], overrides: Sequence[str], coming: Collection
     """
     # A heading with nothing under it is the same as none.
     tree = {"data": {}} | {key: value for key, value in tree.items() if not (key in _SECTIONS and value is None)}
+    settings = _checked(JobSettings, tree, overrides)
+    return _with_absolute_paths(settings if settings.samples_answers else _without_rl(settings), coming)
+
+
+class _OnlyReward(BaseModel):
+    reward: RewardSettings
+
+
+def build_reward(spec: str | Any, options: Sequence[str] = ()) -> RewardSettings:
+    """`spec` is a reward's SPEC, what a job file has under `reward`, or a YAML file that has such a section.
+
+    `options` are `key=value`, and go to the reward itself.
+    """
+    if isinstance(spec, str) and spec.endswith((".yaml", ".yml")) and "://" not in spec:
+        if not (section := read_tree(Path(spec)).get("reward")):
+            raise InputError(f"{spec} has no `reward` section. Write one as in a job file.")
+        spec = section
+    if bare := [option for option in options if "=" not in option]:
+        raise InputError(f"{bare[0]!r} is not an option. Write key=value, such as strict=true.")
+    return _located(
+        _checked(_OnlyReward, {"reward": copy.deepcopy(spec)}, [f"reward.options.{each}" for each in options]).reward
+    )
+
+
+def _checked(schema: type[Schema], tree: dict[str, Any], overrides: Sequence[str]) -> Schema:
+    if isinstance(tree.get("reward"), list | str):
+        tree["reward"] = {"use": tree["reward"]}
     for override in overrides:
         _apply(tree, override)
     try:
-        settings = JobSettings.model_validate(tree)
+        return schema.model_validate(tree)
     except ValidationError as error:
         raise InputError("\n".join(_explain(problem) for problem in error.errors())) from None
-    return _with_absolute_paths(settings if settings.samples_answers else _without_rl(settings), coming)
 
 
 def _without_rl(settings: JobSettings) -> JobSettings:
@@ -89,6 +121,7 @@ def _without_rl(settings: JobSettings) -> JobSettings:
     plain = JobSettings(kind=settings.kind, model=settings.model, output_dir=settings.output_dir, data=settings.data)
     shared = settings.loss.model_dump(include={"aggregation", "scale_factor", "moe_aux_coef"})
     usual = {"reward": None, "rollout": plain.rollout, "kl": plain.kl, "loss": plain.loss.model_copy(update=shared)}
+    usual["environment"] = None
     if ignored := [name for name, value in usual.items() if getattr(settings, name) != value]:
         print(f"warning: `kind: {settings.kind}` ignores the RL settings under {', '.join(ignored)}.", file=sys.stderr)
     return settings.model_copy(update=usual)
@@ -112,8 +145,10 @@ def _apply(tree: dict[str, Any], override: str) -> None:
         raise InputError(f"{override!r} is not an override. Write key=value, such as train.lr=1e-6.")
     annotation = _FIELDS[key].annotation if key in _FIELDS else None
     is_text = str in (annotation, *typing.get_args(annotation)) and typing.get_origin(annotation) is not dict
-    is_text = is_text or (key in ("data.train", "data.eval") and not text.startswith(("[", "{")))
+    is_text = is_text or (key in ("data.train", "data.eval", "reward.use") and not text.startswith(("[", "{")))
+    is_text = is_text or key in _TEXT_OPTIONS
     value = text if is_text and text != "null" else _parse(text, key)
+    value = {"use": value} if key == "reward" and isinstance(value, list | str) else value
     *parents, last = key.split(".")
     for parent in parents:
         tree = tree.setdefault(parent, {})
@@ -173,11 +208,25 @@ def _sources(value: str | list[Source] | None) -> str | list[Source] | None:
     return value and _local_or_hub(value)
 
 
+def _located_spec(spec: str) -> str:
+    kind, target, attribute = parse_spec(spec)
+    if kind == "file":
+        return _absolute(target) + (f":{attribute}" if attribute else "")
+    return f"model:{model_location(target)}" if kind == "model" else spec
+
+
+def _located(reward: RewardSettings) -> RewardSettings:
+    if isinstance(reward.use, str):
+        return reward.model_copy(update={"use": _located_spec(reward.use)})
+    return reward.model_copy(update={"use": [p.model_copy(update={"use": _located_spec(p.use)}) for p in reward.use]})
+
+
 def _with_absolute_paths(settings: JobSettings, coming: Collection[str]) -> JobSettings:
     settings = settings.replace("data", train=_sources(settings.data.train), eval=_sources(settings.data.eval))
-    file, colon, function = (settings.reward.use if settings.reward else "").rpartition(":")
-    if colon and file.endswith(".py"):
-        settings = settings.replace("reward", use=f"{_absolute(file)}:{function}")
+    if settings.reward:
+        settings = settings.model_copy(update={"reward": _located(settings.reward)})
+    if settings.environment:
+        settings = settings.replace("environment", use=_located_spec(settings.environment.use))
     results = [RunFolder(Path(folder).resolve()).model for folder in coming]
     named = Path(_absolute(settings.model)).resolve()
     model = next((str(result) for result in results if named in (result, result.parent)), None)

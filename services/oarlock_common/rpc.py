@@ -64,10 +64,10 @@ _ERRORS = {code: kind for kind, code in _CODES.items()} | {grpc.StatusCode.CANCE
 
 # What a method needs. Any that is not here needs the services' own credential.
 _LEVELS = {
-    **{f"/oarlock.v1.Orchestrator/{name}": Level.read for name in ("Status", "Find", "ReadLog")},
+    **{f"/oarlock.v1.Orchestrator/{name}": Level.read for name in ("Status", "Find", "ReadLog", "ReadRewards")},
     **{
         f"/oarlock.v1.Orchestrator/{name}": Level.submit
-        for name in ("Submit", "Pause", "Resume", "Cancel", "Scale", "Shutdown")
+        for name in ("Submit", "Pause", "Resume", "Cancel", "Scale", "ChangeReward", "Shutdown")
     },
     **{f"/{health.SERVICE_NAME}/{name}": Level.read for name in ("Check", "Watch")},
     f"/{reflection.SERVICE_NAME}/ServerReflectionInfo": Level.read,

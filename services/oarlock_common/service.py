@@ -35,6 +35,7 @@ class ServiceOptions(BaseModel, extra="forbid", frozen=True):
     port: int = 0
     metrics_port: int = 0
     insecure: bool = False
+    quiet: bool = False  # Logs only what goes wrong.
 
 
 class Service:
@@ -44,6 +45,8 @@ class Service:
 
     def __init__(self, options: ServiceOptions) -> None:
         self.options = options
+        if options.quiet:
+            logging.disable(logging.INFO)
         role, host, pid = self.name.lower(), socket.gethostname(), os.getpid()
         self.info = ServiceInfo(role=role, id=options.id or f"{role}-{host}-{pid}", host=host, pid=pid, state="idle")
         self.info.instance = uuid.uuid4().hex

@@ -2,25 +2,15 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
+from oarlock_common.reward_settings import EnvironmentSettings, RewardSettings
+from oarlock_common.section import Float, Int, Section
 
-def _not_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number, not true or false")
-    return value
-
-
-Int = Annotated[int, BeforeValidator(_not_boolean)]
-Float = Annotated[float, BeforeValidator(_not_boolean)]
 Beta = Annotated[Float, Field(ge=0, lt=1)]
 Dtype = Literal["auto", "fp32", "bf16"]
 Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
 KlEstimator = Literal["k1", "k2", "k3", "abs", "k1+", "k3+"]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
 class Source(Section):
@@ -75,7 +65,7 @@ class DataSettings(Section):
         default=None,
         ge=8,
         description="Most tokens in a prompt and its answer together. Unset: 2048, or for GRPO 1024 + "
-        "`rollout.max_new_tokens`; and within the model's context.",
+        "`rollout.max_new_tokens` for each turn; and within the model's context.",
     )
     overlong: Literal["cut", "drop", "error"] = Field(
         default="cut", description="What to do with a longer row. A GRPO prompt is never cut, but dropped."
@@ -87,17 +77,6 @@ class DataSettings(Section):
     limit: Int | None = Field(default=None, ge=1, description="Use only the first so many training rows.")
 
 
-class RewardSettings(Section):
-    use: str = Field(min_length=1, description="`gsm8k`, or `file.py:function`.")
-    replicas: Int = Field(default=1, ge=1, description="Reward services that `oarlock run` starts.")
-    workers: Int = Field(default=2, ge=1, description="Worker processes in each.")
-    timeout_s: Float = Field(default=30, gt=0, description="Time for one sample, after which it has no verdict.")
-    max_failure_share: Float = Field(
-        default=0.5, ge=0, le=1, description="If more of a batch than this has no verdict, the job waits and retries."
-    )
-    patience_s: Float = Field(default=60, ge=0, description="How long it retries before it fails.")
-
-
 class RolloutSettings(Section):
     replicas: Int = Field(
         default=1,
@@ -105,7 +84,7 @@ class RolloutSettings(Section):
         description="vLLM engines that `oarlock run` starts. Where jobs share a cluster, this job's weight.",
     )
     group_size: Int = Field(default=8, ge=1, description="Answers sampled for each prompt.")
-    max_new_tokens: Int = Field(default=256, ge=1, description="Longest answer.")
+    max_new_tokens: Int = Field(default=256, ge=1, description="Longest answer, or turn of an episode.")
     # vLLM raises anything lower to 0.01, which the learner would not know.
     temperature: Float = Field(default=1.0, ge=0.01, description="For sampling, and for the learner's logits.")
     top_p: Float = Field(default=1.0, description="Must be 1.")
@@ -114,6 +93,17 @@ class RolloutSettings(Section):
         default=None,
         ge=0,
         description="How many steps old a token may be; 0 is on-policy. Unset: 0 on shared devices, else 1.",
+    )
+    replace_tied: Int = Field(
+        default=0,
+        ge=0,
+        description="Replace tied groups with fresh prompts (DAPO), drawing up to so many more batches in a step.",
+    )
+    tied_by: str | None = Field(
+        default=None, description="Judge those ties by this figure of the reward's, such as `acc`. Unset: by its score."
+    )
+    max_tied_steps: Int = Field(
+        default=3, ge=1, description="With `replace_tied`: fail after so many steps in a row with only tied groups."
     )
     dtype: Dtype = Field(default="auto", description="`auto` follows the learner.")
     tensor_parallel_size: Int = Field(default=1, ge=1, description="Devices for each replica.")
@@ -301,6 +291,7 @@ class TimeoutSettings(Section):
     )
     load_s: Float = Field(default=1800, gt=0, description="For an engine to start.")
     generate_s: Float = Field(default=3600, gt=0, description="For one group, including its wait in the engine.")
+    score_s: Float = Field(default=3600, gt=0, description="For a reward service to answer about one group.")
     step_s: Float = Field(default=7200, gt=0, description="For the learner to take a step.")
     push_s: Float = Field(default=3600, gt=0, description="For a replica to take new weights.")
     save_s: Float = Field(default=3600, gt=0, description="For a checkpoint or the export.")
@@ -316,6 +307,7 @@ class JobSettings(Section):
     )
     data: DataSettings
     reward: RewardSettings | None = None
+    environment: EnvironmentSettings | None = None
     rollout: RolloutSettings = RolloutSettings()
     train: TrainSettings = TrainSettings()
     loss: LossSettings = LossSettings()
@@ -334,6 +326,11 @@ class JobSettings(Section):
         """Whether the job needs rollout replicas and a reward."""
         return self.kind == "grpo"
 
+    @property
+    def max_sampled_tokens(self) -> int:
+        """In one answer, or in all the turns of an episode."""
+        return self.rollout.max_new_tokens * (self.environment.max_turns if self.environment else 1)
+
     def services_needed(self) -> dict[str, int]:
         rollout, reward = (
             (self.rollout.replicas, self.reward.replicas) if self.samples_answers and self.reward else (0, 0)
@@ -347,10 +344,24 @@ class JobSettings(Section):
             return {**tree, "train": {"lr": 2e-5, **train}}
         return tree
 
+    @model_validator(mode="before")
+    @classmethod
+    def _environment_gives_the_reward(cls, tree: Any) -> Any:
+        if isinstance(tree, dict) and tree.get("environment") and isinstance(reward := tree.get("reward") or {}, dict):
+            return {**tree, "reward": {"use": "environment", **reward}}
+        return tree
+
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         if self.samples_answers and not self.reward:
             raise ValueError("reward.use is required for GRPO")
+        if self.samples_answers and self.rollout.replace_tied:
+            if self.train.steps is None or self.train.epochs:
+                raise ValueError(
+                    "with rollout.replace_tied an epoch has no fixed number of steps. Set train.steps, not train.epochs"
+                )
+            if self.rollout.group_size < 2:
+                raise ValueError("rollout.replace_tied needs a rollout.group_size of at least 2")
         if self.lora and self.lora.dropout and self.samples_answers:
             raise ValueError("lora.dropout must be 0 for GRPO, or the learner would differ from the sampler")
         if self.lora and self.lora.quantize != "none" and self.learner.zero_stage == 3:

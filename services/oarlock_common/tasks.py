@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import signal
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Awaitable, Coroutine, Iterable, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -45,6 +45,13 @@ async def to_the_end(work: Awaitable[T]) -> T:
     finally:
         if not task.done():
             await asyncio.gather(task, return_exceptions=True)
+
+
+def in_background(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """For work whose result may turn out not to be needed. Its failure is raised only where it is awaited."""
+    task = asyncio.create_task(work)
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())
+    return task
 
 
 async def nap(event: asyncio.Event, seconds: float) -> None:

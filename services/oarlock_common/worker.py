@@ -35,6 +35,8 @@ def fence(service: ServiceInfo, claim: int) -> rpc.Metadata:
 
 
 class WorkerService(Service):
+    unload_reply: type[Any] = UnloadReply
+
     def __init__(self, options: ServiceOptions) -> None:
         super().__init__(options)
         self._changing_job = asyncio.Lock()
@@ -112,12 +114,12 @@ class WorkerService(Service):
         task.add_done_callback(self._chores.discard)
 
     @rpc.handler
-    async def Unload(self, request: UnloadRequest) -> UnloadReply:
+    async def Unload(self, request: UnloadRequest) -> Any:
         async with self._changing_job:
             self._claim()
             if self.info.job == request.job_id:
                 await self._unload()
-        return UnloadReply()
+        return self.unload_reply()
 
     async def _give_up(self, reported: ServiceInfo) -> None:
         async with self._changing_job:

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from oarlock_reward.scorers.gsm8k import final_number, gsm8k
+from oarlock_reward.scorers.gsm8k import gsm8k, gsm8k_strict
 from tests.support.processes import SHARED
 
 LABELS = ["1200", "1,200", 1200, 1200.0, "He pays 400 * 3 = <<400*3=1200>>1200 in 2 years.\n#### 1,200"]
@@ -64,9 +64,26 @@ def test_a_label_without_a_number_is_an_error_not_a_zero():
         gsm8k("#### 3", "Paris")
 
 
+@pytest.mark.parametrize(
+    "score, replies",
+    [
+        (1, ["#### 72", "#### 72 apples", "#### 1 then #### 72", "#### 72, done", "#### 7,2", "#### 72" + "x" * 293]),
+        (0, ["72", r"\boxed{72}", "#### $72", "####72", "####  72", "#### 72.", "#### 072", "#### 72" + "x" * 294, ""]),
+    ],
+)
+def test_strict_mode_is_verls(score, replies):
+    assert {gsm8k_strict(reply, label) for reply in replies for label in ("72", 72, "So.\n#### 72")} == {score}
+
+
 @pytest.mark.skipif(not (SHARED / "data/gsm8k").is_dir(), reason="needs the GSM8K files")
-def test_every_gsm8k_solution_gives_its_own_answer():
-    for split in ("train", "test"):
-        with (SHARED / f"data/gsm8k/{split}.jsonl").open() as file:
-            for solution in (json.loads(line)["answer"] for line in file):
-                assert final_number(solution) == int(solution.rpartition("#### ")[2].replace(",", ""))
+@pytest.mark.parametrize("scorer", [gsm8k, gsm8k_strict])
+def test_every_gsm8k_solution_is_right_until_its_final_number_is_altered(scorer):
+    lines = [line for s in ("train", "test") for line in (SHARED / f"data/gsm8k/{s}.jsonl").read_text().split("\n")]
+    solutions = [json.loads(line)["answer"] for line in lines if line]
+    assert len(solutions) == 8792
+    for solution in solutions:
+        working, _, final = solution.rpartition("#### ")
+        number = int(final.replace(",", ""))
+        assert scorer(solution, solution) == scorer(solution, str(number)) == 1
+        for altered in {number + 1, number - 1, number * 10, -number} - {number}:
+            assert scorer(f"{working}#### {altered}", solution) == scorer(f"{working}#### {altered:,}", number) == 0

@@ -1,78 +1,84 @@
-"""The real reward service, with its worker processes."""
+"""Workers, their limits, and rewards of several parts."""
 
-import json
-
-import grpc
 import pytest
 
-from oarlock.scorers import read_scorer
-from oarlock_protos.v1 import reward_pb2 as pb
-from oarlock_protos.v1.reward_pb2_grpc import RewardStub
-from tests.support.processes import Processes
-from tests.support.services import start_service
+from oarlock_common.errors import InputError
+
+EVAL = "import asyncio, os, re, sys, time\nkept = []\ndef f(completion): return eval(completion)"
+SPIN = "re.match('(a*)*b', 'a' * 99)"
 
 
-@pytest.fixture(scope="module")
-def service(tmp_path_factory):
-    with Processes() as processes:
-        yield RewardStub(start_service(processes, "reward", tmp_path_factory.mktemp("cluster")))
+def test_f18_stuck_dead_and_swollen_workers_cost_one_verdict_each(rewards):
+    rewards.function(EVAL, workers=2, timeout_s=1.5, memory_bytes=100_000_000)
+    assert rewards.scores(*"1" * 50) == [1] * 50  # So that calls now go several at a time.
+    swell = "[kept.append(b'x' * 10**7) or time.sleep(0.01) for _ in range(99)]"
+    found = rewards.scores("1", "time.sleep(1e6)", "2", SPIN, "os._exit(7)", "3", "sys.exit(1)", swell, "4")
+    timeout, died = "f failed: timed out after 1.5 s", "f failed: its worker exited with status 7"
+    grew = "f failed: its worker grew by over 0.1 GB (reward.memory_gb)"
+    assert found == [1, timeout, 2, timeout, died, 3, "f raised SystemExit: 1 (line 3)", grew, 4]
 
 
-@pytest.fixture
-def load(service, tmp_path):
-    def load_source(source, name="f", timeout_s=60):
-        (tmp_path / "reward.py").write_text(source)
-        scorer = read_scorer(f"{tmp_path}/reward.py:{name}")
-        names = ["prompt", "answer", "level"]
-        service.Load(
-            pb.LoadRewardRequest(job_id="j", scorer=scorer, argument_names=names, workers=2, timeout_s=timeout_s)
-        )
-
-    return load_source
+def test_a_restarted_worker_has_the_code_that_was_uploaded(rewards):
+    (rewards.folder / "tools").mkdir()
+    files = {"helper.py": "from tools.deep import ONE", "tools/deep.py": "from .deeper import ONE"}
+    for name, source in {**files, "tools/deeper.py": "ONE = 1"}.items():
+        rewards.file(source, name)
+    rewards.function("import os, helper\ndef f(completion): return helper.ONE if completion else os._exit(1)")
+    rewards.file("ONE = -1", "tools/deeper.py")
+    rewards.file("def f(): return -2")
+    assert rewards.scores("x", "", "x")[::2] == [1, 1]
 
 
-def score(service, *completions):
-    arguments = json.dumps({"prompt": "p", "answer": "007", "level": 3})
-    samples = [pb.ScoreSample(completion=text, arguments_json=arguments) for text in completions]
-    verdicts = service.Score(pb.ScoreRequest(job_id="j", samples=samples)).verdicts
-    return [verdict.score if verdict.HasField("score") else verdict.error for verdict in verdicts], verdicts
+def test_async_calls_overlap_on_one_loop_and_a_blocked_loop_costs_only_its_own_verdict(rewards):
+    source = (
+        "import asyncio, time\nall_here = asyncio.Barrier(4)\n"
+        "async def f(completion):\n"
+        "    if completion == 'meet': await all_here.wait()\n"
+        "    await asyncio.sleep(1e6 if completion == 'wait' else 0.01)\n"
+        "    time.sleep(1e6 * (completion == 'block'))\n"
+        "    return 1"
+    )
+    rewards.function(source, timeout_s=1)
+    assert rewards.scores(*["meet"] * 4) + rewards.scores(*["meet"] * 4) == [1] * 8
+    timeout = "f failed: timed out after 1 s"
+    assert rewards.scores("a", "wait", "b") == rewards.scores("a", "block", "b") == [1, timeout, 1]
 
 
-@pytest.mark.parametrize(
-    "source",
-    [
-        "def f(completion): return completion == 'x'",
-        "def f(level, answer, unused=5): return (level, answer, unused) == (3, '007', 5)",
-        "def f(prompt, completion, answer, **columns): return (prompt, columns) == ('p', {'level': 3})",
-        "async def f(completion): return 1",
-        "import signal\ndef f():\n    signal.signal(signal.SIGALRM, print)\n    print('noise')\n    return 1",
-        "from helper import ONE\ndef f(): return ONE",
-        "\ufeffdef f():\r\n    return 1\r\n",
-    ],
-)
-def test_a_function_gets_the_arguments_it_names(service, load, tmp_path, source):
-    (tmp_path / "helper.py").write_text("ONE = 1")
-    load(source)
-    assert score(service, "x", "x", "x")[0] == [1, 1, 1]
+def test_f17_plain_functions_may_use_signals_and_event_loops_of_their_own(rewards):
+    rewards.function(
+        "import asyncio, signal, time\n"
+        "class Late(BaseException): pass\n"
+        "def ring(*_): raise Late('too slow')\n"
+        "def f(completion):\n"
+        "    signal.signal(signal.SIGALRM, ring)\n"
+        "    signal.setitimer(signal.ITIMER_REAL, 0.01 * (completion == 'slow'))\n"
+        "    time.sleep(60 * (completion == 'slow'))\n"
+        "    return asyncio.run(asyncio.sleep(0, 1))"
+    )
+    assert rewards.scores("quick", "slow", "quick") == [1, "f raised Late: too slow (line 3)", 1]
 
 
-def test_return_values_are_read_or_refused_but_never_made_zero(service, load):
-    load("import numpy\ndef f(completion): return eval(completion)")
-    results, verdicts = score(service, "0", "numpy.float32(0.5)", "numpy.True_", "{'score': 2, 'acc': 1, 'note': 'x'}")
-    assert results == [0, 0.5, 1, 2] and dict(verdicts[3].extras) == {"acc": 1}
-    refused = ["None", "float('nan')", "'1'", "[1]", "{'reward': 1}", "{'score': None}", "10**400", "1/0"]
-    results, _ = score(service, *refused)
-    assert all(isinstance(result, str) and result.startswith("f r") for result in results)
-    assert results[-1] == "f raised ZeroDivisionError: division by zero (line 2)"
-
-
-def test_stuck_and_dead_workers_cost_one_verdict_each_and_come_back_with_the_same_code(service, load, tmp_path):
-    load("import os, re, time\ndef f(completion): return eval(completion)", timeout_s=2)
-    (tmp_path / "reward.py").write_text("def f(): return -1")
-    spin = "re.match('(a*)*b', 'a' * 99)"
-    results, _ = score(service, "1", "time.sleep(1e6)", "2", spin, "os._exit(7)", "3", "4")
-    timeout, died = "f failed: timed out after 2 s", "f failed: its worker exited with status 7"
-    assert results == [1, timeout, 2, timeout, died, 3, 4]
+def test_parts_are_weighted_routed_and_reported(rewards):
+    file = rewards.file(
+        "def style(completion): return {'score': len(completion), 'words': 1} if completion != '?' else None\n"
+        "def code(completions, **kwargs): return [None if text == '7' else 10 for text in completions]"
+    )
+    parts = [
+        {"use": "gsm8k", "weight": 2, "data_sources": ["sums", "openai/*"]},
+        {"use": f"{file}:style", "weight": -0.5, "name": "brevity", "data_sources": ["sums", "prose.jsonl"]},
+        {"use": f"{file}:code", "data_sources": ["sums", "code"]},
+    ]
+    rewards.load(parts)
+    right, wrong, unjudged = rewards.verdicts("7", "88", "?")
+    assert (right.score, dict(right.extras)) == (2 - 0.5, {"gsm8k": 1, "brevity": 1, "brevity/words": 1})
+    assert (wrong.score, wrong.extras["code"]) == (0 - 1 + 10, 10)
+    assert not unjudged.HasField("score") and unjudged.error == "brevity returned None"
+    assert rewards.scores("7", "8", data_source="openai/gsm8k") == [2, 0]
+    assert rewards.scores("7", data_source="/data/prose.jsonl") == [-0.5]
+    assert rewards.scores("7", "8", data_source="code") == ["code returned None", 10]
+    assert rewards.scores("7", data_source="other") == ["no part of the reward scores the data source 'other'"]
+    with pytest.raises(InputError, match="No part of the reward scores the data source 'other'"):
+        rewards.load(parts, data_sources=["sums", "other"])
 
 
 @pytest.mark.parametrize(
@@ -82,11 +88,24 @@ def test_stuck_and_dead_workers_cost_one_verdict_each_and_come_back_with_the_sam
         ("\nimport no_such_module", r"no_such_module.*line 2"),
         ("import os; os._exit(1)", "exited with status 1"),
         ("def g(): pass", "has no function 'f'. It has: g"),
-        ("def f(prompts, completions): pass", "needs `prompts`, but the data offers only completion, prompt"),
+        ("def f(completion, difficulty): pass", "f: It needs `difficulty`, but the data offers only completion, "),
+        ("def f(completions, solution): pass", "needs `solution`, but the data offers only prompts"),
     ],
 )
-def test_a_broken_function_is_refused_when_loaded(load, source, problem):
-    with pytest.raises(grpc.RpcError) as refusal:
-        load(source)
-    assert refusal.value.code() == grpc.StatusCode.INVALID_ARGUMENT
-    refusal.match(problem.replace("'", r"\\?'"))
+def test_a_broken_function_is_refused_when_loaded(rewards, source, problem):
+    with pytest.raises(InputError, match=problem):
+        rewards.function(source)
+
+
+@pytest.mark.parametrize(
+    "reward, options, problem",
+    [
+        ("regex", [], "regex: It needs the option `pattern`"),
+        ("regex", ["pattern=[0-"], "not a regular expression"),
+        ("gsm8k", ["strikt=true"], "no option `strikt`. Its options: strict"),
+        ("environment", [], "needs a job with `environment.use`"),
+    ],
+)
+def test_a_wrong_option_is_refused_by_name(rewards, reward, options, problem):
+    with pytest.raises(InputError, match=problem):
+        rewards.load(reward, *options)

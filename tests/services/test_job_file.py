@@ -40,7 +40,7 @@ def test_f32_every_spelling_of_a_learning_rate_is_that_number(load, spelling):
         ("rollout.temperature=0", "rollout.temperature should be greater than or equal to 0.01"),
         ("rollout.top_p=0.8", "rollout.top_p must be 1: the learner trains on the whole distribution"),  # F10
         ("rollout.top_k=20", "rollout.top_k must be 0"),
-        ("reward=gsm8k", "reward should be a section with some of these keys: use,"),
+        ("reward=5", "reward should be a section with some of these keys: use,"),
         ("kind=dpo", "kind should be 'grpo', 'sft' or 'pretrain'"),
     ],
 )

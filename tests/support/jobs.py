@@ -1,6 +1,8 @@
 """A job in a folder of its own, with ways to run it and to read what it leaves."""
 
 import json
+import os
+import signal
 
 import pyarrow.parquet as pq
 import yaml
@@ -94,6 +96,9 @@ class Job:
 
     def pid(self, service_id):
         return wait_until(lambda: self.service(service_id))["pid"]
+
+    def kill(self, service_id):
+        os.kill(self.pid(service_id), signal.SIGKILL)
 
     def service(self, service_id):
         return next((s for s in (self.status() or {}).get("services", ()) if s["id"] == service_id), None)

@@ -142,6 +142,34 @@ class ScaleReply(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class ChangeRewardRequest(_message.Message):
+    __slots__ = ("job_id", "action", "scorer")
+    JOB_ID_FIELD_NUMBER: _ClassVar[int]
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    SCORER_FIELD_NUMBER: _ClassVar[int]
+    job_id: str
+    action: str
+    scorer: _reward_pb2.Scorer
+    def __init__(self, job_id: _Optional[str] = ..., action: _Optional[str] = ..., scorer: _Optional[_Union[_reward_pb2.Scorer, _Mapping]] = ...) -> None: ...
+
+class ChangeRewardReply(_message.Message):
+    __slots__ = ("version", "previous", "from_step", "description")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    PREVIOUS_FIELD_NUMBER: _ClassVar[int]
+    FROM_STEP_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    previous: str
+    from_step: int
+    description: str
+    def __init__(self, version: _Optional[str] = ..., previous: _Optional[str] = ..., from_step: _Optional[int] = ..., description: _Optional[str] = ...) -> None: ...
+
+class ReadRewardsReply(_message.Message):
+    __slots__ = ("report_json",)
+    REPORT_JSON_FIELD_NUMBER: _ClassVar[int]
+    report_json: str
+    def __init__(self, report_json: _Optional[str] = ...) -> None: ...
+
 class ReadLogRequest(_message.Message):
     __slots__ = ("job_id", "service", "offset")
     JOB_ID_FIELD_NUMBER: _ClassVar[int]

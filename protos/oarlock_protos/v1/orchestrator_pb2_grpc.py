@@ -79,6 +79,16 @@ class OrchestratorStub:
                 request_serializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.ScaleRequest.SerializeToString,
                 response_deserializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.ScaleReply.FromString,
                 _registered_method=True)
+        self.ChangeReward = channel.unary_unary(
+                '/oarlock.v1.Orchestrator/ChangeReward',
+                request_serializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.ChangeRewardRequest.SerializeToString,
+                response_deserializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.ChangeRewardReply.FromString,
+                _registered_method=True)
+        self.ReadRewards = channel.unary_unary(
+                '/oarlock.v1.Orchestrator/ReadRewards',
+                request_serializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.JobRequest.SerializeToString,
+                response_deserializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.ReadRewardsReply.FromString,
+                _registered_method=True)
         self.ReadLog = channel.unary_unary(
                 '/oarlock.v1.Orchestrator/ReadLog',
                 request_serializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.ReadLogRequest.SerializeToString,
@@ -153,6 +163,20 @@ class OrchestratorServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ChangeReward(self, request, context):
+        """Loads a reward, tries it, and only then has the job train on it, or score with it on the side.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadRewards(self, request, context):
+        """The rewards that a job has had, and how its shadow compares.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ReadLog(self, request, context):
         """One page of a log.
         """
@@ -209,6 +233,16 @@ def add_OrchestratorServicer_to_server(servicer, server):
                     servicer.Scale,
                     request_deserializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.ScaleRequest.FromString,
                     response_serializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.ScaleReply.SerializeToString,
+            ),
+            'ChangeReward': grpc.unary_unary_rpc_method_handler(
+                    servicer.ChangeReward,
+                    request_deserializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.ChangeRewardRequest.FromString,
+                    response_serializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.ChangeRewardReply.SerializeToString,
+            ),
+            'ReadRewards': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadRewards,
+                    request_deserializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.JobRequest.FromString,
+                    response_serializer=oarlock__protos_dot_v1_dot_orchestrator__pb2.ReadRewardsReply.SerializeToString,
             ),
             'ReadLog': grpc.unary_unary_rpc_method_handler(
                     servicer.ReadLog,
@@ -442,6 +476,60 @@ class Orchestrator:
             '/oarlock.v1.Orchestrator/Scale',
             oarlock__protos_dot_v1_dot_orchestrator__pb2.ScaleRequest.SerializeToString,
             oarlock__protos_dot_v1_dot_orchestrator__pb2.ScaleReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ChangeReward(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/oarlock.v1.Orchestrator/ChangeReward',
+            oarlock__protos_dot_v1_dot_orchestrator__pb2.ChangeRewardRequest.SerializeToString,
+            oarlock__protos_dot_v1_dot_orchestrator__pb2.ChangeRewardReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadRewards(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/oarlock.v1.Orchestrator/ReadRewards',
+            oarlock__protos_dot_v1_dot_orchestrator__pb2.JobRequest.SerializeToString,
+            oarlock__protos_dot_v1_dot_orchestrator__pb2.ReadRewardsReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -22,10 +22,9 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from oarlock_protos.v1 import common_pb2 as oarlock__protos_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eoarlock_protos/v1/reward.proto\x12\noarlock.v1\x1a\x1eoarlock_protos/v1/common.proto\"E\n\x06Scorer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\x0c\x12\x0c\n\x04path\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\t\"\x83\x01\n\x11LoadRewardRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\"\n\x06scorer\x18\x02 \x01(\x0b\x32\x12.oarlock.v1.Scorer\x12\x16\n\x0e\x61rgument_names\x18\x03 \x03(\t\x12\x0f\n\x07workers\x18\x04 \x01(\x05\x12\x11\n\ttimeout_s\x18\x05 \x01(\x01\"\x11\n\x0fLoadRewardReply\"9\n\x0bScoreSample\x12\x12\n\ncompletion\x18\x01 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x02 \x01(\t\"H\n\x0cScoreRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12(\n\x07samples\x18\x02 \x03(\x0b\x32\x17.oarlock.v1.ScoreSample\"\x96\x01\n\x07Verdict\x12\x12\n\x05score\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12/\n\x06\x65xtras\x18\x03 \x03(\x0b\x32\x1f.oarlock.v1.Verdict.ExtrasEntry\x1a-\n\x0b\x45xtrasEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x08\n\x06_score\"D\n\nScoreReply\x12%\n\x08verdicts\x18\x01 \x03(\x0b\x32\x13.oarlock.v1.Verdict\x12\x0f\n\x07version\x18\x02 \x01(\t2\xc5\x01\n\x06Reward\x12\x42\n\x04Load\x12\x1d.oarlock.v1.LoadRewardRequest\x1a\x1b.oarlock.v1.LoadRewardReply\x12<\n\x06Unload\x12\x19.oarlock.v1.UnloadRequest\x1a\x17.oarlock.v1.UnloadReply\x12\x39\n\x05Score\x12\x18.oarlock.v1.ScoreRequest\x1a\x16.oarlock.v1.ScoreReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eoarlock_protos/v1/reward.proto\x12\noarlock.v1\"\xea\x01\n\x0bScoreSample\x12\x12\n\ncompletion\x18\x01 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x61ta_source\x18\x03 \x01(\t\x12\x16\n\x0e\x63ompletion_ids\x18\x04 \x03(\x05\x12\x0f\n\x07\x63ut_off\x18\x05 \x01(\x08\x12\x17\n\x0frendered_prompt\x18\x06 \x01(\t\x12\r\n\x05query\x18\x07 \x01(\t\x12\x1f\n\x05turns\x18\x08 \x03(\x0b\x32\x10.oarlock.v1.Turn\x12(\n\x0b\x65nvironment\x18\t \x01(\x0b\x32\x13.oarlock.v1.Verdict\"%\n\x04Turn\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\x92\x01\n\x0cScoreRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12(\n\x07samples\x18\x02 \x03(\x0b\x32\x17.oarlock.v1.ScoreSample\x12\x0f\n\x07version\x18\x03 \x01(\t\x12\x0c\n\x04step\x18\x04 \x01(\x03\x12\x11\n\tlast_step\x18\x05 \x01(\x03\x12\x16\n\x0emax_new_tokens\x18\x06 \x01(\x03\"\xa9\x01\n\x07Verdict\x12\x12\n\x05score\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12/\n\x06\x65xtras\x18\x03 \x03(\x0b\x32\x1f.oarlock.v1.Verdict.ExtrasEntry\x12\x11\n\tabstained\x18\x04 \x01(\x08\x1a-\n\x0b\x45xtrasEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x08\n\x06_score\"D\n\nScoreReply\x12%\n\x08verdicts\x18\x01 \x03(\x0b\x32\x13.oarlock.v1.Verdict\x12\x0f\n\x07version\x18\x02 \x01(\t\"\x98\x02\n\x04Part\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\x0e\n\x06target\x18\x03 \x01(\t\x12\x11\n\tattribute\x18\x04 \x01(\t\x12\x0e\n\x06source\x18\x05 \x01(\x0c\x12.\n\x07modules\x18\x06 \x03(\x0b\x32\x1d.oarlock.v1.Part.ModulesEntry\x12\x13\n\x0b\x66ingerprint\x18\x07 \x01(\t\x12\x14\n\x0coptions_json\x18\x08 \x01(\t\x12\x10\n\x08\x63ontract\x18\t \x01(\t\x12\x0e\n\x06weight\x18\n \x01(\x01\x12\x14\n\x0c\x64\x61ta_sources\x18\x0b \x03(\t\x1a.\n\x0cModulesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"a\n\x06Scorer\x12\x1f\n\x05parts\x18\x01 \x03(\x0b\x32\x10.oarlock.v1.Part\x12\x0f\n\x07version\x18\x02 \x01(\t\x12%\n\x0b\x65nvironment\x18\x03 \x01(\x0b\x32\x10.oarlock.v1.Part\"\xc8\x01\n\x11LoadRewardRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x16\n\x0e\x61rgument_names\x18\x02 \x03(\t\x12\x14\n\x0c\x64\x61ta_sources\x18\x03 \x03(\t\x12\x0f\n\x07workers\x18\x04 \x01(\x05\x12\x11\n\ttimeout_s\x18\x05 \x01(\x01\x12\x14\n\x0cmemory_bytes\x18\x06 \x01(\x03\x12%\n\x0b\x65nvironment\x18\x07 \x01(\x0b\x32\x10.oarlock.v1.Part\x12\x14\n\x0chas_episodes\x18\x08 \x01(\x08\"\x11\n\x0fLoadRewardReply\"F\n\x10\x41\x64\x64ScorerRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\"\n\x06scorer\x18\x02 \x01(\x0b\x32\x12.oarlock.v1.Scorer\"O\n\x0e\x41\x64\x64ScorerReply\x12\x13\n\x0b\x64\x65scription\x18\x01 \x01(\t\x12\x13\n\x0b\x63oncurrency\x18\x02 \x01(\x05\x12\x13\n\x0bneeds_query\x18\x03 \x01(\x08\"6\n\x12KeepScorersRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x10\n\x08versions\x18\x02 \x03(\t\"\x12\n\x10KeepScorersReply\"\'\n\x06\x41\x63tion\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0f\n\x07spelled\x18\x02 \x01(\t\"\xb2\x01\n\x0bPlayRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0f\n\x07\x65pisode\x18\x02 \x01(\t\x12&\n\x05start\x18\x03 \x01(\x0b\x32\x17.oarlock.v1.ScoreSample\x12&\n\x07replies\x18\x04 \x03(\x0b\x32\x15.oarlock.v1.PlayReply\x12#\n\x07\x61\x63tions\x18\x05 \x03(\x0b\x32\x12.oarlock.v1.Action\x12\r\n\x05\x63lose\x18\x06 \x01(\x08\"\xf5\x01\n\tPlayReply\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12\x13\n\x0bprompt_json\x18\x02 \x01(\t\x12\"\n\x08\x66\x65\x65\x64\x62\x61\x63k\x18\x03 \x01(\x0b\x32\x10.oarlock.v1.Turn\x12\x10\n\x08rendered\x18\x04 \x01(\x08\x12\x13\n\x06reward\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x31\n\x06\x65xtras\x18\x06 \x03(\x0b\x32!.oarlock.v1.PlayReply.ExtrasEntry\x12\x0c\n\x04\x64one\x18\x07 \x01(\x08\x1a-\n\x0b\x45xtrasEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\t\n\x07_reward\"%\n\x13UnloadRewardRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\"\x13\n\x11UnloadRewardReply2\x90\x03\n\x06Reward\x12\x39\n\x05Score\x12\x18.oarlock.v1.ScoreRequest\x1a\x16.oarlock.v1.ScoreReply\x12\x42\n\x04Load\x12\x1d.oarlock.v1.LoadRewardRequest\x1a\x1b.oarlock.v1.LoadRewardReply\x12?\n\x03\x41\x64\x64\x12\x1c.oarlock.v1.AddScorerRequest\x1a\x1a.oarlock.v1.AddScorerReply\x12\x44\n\x04Keep\x12\x1e.oarlock.v1.KeepScorersRequest\x1a\x1c.oarlock.v1.KeepScorersReply\x12\x36\n\x04Play\x12\x17.oarlock.v1.PlayRequest\x1a\x15.oarlock.v1.PlayReply\x12H\n\x06Unload\x12\x1f.oarlock.v1.UnloadRewardRequest\x1a\x1d.oarlock.v1.UnloadRewardReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,22 +33,52 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_VERDICT_EXTRASENTRY']._loaded_options = None
   _globals['_VERDICT_EXTRASENTRY']._serialized_options = b'8\001'
-  _globals['_SCORER']._serialized_start=78
-  _globals['_SCORER']._serialized_end=147
-  _globals['_LOADREWARDREQUEST']._serialized_start=150
-  _globals['_LOADREWARDREQUEST']._serialized_end=281
-  _globals['_LOADREWARDREPLY']._serialized_start=283
-  _globals['_LOADREWARDREPLY']._serialized_end=300
-  _globals['_SCORESAMPLE']._serialized_start=302
-  _globals['_SCORESAMPLE']._serialized_end=359
-  _globals['_SCOREREQUEST']._serialized_start=361
-  _globals['_SCOREREQUEST']._serialized_end=433
-  _globals['_VERDICT']._serialized_start=436
-  _globals['_VERDICT']._serialized_end=586
-  _globals['_VERDICT_EXTRASENTRY']._serialized_start=531
-  _globals['_VERDICT_EXTRASENTRY']._serialized_end=576
-  _globals['_SCOREREPLY']._serialized_start=588
-  _globals['_SCOREREPLY']._serialized_end=656
-  _globals['_REWARD']._serialized_start=659
-  _globals['_REWARD']._serialized_end=856
+  _globals['_PART_MODULESENTRY']._loaded_options = None
+  _globals['_PART_MODULESENTRY']._serialized_options = b'8\001'
+  _globals['_PLAYREPLY_EXTRASENTRY']._loaded_options = None
+  _globals['_PLAYREPLY_EXTRASENTRY']._serialized_options = b'8\001'
+  _globals['_SCORESAMPLE']._serialized_start=47
+  _globals['_SCORESAMPLE']._serialized_end=281
+  _globals['_TURN']._serialized_start=283
+  _globals['_TURN']._serialized_end=320
+  _globals['_SCOREREQUEST']._serialized_start=323
+  _globals['_SCOREREQUEST']._serialized_end=469
+  _globals['_VERDICT']._serialized_start=472
+  _globals['_VERDICT']._serialized_end=641
+  _globals['_VERDICT_EXTRASENTRY']._serialized_start=586
+  _globals['_VERDICT_EXTRASENTRY']._serialized_end=631
+  _globals['_SCOREREPLY']._serialized_start=643
+  _globals['_SCOREREPLY']._serialized_end=711
+  _globals['_PART']._serialized_start=714
+  _globals['_PART']._serialized_end=994
+  _globals['_PART_MODULESENTRY']._serialized_start=948
+  _globals['_PART_MODULESENTRY']._serialized_end=994
+  _globals['_SCORER']._serialized_start=996
+  _globals['_SCORER']._serialized_end=1093
+  _globals['_LOADREWARDREQUEST']._serialized_start=1096
+  _globals['_LOADREWARDREQUEST']._serialized_end=1296
+  _globals['_LOADREWARDREPLY']._serialized_start=1298
+  _globals['_LOADREWARDREPLY']._serialized_end=1315
+  _globals['_ADDSCORERREQUEST']._serialized_start=1317
+  _globals['_ADDSCORERREQUEST']._serialized_end=1387
+  _globals['_ADDSCORERREPLY']._serialized_start=1389
+  _globals['_ADDSCORERREPLY']._serialized_end=1468
+  _globals['_KEEPSCORERSREQUEST']._serialized_start=1470
+  _globals['_KEEPSCORERSREQUEST']._serialized_end=1524
+  _globals['_KEEPSCORERSREPLY']._serialized_start=1526
+  _globals['_KEEPSCORERSREPLY']._serialized_end=1544
+  _globals['_ACTION']._serialized_start=1546
+  _globals['_ACTION']._serialized_end=1585
+  _globals['_PLAYREQUEST']._serialized_start=1588
+  _globals['_PLAYREQUEST']._serialized_end=1766
+  _globals['_PLAYREPLY']._serialized_start=1769
+  _globals['_PLAYREPLY']._serialized_end=2014
+  _globals['_PLAYREPLY_EXTRASENTRY']._serialized_start=586
+  _globals['_PLAYREPLY_EXTRASENTRY']._serialized_end=631
+  _globals['_UNLOADREWARDREQUEST']._serialized_start=2016
+  _globals['_UNLOADREWARDREQUEST']._serialized_end=2053
+  _globals['_UNLOADREWARDREPLY']._serialized_start=2055
+  _globals['_UNLOADREWARDREPLY']._serialized_end=2074
+  _globals['_REWARD']._serialized_start=2077
+  _globals['_REWARD']._serialized_end=2477
 # @@protoc_insertion_point(module_scope)

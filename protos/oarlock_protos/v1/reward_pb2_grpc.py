@@ -3,7 +3,6 @@
 import grpc
 import warnings
 
-from oarlock_protos.v1 import common_pb2 as oarlock__protos_dot_v1_dot_common__pb2
 from oarlock_protos.v1 import reward_pb2 as oarlock__protos_dot_v1_dot_reward__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -27,7 +26,7 @@ if _version_not_supported:
 
 
 class RewardStub:
-    """Scores completions.
+    """Scores completions. A server behind a `grpc://` reward implements only Score.
     """
 
     def __init__(self, channel):
@@ -36,29 +35,72 @@ class RewardStub:
         Args:
             channel: A grpc.Channel.
         """
-        self.Load = channel.unary_unary(
-                '/oarlock.v1.Reward/Load',
-                request_serializer=oarlock__protos_dot_v1_dot_reward__pb2.LoadRewardRequest.SerializeToString,
-                response_deserializer=oarlock__protos_dot_v1_dot_reward__pb2.LoadRewardReply.FromString,
-                _registered_method=True)
-        self.Unload = channel.unary_unary(
-                '/oarlock.v1.Reward/Unload',
-                request_serializer=oarlock__protos_dot_v1_dot_common__pb2.UnloadRequest.SerializeToString,
-                response_deserializer=oarlock__protos_dot_v1_dot_common__pb2.UnloadReply.FromString,
-                _registered_method=True)
         self.Score = channel.unary_unary(
                 '/oarlock.v1.Reward/Score',
                 request_serializer=oarlock__protos_dot_v1_dot_reward__pb2.ScoreRequest.SerializeToString,
                 response_deserializer=oarlock__protos_dot_v1_dot_reward__pb2.ScoreReply.FromString,
                 _registered_method=True)
+        self.Load = channel.unary_unary(
+                '/oarlock.v1.Reward/Load',
+                request_serializer=oarlock__protos_dot_v1_dot_reward__pb2.LoadRewardRequest.SerializeToString,
+                response_deserializer=oarlock__protos_dot_v1_dot_reward__pb2.LoadRewardReply.FromString,
+                _registered_method=True)
+        self.Add = channel.unary_unary(
+                '/oarlock.v1.Reward/Add',
+                request_serializer=oarlock__protos_dot_v1_dot_reward__pb2.AddScorerRequest.SerializeToString,
+                response_deserializer=oarlock__protos_dot_v1_dot_reward__pb2.AddScorerReply.FromString,
+                _registered_method=True)
+        self.Keep = channel.unary_unary(
+                '/oarlock.v1.Reward/Keep',
+                request_serializer=oarlock__protos_dot_v1_dot_reward__pb2.KeepScorersRequest.SerializeToString,
+                response_deserializer=oarlock__protos_dot_v1_dot_reward__pb2.KeepScorersReply.FromString,
+                _registered_method=True)
+        self.Play = channel.unary_unary(
+                '/oarlock.v1.Reward/Play',
+                request_serializer=oarlock__protos_dot_v1_dot_reward__pb2.PlayRequest.SerializeToString,
+                response_deserializer=oarlock__protos_dot_v1_dot_reward__pb2.PlayReply.FromString,
+                _registered_method=True)
+        self.Unload = channel.unary_unary(
+                '/oarlock.v1.Reward/Unload',
+                request_serializer=oarlock__protos_dot_v1_dot_reward__pb2.UnloadRewardRequest.SerializeToString,
+                response_deserializer=oarlock__protos_dot_v1_dot_reward__pb2.UnloadRewardReply.FromString,
+                _registered_method=True)
 
 
 class RewardServicer:
-    """Scores completions.
+    """Scores completions. A server behind a `grpc://` reward implements only Score.
     """
 
+    def Score(self, request, context):
+        """Gives one verdict for each sample, in order.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Load(self, request, context):
-        """Starts workers for a scorer. INVALID_ARGUMENT if it cannot be loaded or called.
+        """Takes a job, and starts its environment if it has one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Add(self, request, context):
+        """Loads a scorer beside the others. INVALID_ARGUMENT if it cannot be loaded or called.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Keep(self, request, context):
+        """Ends every scorer but these.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Play(self, request, context):
+        """One turn of an episode in the environment.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -70,30 +112,38 @@ class RewardServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Score(self, request, context):
-        """Gives one verdict for each sample, in order.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
 
 def add_RewardServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=oarlock__protos_dot_v1_dot_reward__pb2.ScoreRequest.FromString,
+                    response_serializer=oarlock__protos_dot_v1_dot_reward__pb2.ScoreReply.SerializeToString,
+            ),
             'Load': grpc.unary_unary_rpc_method_handler(
                     servicer.Load,
                     request_deserializer=oarlock__protos_dot_v1_dot_reward__pb2.LoadRewardRequest.FromString,
                     response_serializer=oarlock__protos_dot_v1_dot_reward__pb2.LoadRewardReply.SerializeToString,
             ),
+            'Add': grpc.unary_unary_rpc_method_handler(
+                    servicer.Add,
+                    request_deserializer=oarlock__protos_dot_v1_dot_reward__pb2.AddScorerRequest.FromString,
+                    response_serializer=oarlock__protos_dot_v1_dot_reward__pb2.AddScorerReply.SerializeToString,
+            ),
+            'Keep': grpc.unary_unary_rpc_method_handler(
+                    servicer.Keep,
+                    request_deserializer=oarlock__protos_dot_v1_dot_reward__pb2.KeepScorersRequest.FromString,
+                    response_serializer=oarlock__protos_dot_v1_dot_reward__pb2.KeepScorersReply.SerializeToString,
+            ),
+            'Play': grpc.unary_unary_rpc_method_handler(
+                    servicer.Play,
+                    request_deserializer=oarlock__protos_dot_v1_dot_reward__pb2.PlayRequest.FromString,
+                    response_serializer=oarlock__protos_dot_v1_dot_reward__pb2.PlayReply.SerializeToString,
+            ),
             'Unload': grpc.unary_unary_rpc_method_handler(
                     servicer.Unload,
-                    request_deserializer=oarlock__protos_dot_v1_dot_common__pb2.UnloadRequest.FromString,
-                    response_serializer=oarlock__protos_dot_v1_dot_common__pb2.UnloadReply.SerializeToString,
-            ),
-            'Score': grpc.unary_unary_rpc_method_handler(
-                    servicer.Score,
-                    request_deserializer=oarlock__protos_dot_v1_dot_reward__pb2.ScoreRequest.FromString,
-                    response_serializer=oarlock__protos_dot_v1_dot_reward__pb2.ScoreReply.SerializeToString,
+                    request_deserializer=oarlock__protos_dot_v1_dot_reward__pb2.UnloadRewardRequest.FromString,
+                    response_serializer=oarlock__protos_dot_v1_dot_reward__pb2.UnloadRewardReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -104,8 +154,35 @@ def add_RewardServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Reward:
-    """Scores completions.
+    """Scores completions. A server behind a `grpc://` reward implements only Score.
     """
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/oarlock.v1.Reward/Score',
+            oarlock__protos_dot_v1_dot_reward__pb2.ScoreRequest.SerializeToString,
+            oarlock__protos_dot_v1_dot_reward__pb2.ScoreReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def Load(request,
@@ -135,6 +212,87 @@ class Reward:
             _registered_method=True)
 
     @staticmethod
+    def Add(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/oarlock.v1.Reward/Add',
+            oarlock__protos_dot_v1_dot_reward__pb2.AddScorerRequest.SerializeToString,
+            oarlock__protos_dot_v1_dot_reward__pb2.AddScorerReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Keep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/oarlock.v1.Reward/Keep',
+            oarlock__protos_dot_v1_dot_reward__pb2.KeepScorersRequest.SerializeToString,
+            oarlock__protos_dot_v1_dot_reward__pb2.KeepScorersReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Play(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/oarlock.v1.Reward/Play',
+            oarlock__protos_dot_v1_dot_reward__pb2.PlayRequest.SerializeToString,
+            oarlock__protos_dot_v1_dot_reward__pb2.PlayReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Unload(request,
             target,
             options=(),
@@ -149,35 +307,8 @@ class Reward:
             request,
             target,
             '/oarlock.v1.Reward/Unload',
-            oarlock__protos_dot_v1_dot_common__pb2.UnloadRequest.SerializeToString,
-            oarlock__protos_dot_v1_dot_common__pb2.UnloadReply.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def Score(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/oarlock.v1.Reward/Score',
-            oarlock__protos_dot_v1_dot_reward__pb2.ScoreRequest.SerializeToString,
-            oarlock__protos_dot_v1_dot_reward__pb2.ScoreReply.FromString,
+            oarlock__protos_dot_v1_dot_reward__pb2.UnloadRewardRequest.SerializeToString,
+            oarlock__protos_dot_v1_dot_reward__pb2.UnloadRewardReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,5 +1,34 @@
-"""The built-in scorers. Each is a plain reward function."""
+"""The built-in scorers, by name. Each is its options, and a way to score a sample under them."""
 
-from oarlock_reward.scorers.gsm8k import gsm8k
+from collections.abc import Callable, Mapping
+from typing import Any
 
-BUILT_IN = {"gsm8k": gsm8k}
+from oarlock_common.errors import InputError
+from oarlock_protos.v1.reward_pb2 import LoadRewardRequest
+from oarlock_reward.options import read_options
+from oarlock_reward.samples import Sample
+from oarlock_reward.scorers.base import BuiltIn
+from oarlock_reward.scorers.gsm8k import Gsm8k, StrictGsm8k
+from oarlock_reward.scorers.length import Length
+from oarlock_reward.scorers.maths import Maths
+from oarlock_reward.scorers.text import Exact, Format, Regex
+
+BUILT_IN: dict[str, type[BuiltIn]] = {
+    "gsm8k": Gsm8k,
+    "gsm8k_strict": StrictGsm8k,
+    "math": Maths,
+    "exact": Exact,
+    "regex": Regex,
+    "format": Format,
+    "length": Length,
+}
+
+
+def built_in(name: str, options: Mapping[str, Any], job: LoadRewardRequest) -> Callable[[Sample], float]:
+    if name not in BUILT_IN:
+        raise InputError(f"{name!r} is not built in. Use {', '.join(BUILT_IN)}, environment, or file.py:function.")
+    scorer = read_options(BUILT_IN[name], options)
+    if scorer.needs_answer and "answer" not in job.argument_names:
+        raise InputError("It needs `answer`, but the data has none. Set data.answer_key.")
+    scorer.prepare()
+    return scorer.score

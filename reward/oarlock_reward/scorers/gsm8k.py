@@ -3,6 +3,9 @@
 import re
 from fractions import Fraction
 
+from oarlock_reward.samples import Sample
+from oarlock_reward.scorers.base import BuiltIn
+
 # The look-behind keeps the hyphen of "10-4" from being read as a sign, and the dot of "so.5" as a point.
 _NUMBER = re.compile(
     r"""
@@ -23,6 +26,7 @@ _LATEX_FRACTION = re.compile(r"(\d{0,30}) ?\\[dt]?frac\{(\d{1,30})\}\{(\d{1,30})
 _LATEX_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})")
 _UNIT_POWER = re.compile(r"(?<=[a-z}])\^\{?\d\}?")
 _MAX_DIGITS = 300
+_STRICT, _STRICT_TAIL = re.compile(r"#### (-?[0-9.,]+)"), 300
 
 
 def final_number(text: str) -> Fraction | None:
@@ -64,3 +68,23 @@ def gsm8k(completion: str, answer: str | float) -> float:
     if truth is None:
         raise ValueError(f"the row's answer has no number in it: {str(answer)[:80]!r}")
     return float(final_number(completion) == truth)
+
+
+def gsm8k_strict(completion: str, answer: str | float) -> float:
+    """veRL's rule: the last "#### NUMBER" in the last 300 characters, without its commas, compared as text."""
+    solution, marked, final = str(answer).partition("#### ")
+    truth = (final.strip().replace(",", "") if marked else solution).strip()
+    found = _STRICT.findall(completion[-_STRICT_TAIL:])
+    return float(bool(found) and found[-1].replace(",", "") == truth)
+
+
+class Gsm8k(BuiltIn):
+    needs_answer = True
+    strict: bool = False
+
+    def score(self, sample: Sample) -> float:
+        return (gsm8k_strict if self.strict else gsm8k)(sample.completion, sample.answer)
+
+
+class StrictGsm8k(Gsm8k):
+    strict: bool = True

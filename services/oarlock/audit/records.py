@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from oarlock.reward_history import Change, RewardHistory
 from oarlock_common.errors import OarlockError
 
 
@@ -36,6 +37,7 @@ class Records:
     exports: list[int]
     explained: set[tuple[str, int]]  # The data's fingerprint and the row, for each skip that has a reason.
     weights: dict[int, set[str]]  # Every hash that each step's weights have had.
+    reward_changes: list[Change]
 
     @property
     def committed(self) -> list[Step]:
@@ -74,4 +76,5 @@ def read_records(db: sqlite3.Connection) -> Records:
         [number for (number,) in db.execute("SELECT step FROM exports ORDER BY step")],
         set(db.execute("SELECT data, row FROM skipped_rows WHERE reason != ''")),
         weights,
+        [change for change in RewardHistory(db).changes() if change.action != "shadow"],
     )

@@ -34,6 +34,7 @@ def audit(folder: RunFolder) -> Checked:
     _check_steps(records)
     _check_metrics_file(records, folder, lines)
     _check_rows(records)
+    _check_rewards(records)
     _check_checkpoints(records, folder)
     _check_replay(records, folder)
     counts = [count for step in records.steps if (count := check_samples(step, records, folder)) is not None]
@@ -96,6 +97,17 @@ def _check_rows(records: Records) -> None:
             raise Breach("G4", f"by step {step.number}, epoch {epoch} has passed {passed} rows and used {len(taken)}.")
         if ends:
             epoch, taken = epoch + 1, {}
+
+
+def _check_rewards(records: Records) -> None:
+    for step in records.committed:
+        if step.metrics and step.settings["reward"]:
+            # A change made once the step had its verdicts counts for it only if a crash had it scored again.
+            earlier = [change.version for change in records.reward_changes if change.step < step.number]
+            allowed = earlier[-1:] + [change.version for change in records.reward_changes if change.step == step.number]
+            if (used := step.metrics.get("reward_version")) not in allowed:
+                had = "".join(earlier[-1:]) or "none"
+                raise Breach("G7", f"step {step.number} records the reward {used}, and its job had {had}.")
 
 
 def _check_checkpoints(records: Records, folder: RunFolder) -> None:

@@ -45,14 +45,18 @@ def _check_sampled(step: Step, samples: list[Sample], records: Records) -> None:
         if not len(group) == len({sample["seed"] for sample in group}) == size:
             raise Breach("G4", f"in step {step.number}, row {row} does not have {size} different samples.")
         _check_advantages(step, group)
-    if step.metrics and (used := step.metrics.get("reward_version")) != step.inputs["reward"]:
-        raise Breach("G7", f"step {step.number} records the reward {used}, and its job had {step.inputs['reward']}.")
+    if step.metrics and (others := {s["reward_version"] for s in samples} - {step.metrics.get("reward_version")}):
+        raise Breach("G7", f"step {step.number} has an answer scored by {min(others)}, which is not its reward.")
 
 
 def _check_versions(step: Step, sample: Sample, records: Records) -> None:
     versions, where = sample["versions"], f"in step {step.number}, an answer to row {sample['row']}"
     if not len(versions) == len(sample["completion_ids"]) == len(sample["sampler_logprobs"]):
         raise Breach("G5", f"{where} lacks a version or a log-probability for some token.")
+    if sample["trained"]:  # The others are an environment's, and have the version -1.
+        if sample["trained"] != [version >= 0 for version in versions]:
+            raise Breach("G5", f"{where} trains on other tokens than those that were sampled.")
+        versions = [version for version in versions if version >= 0]
     newest, limit = step.number - 1, step.settings["rollout"]["max_staleness"]
     if outside := [version for version in versions if not newest - limit <= version <= newest]:
         raise Breach("G5", f"{where} has a token of version {outside[0]}, and max_staleness is {limit}.")

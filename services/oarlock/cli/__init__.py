@@ -10,7 +10,7 @@ from oarlock_common.errors import OarlockError
 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Read when gRPC is imported.
-    from oarlock.cli import cluster, evaluate, export, jobs, preview, records, run, serve, service, status
+    from oarlock.cli import cluster, evaluate, export, jobs, preview, records, reward, run, serve, service, status
 
     app = typer.Typer(
         help="Post-training for language models.",
@@ -27,6 +27,7 @@ def main() -> None:
         app.command()(command)
     app.command("eval")(evaluate.evaluate)
     app.command("credentials")(cluster.make_credentials)
+    app.add_typer(reward.app, name="reward")
     try:
         app(prog_name="oarlock")
     except OarlockError as error:

@@ -52,7 +52,7 @@ def _tree(run: RunFolder, model: str, data: str | None, reward: str | None, samp
     """A job that only evaluates. A run's own settings say how its rows are read and scored."""
     own = read_tree(run.job_file) if run.job_file.is_file() else {}
     tree = {"kind": "sft", "data": {}, "eval": {}} | {
-        k: own[k] for k in ("kind", "hub", "data", "reward", "eval") if k in own
+        k: own[k] for k in ("kind", "hub", "data", "reward", "environment", "eval") if k in own
     }
     rows: Any = tree["data"]
     if data:

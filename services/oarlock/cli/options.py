@@ -29,6 +29,14 @@ Credentials = Annotated[
 JobFile = Annotated[Path, typer.Argument(metavar="JOB.yaml", help="The job file.")]
 JobId = Annotated[str | None, typer.Argument(metavar="[JOB]", help="Needed if more than one job could be meant.")]
 JobOption = Annotated[str | None, typer.Option("--job", metavar="JOB", help="The same as the argument.")]
+RewardSpec = Annotated[
+    str,
+    typer.Argument(
+        metavar="SPEC",
+        help="A built-in's name, file.py:function, an address, judge:URL, model:PATH, or a YAML file with `reward`.",
+    ),
+]
+RewardOptions = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="The reward's options.")]
 
 
 def use_credentials(folder: Path | str | None) -> None:

@@ -9,10 +9,10 @@ def table(rows: list[list[str]]) -> str:
 
 
 def records_table(records: Sequence[Mapping[str, Any]], names: Sequence[str]) -> str:
-    cells = [["-" if record[name] is None else _one_line(str(record[name])) for name in names] for record in records]
+    cells = [["-" if record[name] is None else one_line(str(record[name])) for name in names] for record in records]
     return table([[name.upper() for name in names], *cells])
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     """A cell may hold a user's text, which must not break the row or steer the terminal."""
     return "".join(character if character.isprintable() else " " for character in text)

@@ -101,6 +101,7 @@ class Dataset:
         self.dropped: dict[int, str] = {}
         self.prompt_lengths: list[int] = []
         self.argument_names: set[str] = set()
+        self.sources: set[str] = set()
         self._usable: list[int] = []
         digest, tokens = xxhash.xxh3_128(), 0
         while self.census.rows < min(reader.count, CHECKED_ROWS) and tokens < CHECKED_TOKENS:
@@ -112,6 +113,7 @@ class Dataset:
             self._usable.append(record.row)
             self.prompt_lengths.append(len(record.encoded.sequences[0].ids))
             self.argument_names.update(record.encoded.arguments)
+            self.sources.add(record.source)
             tokens += sum(len(sequence.ids) for sequence in record.encoded.sequences)
             digest.update(f"{record.encoded.sequences}{record.encoded.arguments_json}".encode())
         if not self._usable:

@@ -26,6 +26,7 @@ class Encoded:
     sequences: list[Tokenised]  # For GRPO, just the prompt.
     cut: bool = False
     arguments: dict[str, Any] = field(default_factory=dict)  # For a reward: `prompt`, `answer` and the other columns.
+    context: str | Messages = ""  # For GRPO, the text or the messages that became the prompt.
 
     @property
     def arguments_json(self) -> str:
@@ -58,9 +59,8 @@ class Encoder:
             )
         if len(sequence.ids) >= self._max_length:
             raise self._too_long(len(sequence.ids), "prompt too long")
-        return Encoded(
-            [sequence], arguments={**row, "prompt": prompt, **({} if answer is None else {"answer": answer})}
-        )
+        arguments = {**row, "prompt": prompt, **({} if answer is None else {"answer": answer})}
+        return Encoded([sequence], arguments=arguments, context=context)
 
     def _demonstration(self, row: Row, layout: Columns) -> Encoded:
         tokens, prompt = self._tokens, layout.prompt(row, self._template.names)

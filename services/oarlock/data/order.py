@@ -19,9 +19,9 @@ class DataOrder:
         self._size, self._batch_size, self._shuffle, self._seed = size, batch_size, shuffle, seed
         self._permutation = (-1, np.arange(0))
 
-    def take(self, cursor: Cursor) -> tuple[list[int], Cursor]:
-        """The next batch and the cursor after it. An epoch's last batch may be short: no row is dropped."""
-        end = min(cursor.offset + self._batch_size, self._size)
+    def take(self, cursor: Cursor, count: int | None = None) -> tuple[list[int], Cursor]:
+        """The next batch, or `count` rows, and the cursor after them. An epoch's last may be short: none is dropped."""
+        end = min(cursor.offset + (count or self._batch_size), self._size)
         rows = self._epoch(cursor.epoch)[cursor.offset : end].tolist()
         return rows, Cursor(cursor.epoch, end) if end < self._size else Cursor(cursor.epoch + 1, 0)
 

@@ -2,6 +2,7 @@
 
 import datetime
 import itertools
+import re
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,6 +44,8 @@ class Tokens:
             "strftime_now": (now or datetime.datetime.now()).strftime,
             **data.chat_template_kwargs,
         }
+        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self._special = re.compile(f"(?={'|'.join(map(re.escape, special)) or '(?!)'})")
         self.has_chat = bool(tokenizer.chat_template)
         self._start = [tokenizer.bos_token_id] if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id] else []
         self.stop_ids = sorted(model.stop_token_ids | ({tokenizer.eos_token_id} - {None}))
@@ -109,6 +112,17 @@ class Tokens:
                     ids.append(token)
                     offsets.append((start + max(0, a - len(lead)), start + b - len(lead)))
         return ids, offsets
+
+    def encode_further(self, text: str, special: bool) -> list[int]:
+        """Text that follows other tokens. Unless `special`, what spells a special token is kept as plain text."""
+        # Behind a token that is then left out, or SentencePiece would begin the text with a space.
+        lead = self._tokenizer.eos_token or ""
+        cuts = [] if special else [found.start() + 1 for found in self._special.finditer(text)]
+        pieces = (text[a:b] for a, b in itertools.pairwise([0, *cuts, len(text)]))
+        return [token for piece in pieces for token in self._whole(lead + piece)[0][bool(lead) :]]
+
+    def has_special(self, text: str) -> bool:
+        return bool(self._special.search(text))
 
     def decode(self, ids: Sequence[int]) -> str:
         """An answer's text. An output layer may have more rows than the tokenizer has tokens; those spell nothing."""

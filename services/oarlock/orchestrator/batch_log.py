@@ -32,8 +32,15 @@ class Sample:
     advantage: float = 0.0
     prompt: str | None = None
     completion: str | None = None
+    turns: str | None = None  # An episode's messages, as JSON.
+    data_source: str | None = None
+    arguments: str | None = None  # The row as the reward got it, as JSON.
     reward: float | None = None
     reward_error: str | None = None
+    reward_parts: list[tuple[str, float]] = field(default_factory=list)
+    reward_version: str | None = None
+    environment_reward: float | None = None
+    environment_error: str | None = None
     seed: int | None = None
     replica: str | None = None
     weights: list[str] = field(default_factory=list)  # "STEP:HASH", of the versions that sampled its group.
@@ -52,6 +59,13 @@ SCHEMA = pa.schema(
         "completion": pa.large_string(),
         "reward": pa.float64(),
         "reward_error": pa.string(),
+        "reward_parts": pa.map_(pa.string(), pa.float64()),
+        "reward_version": pa.string(),
+        "environment_reward": pa.float64(),
+        "environment_error": pa.string(),
+        "turns": pa.large_string(),
+        "data_source": pa.string(),
+        "arguments": pa.large_string(),
         "advantage": pa.float64(),
         "cut_off": pa.bool_(),
         "seed": pa.int64(),

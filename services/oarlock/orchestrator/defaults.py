@@ -16,7 +16,7 @@ def for_model(settings: JobSettings, model: ModelFolder) -> JobSettings:
     asked, context = settings.data.max_length, model.context_length
     if asked and context and asked > context:
         raise InputError(f"data.max_length is {asked}, but the model's context is {context} tokens. Lower it.")
-    usual = _PROMPT_TOKENS + settings.rollout.max_new_tokens if settings.samples_answers else _SUPERVISED_TOKENS
+    usual = _PROMPT_TOKENS + settings.max_sampled_tokens if settings.samples_answers else _SUPERVISED_TOKENS
     return settings.replace("data", max_length=asked or min(usual, context or usual))
 
 

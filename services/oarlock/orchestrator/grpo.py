@@ -2,21 +2,35 @@
 
 import asyncio
 import json
+import logging
 import statistics
 
-from oarlock.data.dataset import Record
+from oarlock.data.order import Cursor
 from oarlock.orchestrator.advantages import group_advantages, is_tied
 from oarlock.orchestrator.batch_log import Sample
-from oarlock.orchestrator.groups import Group, GroupMaker, Order
+from oarlock.orchestrator.group_maker import GroupMaker, Outcome, collect
+from oarlock.orchestrator.groups import FROM_ENVIRONMENT, Group, Order, score_of
 from oarlock.orchestrator.ledger import Metrics
+from oarlock.orchestrator.prompts import Prompts
 from oarlock.orchestrator.replicas import ReplicaPool
 from oarlock.orchestrator.rewards import RewardPool
-from oarlock.orchestrator.source import BatchSource, Context, Made, count, describe_updates
-from oarlock.orchestrator.summaries import accuracy, summarise
+from oarlock.orchestrator.scoring import describe_missing
+from oarlock.orchestrator.shadow import Shadow
+from oarlock.orchestrator.source import Batch, BatchSource, Context, count, describe_updates
+from oarlock.orchestrator.summaries import accuracy, sizes, summarise
+from oarlock.orchestrator.swaps import Swaps
+from oarlock.orchestrator.ties import Ties
+from oarlock.scorers import load_request
 from oarlock_common.seeds import derive_seed
 from oarlock_common.settings import JobSettings
 from oarlock_common.tasks import all_of
 from oarlock_protos.v1.common_pb2 import Job, WeightsManifest
+from oarlock_protos.v1.orchestrator_pb2 import ChangeRewardReply
+from oarlock_protos.v1.reward_pb2 import Scorer
+
+log = logging.getLogger(__name__)
+
+_TIED = "Its group was tied, and another prompt took its place."
 
 
 class GrpoSource(BatchSource):
@@ -24,21 +38,31 @@ class GrpoSource(BatchSource):
     keeps_tokens = True
 
     def __init__(self, context: Context) -> None:
-        settings, inputs, learner = context.settings, context.inputs, context.learner
-        super().__init__(context, ahead=settings.rollout.max_staleness or 0)
-        registry, activity = context.registry, context.activity
-        names = inputs.train.argument_names & (inputs.held_out or inputs.train).argument_names
-        self._replicas = ReplicaPool(registry, settings, activity, learner, context.metrics)
-        self._rewards = RewardPool(registry, settings, activity, inputs.scorer, names)
+        super().__init__(context)
+        settings, inputs, registry, activity = context.settings, context.inputs, context.registry, context.activity
+        assert settings.reward
+        both = (inputs.train, inputs.held_out or inputs.train)
+        names, sources = both[0].argument_names & both[1].argument_names, both[0].sources | both[1].sources
+        load = load_request(activity.job_id, settings.reward, names, sources, inputs.environment)
+        self._replicas = ReplicaPool(registry, settings, activity, context.learner, context.metrics)
+        self._rewards = RewardPool(registry, settings, activity, load, context.reward)
         self._maker = GroupMaker(context, self._replicas, self._rewards)
+        self._prompts, self._ties, self._scoring = (
+            Prompts(context, self._maker),
+            Ties(settings.rollout),
+            self._maker.scoring,
+        )
+        self._swaps, self._shadow = Swaps(context, self._rewards, self._scoring), Shadow(context, self._scoring)
         self._may_load = asyncio.Event()
         self._full_batch = min(settings.train.batch_size, len(inputs.train))
+        self._ends: dict[int, Cursor] = {}  # Of the last two steps.
 
     def describe_step(self) -> str:
         return describe_step(self._settings, self._full_batch)
 
     async def check(self) -> None:
-        await self._rewards.loaded.wait()
+        await self._rewards.active.loaded.wait()
+        log.info("Reward %s (%s)", self._rewards.active.version, self._rewards.active.traits.description)
 
     def load(self, job: Job) -> None:
         self._replicas.job = job
@@ -47,77 +71,133 @@ class GrpoSource(BatchSource):
     def publish(self, weights: WeightsManifest, base: WeightsManifest) -> None:
         self._replicas.publish(weights, base)
 
+    async def change_reward(self, action: str, scorer: Scorer) -> ChangeRewardReply:
+        return await self._swaps.change(action, scorer)
+
     async def run(self) -> None:
         async def replicas() -> None:
             await self._may_load.wait()
             await self._replicas.run()
 
-        await all_of([self._rewards.run(), replicas()])
+        await all_of([self._rewards.run(), replicas(), self._shadow.run()])
 
-    async def make(self, step: int, epoch: int, records: list[Record]) -> Made:
-        seed, rollout = self._settings.seed, self._settings.rollout
-        seeds = [[derive_seed(seed, "sample", step, r.row, i) for i in range(rollout.group_size)] for r in records]
-        order = Order(step, rollout.temperature, min_version=max(0, step - 1 - self._ahead))
-        groups, skipped = await self._maker.make(order, records, seeds, out_of=self._full_batch)
-        # Against a full batch, or one unscorable row at the end of an epoch would look like an outage.
-        await self._maker.insist_on_verdicts(groups, out_of=self._full_batch * rollout.group_size)
-        samples = [sample for number, group in enumerate(groups) for sample in self._samples(group, number, epoch)]
+    async def close(self) -> None:
+        self._swaps.end()
+        await self._prompts.close()
+
+    async def batch(self, step: int) -> Batch:
+        start = self._ends.get(step - 1, self._context.cursor)
+        self._prompts.forget_before(start)
+        outcomes, end, version = await self._fill(step, start)
+        self._ends = {step - 1: start, step: end}
+        groups = [outcome.group for outcome in outcomes if outcome.group]
+        trained = [group for group in groups if not self._ties.is_replaced(group)]
+        self._ties.check(step, len(trained), len(groups) - len(trained))
+        self._swaps.seal(step, groups)
+        self._shadow.offer(step, self._swaps.shadow, version, groups)
+        if missing := describe_missing(groups):
+            log.warning("%s", missing)
+        return self._batch(step, start.epoch, end, version, outcomes, trained)
+
+    async def _fill(self, step: int, start: Cursor) -> tuple[list[Outcome], Cursor, str]:
+        """The step's rows, the cursor after them, and the reward that has scored them all."""
+        wanted = batch_size = self._settings.train.batch_size
+        while True:
+            pending, end = self._prompts.draw(step, start, wanted)
+            self._prompts.draw_ahead(step, end)
+            # Against a full batch, or one bad row at the end of an epoch would look like an outage.
+            rows = max(self._full_batch, len(pending))
+            outcomes = await collect(map(asyncio.shield, pending), out_of=rows)
+            groups = [outcome.group for outcome in outcomes if outcome.group]
+            version = await self._scoring.settle(groups, out_of=rows * self._settings.rollout.group_size)
+            needed = self._ties.rows_needed(outcomes, batch_size)
+            if needed == wanted or (needed > len(outcomes) and end.epoch > start.epoch):
+                return outcomes, end, version
+            wanted = needed
+
+    def _batch(
+        self, step: int, epoch: int, end: Cursor, version: str, outcomes: list[Outcome], trained: list[Group]
+    ) -> Batch:
+        train, records = self._context.inputs.train, [outcome.record for outcome in outcomes]
+        self.usable(records, train.name, train.census)
+        groups = [outcome.group for outcome in outcomes if outcome.group]
+        lost = {each.record.row: each.given_up or each.record.note for each in outcomes if not each.group}
+        replaced = {group.record.row: _TIED for group in set(groups) - set(trained)}
+        samples = [s for number, group in enumerate(trained) for s in self._samples(group, number, epoch)]
+        oldest = min((v for s in samples for v in set(s.versions) - {FROM_ENVIRONMENT}), default=step - 1)
         metrics = {
+            "epoch": epoch,
+            "cut_rows": 0,
+            "dropped_rows": len(lost),
             **summarise(groups),
+            **sizes(trained),
             "logprob_gap": None,  # The learner's replaces it, if any token has no lag.
-            "reward_version": self._rewards.version,
+            "reward_version": version,
             "tied_groups": statistics.fmean(is_tied(group.rewards) for group in groups) if groups else None,
-            "staleness": step - 1 - min((min(s.versions) for s in samples if s.versions), default=step - 1),
+            **({"replaced_groups": len(replaced)} if self._settings.rollout.replace_tied else {}),
+            "staleness": step - 1 - oldest,
         }
-        return Made(samples, metrics, skipped)
+        return Batch(samples, [group.record.row for group in trained], lost | replaced, end, metrics)
 
     def _samples(self, group: Group, number: int, epoch: int) -> list[Sample]:
-        record, rewards = group.record, group.rewards
-        prompt = record.encoded.arguments["prompt"]
-        advantages = group_advantages(rewards, self._settings.loss.normalize_advantages)
+        advantages = group_advantages(group.rewards, self._settings.loss.normalize_advantages)
+        prompt, arguments = group.prompt, group.record.encoded.arguments_json
         return [
             Sample(
-                row=record.row,
+                row=group.record.row,
                 epoch=epoch,
                 group=number,
-                prompt_ids=record.encoded.sequences[0].ids,
-                completion_ids=list(completion.token_ids),
-                cut_off=completion.cut_off,
-                sampler_logprobs=list(completion.logprobs),
-                versions=list(completion.versions),
-                advantage=advantages[i],
-                prompt=prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False, default=str),
-                completion=group.texts[i],
-                reward=rewards[i],
-                reward_error=group.verdicts[i].error or None,
-                seed=group.seeds[i],
-                replica=group.replica,
-                weights=[f"{version.step}:{version.hash}" for version in group.weights],
+                prompt_ids=answer.prompt_ids,
+                completion_ids=answer.token_ids,
+                cut_off=answer.cut_off,
+                trained=answer.trained,
+                sampler_logprobs=answer.logprobs,
+                versions=answer.versions,
+                advantage=advantage,
+                prompt=prompt,
+                completion=answer.transcript,
+                turns=json.dumps([{"role": t.role, "content": t.content} for t in answer.turns])
+                if answer.turns
+                else None,
+                data_source=group.record.source,
+                arguments=arguments,
+                reward=score_of(verdict),
+                reward_error=verdict.error or None,
+                reward_parts=sorted(verdict.extras.items()),
+                reward_version=group.reward_version,
+                environment_reward=score_of(answer.environment) if answer.environment else None,
+                environment_error=answer.failure or None,
+                seed=answer.seed,
+                replica=",".join(answer.replicas),
+                weights=[f"{version.step}:{version.hash}" for version in answer.weights],
             )
-            for i, completion in enumerate(group.completions)
+            for answer, verdict, advantage in zip(group.answers, group.verdicts, advantages, strict=True)
         ]
 
     async def evaluate(self, step: int) -> Metrics:
-        held_out, options = self._context.inputs.held_out, self._settings.eval
+        held_out, options, seed = self._context.inputs.held_out, self._settings.eval, self._settings.seed
         assert held_out
         records = self.usable(
             await asyncio.to_thread(held_out.take, range(len(held_out))), held_out.name, held_out.census
         )
-        seeds = [[derive_seed(self._settings.seed, "eval", r.row, i) for i in range(options.samples)] for r in records]
-        order = Order(step + 1, options.temperature, min_version=step)
-        groups, _ = await self._maker.make(order, records, seeds, out_of=len(records) - 1)
-        await self._maker.insist_on_verdicts(groups, out_of=len(groups) * options.samples)
+        order, each = Order(step + 1, options.temperature, min_version=step), range(options.samples)
+        pending = (self._maker.make(order, r, [derive_seed(seed, "eval", r.row, i) for i in each]) for r in records)
+        groups = [outcome.group for outcome in await collect(pending, out_of=len(records) - 1) if outcome.group]
+        version = await self._scoring.settle(groups, out_of=len(groups) * options.samples)
+        if missing := describe_missing(groups):
+            log.warning("%s", missing)
 
         def figures(chosen: list[Group]) -> Metrics:
             return {
                 "rows": len(chosen),
                 **summarise(chosen),
+                **sizes(chosen),
                 **accuracy([g.rewards for g in chosen], options.pass_score),
             }
 
         sources = dict.fromkeys(group.record.source for group in groups)
         by_source = {source: figures([g for g in groups if g.record.source == source]) for source in sources}
-        return {**figures(groups), "by_source": by_source}
+        return {**figures(groups), "by_source": by_source, "reward_version": version}
 
 
 def describe_step(settings: JobSettings, prompts: int) -> str:

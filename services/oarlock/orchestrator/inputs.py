@@ -13,9 +13,10 @@ from oarlock.data.rows import Rows, open_data
 from oarlock.data.tokens import Tokens
 from oarlock.models import ModelFolder, resolve_model
 from oarlock.orchestrator import defaults
+from oarlock.scorers import digest, pinned
 from oarlock_common.model_files import weights_fingerprint
 from oarlock_common.settings import JobSettings
-from oarlock_protos.v1.reward_pb2 import Scorer
+from oarlock_protos.v1.reward_pb2 import Part, Scorer
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ class Inputs:
     train: Dataset
     held_out: Dataset | None
     scorer: Scorer
+    environment: Part | None
     fingerprints: dict[str, str]
 
     @property
@@ -47,6 +49,8 @@ def read_inputs(settings: JobSettings, scorer: Scorer, started: datetime.datetim
     tokens = Tokens(model, settings.data, started)
     encoder = Encoder(settings, tokens)
 
+    environment, scorer = scorer.environment if settings.environment else None, pinned(scorer, settings.hub)
+
     def check(name: str, rows: Rows | None, limit: int | None) -> Dataset | None:
         return None if rows is None else _reported(Dataset(name, RowReader(rows, encoder, settings, limit)), settings)
 
@@ -60,18 +64,19 @@ def read_inputs(settings: JobSettings, scorer: Scorer, started: datetime.datetim
         "model": weights_fingerprint(model.path),
         "data": train.fingerprint,
         "reward": scorer.version,
+        "environment": digest(environment) if environment else "",
         "rows": str(len(train)),
         # While this stays the same, a cursor points at the same rows.
         "order": _digest(len(train), sorted(train.dropped), settings.data.shuffle and [settings.seed]),
         # While this stays the same, evaluations can be compared.
         "eval": _digest(
             held_out and held_out.fingerprint,
-            scorer.version,
+            settings.environment and (settings.environment.max_turns, environment and digest(environment)),
             settings.eval.model_dump(exclude={"every", "limit"}),
             settings.rollout.max_new_tokens,
         ),
     }
-    return Inputs(settings, model, tokens, train, held_out, scorer, fingerprints)
+    return Inputs(settings, model, tokens, train, held_out, scorer, environment, fingerprints)
 
 
 def _digest(*parts: object) -> str:

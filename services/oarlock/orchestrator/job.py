@@ -23,7 +23,7 @@ from oarlock.orchestrator.pool import none_came
 from oarlock.orchestrator.progress import Progress, describe_evaluation
 from oarlock.orchestrator.recovery import Recovery
 from oarlock.orchestrator.registry import TICK_S, Registry
-from oarlock.orchestrator.resume import check_resume, resume_cursor
+from oarlock.orchestrator.resume import check_resume, resume_cursor, resume_reward
 from oarlock.orchestrator.source import BatchSource, Context
 from oarlock.orchestrator.store import RunStore
 from oarlock.orchestrator.supervised import SupervisedSource
@@ -33,7 +33,8 @@ from oarlock_common.errors import InputError, OarlockError
 from oarlock_common.settings import JobSettings
 from oarlock_common.tasks import first_of
 from oarlock_protos.v1 import common_pb2
-from oarlock_protos.v1.orchestrator_pb2 import ServiceInfo
+from oarlock_protos.v1.orchestrator_pb2 import ChangeRewardReply, ServiceInfo
+from oarlock_protos.v1.reward_pb2 import Scorer
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +57,8 @@ class Job:
         self.activity = Activity(queued.id, metrics)
         self.stop = asyncio.Event()  # Set to have it take a checkpoint and return.
         self._metrics, self._learner = JobMetrics(metrics), Learner(registry, queued.id, self._given)
+        self._source: BatchSource | None = None  # Once the job has passed its checks.
+        self._has_ended = False
 
     async def run(self) -> list[str] | None:
         """The results, as lines of text, or None if it was stopped. The caller holds the folder's lock."""
@@ -68,7 +71,15 @@ class Job:
         except sqlite3.Error as error:
             raise OarlockError(f"The records in {self.folder.state} cannot be used: {error}.") from error
         finally:
+            self._has_ended = True
             await self._learner.close()
+
+    async def change_reward(self, action: str, scorer: Scorer) -> ChangeRewardReply:
+        while not self._source:
+            if self._has_ended:
+                raise InputError("The job stopped first.")
+            await asyncio.sleep(TICK_S)
+        return await self._source.change_reward(action, scorer)
 
     def _results(self) -> list[str]:
         evaluations = self._store.comparable_evaluations()
@@ -99,7 +110,8 @@ class Job:
     async def _check_and_train(self, context: Context, source: BatchSource) -> bool:
         with self.activity.phase("check", "the last checks before the model loads"):
             await source.check()
-        self._store.begin(context.settings, context.inputs.fingerprints, context.inputs.train.dropped)
+        self._store.begin(context.settings, context.inputs.fingerprints, context.inputs.train.dropped, context.reward)
+        self._source = source
         self._on_plan(context.settings)
         if self._is_complete(context):
             log.info("The run is complete. To go on, raise train.steps or train.epochs.")
@@ -118,8 +130,9 @@ class Job:
             log.info("No GPU is visible to torch, so training runs on the CPU.")
         order = DataOrder(len(inputs.train), settings.train.batch_size, settings.data.shuffle, settings.seed)
         cursor = resume_cursor(ledger, inputs.fingerprints)
-        parts = (self._registry, self._store.groups, self._learner, self.activity, self._metrics)
-        return Context(settings, inputs, *parts, order, cursor, self._last_step(order, cursor))
+        parts = (self._registry, ledger, self._store.groups, self._learner, self.activity, self._metrics)
+        last_step, reward = self._last_step(order, cursor), resume_reward(ledger, inputs.scorer)
+        return Context(settings, inputs, *parts, order, cursor, last_step, reward)
 
     async def _replicas(self) -> list[ServiceInfo]:
         """Those on whose devices the defaults depend. One is enough, but others that are starting get a moment."""

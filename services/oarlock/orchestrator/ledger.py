@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from oarlock import reward_history
 from oarlock.data.order import Cursor
 from oarlock.run_folder import LEDGER_FORMAT
 from oarlock_common.errors import InputError
 from oarlock_common.points import reached
+from oarlock_protos.v1.reward_pb2 import Scorer
 
 _SCHEMA = f"""
 BEGIN;
@@ -39,6 +41,7 @@ CREATE TABLE evaluations (step INTEGER PRIMARY KEY, metrics TEXT NOT NULL);
 -- "loaded": a learner's incarnation. "weights": a hash that the step's weights have had. "learner failed": why.
 CREATE TABLE events (id INTEGER PRIMARY KEY, kind TEXT NOT NULL, step INTEGER NOT NULL, detail TEXT NOT NULL);
 CREATE TABLE exports (step INTEGER PRIMARY KEY);
+{reward_history.SCHEMA}
 PRAGMA user_version = {LEDGER_FORMAT};
 COMMIT;
 """
@@ -78,6 +81,7 @@ class Ledger:
             self._db.executescript(_SCHEMA)
         elif found > LEDGER_FORMAT:
             raise InputError(f"{path} was written by a later Oarlock (format {found}). Upgrade to resume this run.")
+        self.rewards = reward_history.RewardHistory(self._db)
         self.run_id: str = self._value("SELECT id FROM run")
         self.started = datetime.datetime.fromisoformat(self._value("SELECT started FROM run"))
 
@@ -97,12 +101,16 @@ class Ledger:
         row = self._db.execute("SELECT settings, inputs FROM settings ORDER BY id DESC").fetchone()
         return (json.loads(row[0]), json.loads(row[1])) if row else None
 
-    def record_settings(self, settings_json: str, inputs: Mapping[str, str], skipped: Mapping[int, str]) -> None:
+    def record_settings(
+        self, settings_json: str, inputs: Mapping[str, str], skipped: Mapping[int, str], reward: Scorer | None = None
+    ) -> None:
         if self.settings() == (json.loads(settings_json), inputs):
             return
         with self._db:
             self._db.execute("INSERT INTO settings VALUES (NULL, ?, ?)", (settings_json, json.dumps(inputs)))
             self._record_skipped(skipped)
+            if reward and reward.version != self.rewards.active():
+                self.rewards.record_in_transaction("start", self.last_logged(), reward)
             if not self.last_logged():  # Nothing was trained, so an evaluation may be of another model.
                 self._db.execute("DELETE FROM evaluations")
 

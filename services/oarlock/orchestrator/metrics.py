@@ -22,12 +22,19 @@ _STEP_GAUGES = {
     "token_accuracy": "Share of trained tokens that were the model's first choice.",
     "clip_fraction": "Share of tokens whose ratio was clipped.",
     "tied_groups": "Share of groups whose rewards were all equal.",
+    "replaced_groups": "Tied groups that were replaced.",
+    "turns": "Mean answers in an episode.",
     "cut_off": "Share of answers ended by the length limit.",
     "no_verdict": "Share of answers that the reward failed to score.",
     "completion_length": "Mean tokens in an answer.",
     "staleness": "Age, in steps, of the oldest token.",
     "logprob_gap": "Mean absolute gap between sampler and learner, on tokens with no lag.",
     "logprob_gap_with_lag": "The same gap, on all tokens.",
+}
+_SHADOW_GAUGES = {
+    "candidate_mean": "The shadow's mean reward, in the last step that it scored.",
+    "agreement": "Share of those answers on which it equals the reward.",
+    "ranked_alike": "Share of pairs within a group that it puts in the reward's order.",
 }
 _UNKNOWN = float("nan")
 
@@ -44,6 +51,13 @@ class JobMetrics:
             name: Gauge(f"oarlock_eval_{name}", f"The last evaluation's {name}.", registry=registry)
             for name in ("reward", "accuracy", "loss")
         }
+        self._shadow = {
+            name: Gauge(f"oarlock_shadow_{name}", text, registry=registry) for name, text in _SHADOW_GAUGES.items()
+        }
+        self._parts = Gauge("oarlock_reward_part", "Mean of a part of the reward.", ["name"], registry=registry)
+        self._version = Gauge(
+            "oarlock_reward_version", "1, for the last step's reward.", ["version"], registry=registry
+        )
         self.queue_depth = Gauge("oarlock_queue_depth", "Groups waiting or being generated.", registry=registry)
         self.replicas = Gauge("oarlock_replicas", "Rollout replicas that are given work.", registry=registry)
         self.learner_failures = Counter("oarlock_learner_failures", "Failures of the learner.", registry=registry)
@@ -53,13 +67,23 @@ class JobMetrics:
         self._weight_seconds = Histogram(
             "oarlock_weight_seconds", "Time to update one replica.", buckets=SECONDS_BUCKETS, registry=registry
         )
-        for gauge in (*self._step.values(), *self._eval.values()):
+        for gauge in (*self._step.values(), *self._eval.values(), *self._shadow.values()):
             gauge.set(_UNKNOWN)
 
     def record_step(self, metrics: Metrics) -> None:
         _set(self._step, metrics)
         self._tokens.inc(metrics["tokens"])
         self._samples.inc(metrics["samples"])
+        self._parts.clear()
+        self._version.clear()
+        for name, value in metrics.items():
+            if name.startswith("reward/") and value is not None:
+                self._parts.labels(name.removeprefix("reward/")).set(value)
+            elif name == "reward_version":
+                self._version.labels(value).set(1)
+
+    def record_shadow(self, report: Metrics) -> None:
+        _set(self._shadow, report)
 
     def record_evaluation(self, metrics: Metrics) -> None:
         _set(self._eval, metrics)

@@ -11,6 +11,7 @@ from oarlock_common.worker import fence
 from oarlock_protos.v1.common_pb2 import UnloadRequest
 from oarlock_protos.v1.learner_pb2_grpc import LearnerStub
 from oarlock_protos.v1.orchestrator_pb2 import ServiceInfo
+from oarlock_protos.v1.reward_pb2 import UnloadRewardRequest
 from oarlock_protos.v1.reward_pb2_grpc import RewardStub
 from oarlock_protos.v1.rollout_pb2_grpc import RolloutStub
 
@@ -59,7 +60,8 @@ class Remote:
         """Unloads it, unless it is lost: then its lease's next renewal settles that."""
         try:
             with contextlib.suppress(OarlockError):
-                await self.call("Unload", UnloadRequest(job_id=self.job_id), _UNLOAD_S)
+                request = UnloadRewardRequest if self.info.role == "reward" else UnloadRequest
+                await self.call("Unload", request(job_id=self.job_id), _UNLOAD_S)
         finally:
             self.lose(UnavailableError(f"{self.name} has left the job."))
             await self._channel.close()

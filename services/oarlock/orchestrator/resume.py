@@ -9,6 +9,7 @@ from oarlock.job_file import fields
 from oarlock.orchestrator.ledger import Ledger
 from oarlock_common.errors import InputError
 from oarlock_common.settings import JobSettings
+from oarlock_protos.v1.reward_pb2 import Scorer
 
 log = logging.getLogger(__name__)
 
@@ -20,9 +21,10 @@ _FREE = (
     *("rollout.replicas", "rollout.tensor_parallel_size", "rollout.memory_share", "rollout.enforce_eager"),
     *("rollout.probe_tolerance", "learner.ranks", "learner.zero_stage", "learner.offload_optimizer"),
     *("learner.micro_batch_tokens", "learner.gradient_checkpointing"),
+    *("rollout.max_tied_steps", "environment.use"),
     *("reward", "eval", "checkpoint", "timeouts", "storage", "recovery"),
 )
-_INPUTS = {"data": "the training rows, or their tokens", "reward": "the reward's code"}
+_INPUTS = {"data": "the training rows, or their tokens", "environment": "the environment"}
 
 
 def check_resume(ledger: Ledger, settings: JobSettings, inputs: Mapping[str, str], allow_changes: bool) -> None:
@@ -52,6 +54,8 @@ def check_resume(ledger: Ledger, settings: JobSettings, inputs: Mapping[str, str
         if name not in _FREE and name.partition(".")[0] not in _FREE and _get(before, name) != _get(settings, name)
     ]
     changes += [f"{what}: changed" for name, what in _INPUTS.items() if inputs[name] != inputs_before[name]]
+    if inputs["reward"] not in (inputs_before["reward"], ledger.rewards.active()):
+        changes.append(f"the reward's code or options: {ledger.rewards.active()} -> {inputs['reward']}")
     listing = "".join(f"\n  {change}" for change in changes)
     if changes and not allow_changes:
         raise InputError(
@@ -66,6 +70,15 @@ def check_resume(ledger: Ledger, settings: JobSettings, inputs: Mapping[str, str
         log.warning("The learning rate's schedule is stretched to the run's new end, so the rate will jump.")
     if changes:
         log.warning("From step %d on:%s", ledger.last_logged() + 1, listing)
+
+
+def resume_reward(ledger: Ledger, own: Scorer) -> Scorer:
+    """A reward that was swapped in stays, for as long as the job's `own` is as it was."""
+    stored, active = ledger.settings(), ledger.rewards.active()
+    if not stored or stored[1]["reward"] != own.version or active == own.version:
+        return own
+    log.info("The job goes on with %s, which was swapped in for its own reward.", active)
+    return ledger.rewards.scorer(active)
 
 
 def resume_cursor(ledger: Ledger, inputs: Mapping[str, str]) -> Cursor:

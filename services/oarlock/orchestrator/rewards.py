@@ -1,73 +1,189 @@
-"""The services that run the job's reward."""
+"""The job's reward services. Each holds every version of the reward that is wanted, and plays episodes."""
 
 import asyncio
+import contextlib
+import logging
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import dataclass, field
+from typing import NoReturn
 
 from oarlock.orchestrator.activity import Activity
 from oarlock.orchestrator.pool import Pool
 from oarlock.orchestrator.registry import TICK_S, Registry
 from oarlock.orchestrator.remote import Remote
-from oarlock_common.errors import OarlockError
+from oarlock_common.errors import InputError, OarlockError
+from oarlock_common.rpc import MAX_STREAMS
 from oarlock_common.settings import JobSettings
+from oarlock_common.tasks import first_of
 from oarlock_protos.v1 import reward_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Reward:
+    """One version, for as long as it is wanted."""
+
+    scorer: pb.Scorer
+    traits: pb.AddScorerReply = field(default_factory=pb.AddScorerReply)
+    loaded: asyncio.Event = field(default_factory=asyncio.Event)  # On some service.
+    refused: asyncio.Event = field(default_factory=asyncio.Event)  # Likewise.
+    refusal: InputError | None = None
+    retired: asyncio.Event = field(default_factory=asyncio.Event)
+    # A turn for each call that a service can work on, so that calls wait here, where a new replica can take them.
+    turns: asyncio.Queue[Remote] = field(default_factory=asyncio.Queue)
+
+    @property
+    def version(self) -> str:
+        return self.scorer.version
+
+
+@dataclass(eq=False)
+class Seat:
+    """An episode's place at the service that holds its environment."""
+
+    remote: Remote | None = None
 
 
 class RewardPool(Pool):
     role = "reward"
 
     def __init__(
-        self, registry: Registry, settings: JobSettings, activity: Activity, scorer: pb.Scorer, names: Collection[str]
+        self,
+        registry: Registry,
+        settings: JobSettings,
+        activity: Activity,
+        load: pb.LoadRewardRequest,
+        first: pb.Scorer,
     ) -> None:
-        """`names` are those of the arguments that samples have."""
         super().__init__(registry, settings, activity)
-        assert settings.reward
-        self.version, self._reward = scorer.version, settings.reward
-        self.loaded = asyncio.Event()  # Some service has accepted the scorer.
-        self._load = pb.LoadRewardRequest(
-            job_id=activity.job_id,
-            scorer=scorer,
-            argument_names=sorted(names),
-            workers=self._reward.workers,
-            timeout_s=self._reward.timeout_s,
-        )
-        # A turn for each worker, so that a call never queues for long at a service and its deadline can be tight.
-        self._turns: asyncio.Queue[Remote] = asyncio.Queue()
-        self._scoring: Counter[Remote] = Counter()
+        self.active = Reward(first)
+        self._load, self._wanted = load, [self.active]
+        self._news: dict[Remote, asyncio.Event] = {}  # Of each service that has loaded the job.
+        self._busy: Counter[Remote] = Counter()  # Its calls and episodes.
+        self._playing = asyncio.Semaphore(MAX_STREAMS // 4)
+
+    def reward_for(self, scorer: pb.Scorer) -> Reward:
+        return next((reward for reward in self._wanted if reward.version == scorer.version), None) or Reward(scorer)
+
+    def want(self, active: Reward, others: Iterable[Reward | None]) -> None:
+        """Returns at once. The services load these, and end any other."""
+        wanted = list(dict.fromkeys([active, *filter(None, others)]))
+        for reward in set(self._wanted) - set(wanted):
+            reward.retired.set()
+        self.active, self._wanted = active, wanted
+        for news in self._news.values():
+            news.set()
 
     async def employ(self, remote: Remote) -> None:
         await remote.call("Load", self._load, self._settings.timeouts.load_s)
-        self.prove(remote)
-        self.loaded.set()
-        for _ in range(self._reward.workers):
-            self._turns.put_nowait(remote)
+        self._news[remote] = asyncio.Event()
+        try:
+            await first_of(self._drained(remote), self._follow(remote))
+        finally:
+            del self._news[remote]
+
+    async def _drained(self, remote: Remote) -> None:
         await remote.leaving.wait()
-        while self._scoring[remote]:
+        while self._busy[remote]:
             await asyncio.sleep(TICK_S)
 
-    async def score(self, arguments_json: str, completions: Sequence[str]) -> list[pb.Verdict]:
-        """If service after service fails on them, the samples have no verdict."""
-        samples = [pb.ScoreSample(completion=text, arguments_json=arguments_json) for text in completions]
+    async def _follow(self, remote: Remote) -> NoReturn:
+        news, tried = self._news[remote], dict[Reward, InputError | None]()
+        while True:
+            news.clear()
+            tried = {reward: refusal for reward, refusal in tried.items() if not reward.retired.is_set()}
+            if refusal := tried.get(self.active):
+                raise refusal
+            if self.active in tried:
+                self.prove(remote)
+            if new := next((reward for reward in self._wanted if reward not in tried), None):
+                tried[new] = await first_of(self._add(remote, new), _when(new.retired))
+                continue
+            keep = pb.KeepScorersRequest(job_id=remote.job_id, versions=[reward.version for reward in self._wanted])
+            await remote.call("Keep", keep, self._settings.timeouts.load_s)
+            await news.wait()
+
+    async def _add(self, remote: Remote, reward: Reward) -> InputError | None:
+        request = pb.AddScorerRequest(job_id=remote.job_id, scorer=reward.scorer)
+        try:
+            reward.traits = await remote.call("Add", request, self._settings.timeouts.load_s)
+        except InputError as error:
+            reward.refusal = error
+            reward.refused.set()
+            return error
+        for _ in range(max(1, min(reward.traits.concurrency, MAX_STREAMS // 8))):
+            reward.turns.put_nowait(remote)
+        reward.loaded.set()
+        return None
+
+    async def score(self, reward: Reward, request: pb.ScoreRequest) -> list[pb.Verdict] | None:
+        """None if the reward is retired first. If service after service fails, the samples have no verdict."""
+        return await first_of(_when(reward.retired), self._score(reward, request))
+
+    async def _score(self, reward: Reward, request: pb.ScoreRequest) -> list[pb.Verdict]:
+        request.job_id, request.version, count = self._activity.job_id, reward.version, len(request.samples)
         for _ in range(self._settings.recovery.attempts):
-            while (remote := await self._turns.get()).lost.is_set() or remote.leaving.is_set():
+            while not _is_staying(remote := await reward.turns.get()):
                 pass
-            self._scoring[remote] += 1
+            self._busy[remote] += 1
             try:
-                return await self._score_on(remote, samples)
+                reply = await remote.call("Score", request, self._settings.timeouts.score_s)
+                if (len(reply.verdicts), reply.version) == (count, reward.version):
+                    return list(reply.verdicts)
+                raise OarlockError(
+                    f"{remote.name} gave {len(reply.verdicts)} verdicts of {reply.version}, "
+                    f"when asked for {count} of {reward.version}."
+                )
+            except OarlockError as error:
+                problem = str(error)
+                if reward is self.active:  # A candidate's failure must cost the job nothing.
+                    remote.lose(error)
+            finally:
+                self._release(remote)
+                reward.turns.put_nowait(remote)
+        return [pb.Verdict(error=problem) for _ in range(count)]
+
+    @contextlib.asynccontextmanager
+    async def seat(self) -> AsyncIterator[Seat]:
+        seat = Seat()
+        try:
+            yield seat
+        finally:
+            self._release(seat.remote)
+
+    async def play(self, seat: Seat, request: pb.PlayRequest) -> pb.PlayReply:
+        """If the seat's service is lost, another plays the episode again up to this turn."""
+        request.job_id = self._activity.job_id
+        for _ in range(self._settings.recovery.attempts):
+            while not (remote := seat.remote) or remote.lost.is_set():
+                if request.close:
+                    return pb.PlayReply()
+                await self._move(seat)
+            try:
+                async with self._playing:
+                    return await remote.call("Play", request, self._settings.timeouts.score_s)
             except OarlockError as error:
                 remote.lose(error)
-            finally:
-                self._scoring -= Counter([remote])
-                self._turns.put_nowait(remote)
-        return [pb.Verdict(error=str(remote.error)) for _ in samples]
+                problem = str(error)
+        return pb.PlayReply(error=problem)
 
-    async def _score_on(self, remote: Remote, samples: list[pb.ScoreSample]) -> list[pb.Verdict]:
-        # Every sample may time out, and its worker may then have to be started again.
-        timeout_s = (len(samples) + 1) * self._reward.timeout_s + self._settings.timeouts.load_s
-        reply = await remote.call("Score", pb.ScoreRequest(job_id=remote.job_id, samples=samples), timeout_s)
-        if len(reply.verdicts) != len(samples) or reply.version != self.version:
-            raise OarlockError(
-                f"{remote.name} gave {len(reply.verdicts)} verdicts of {reply.version}, "
-                f"when asked for {len(samples)} of {self.version}."
-            )
-        return list(reply.verdicts)
+    async def _move(self, seat: Seat) -> None:
+        while not (staying := list(filter(_is_staying, self._news))):
+            await asyncio.sleep(TICK_S)
+        self._release(seat.remote)
+        seat.remote = min(staying, key=lambda remote: self._busy[remote])
+        self._busy[seat.remote] += 1
+
+    def _release(self, remote: Remote | None) -> None:
+        if remote:
+            self._busy -= Counter([remote])
+
+
+def _is_staying(remote: Remote) -> bool:
+    return not (remote.lost.is_set() or remote.leaving.is_set())
+
+
+async def _when(event: asyncio.Event) -> None:
+    await event.wait()

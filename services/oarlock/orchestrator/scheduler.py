@@ -17,11 +17,12 @@ from oarlock.orchestrator.job_log import current_job, logging_to
 from oarlock.orchestrator.job_queue import ENDED, JobQueue, QueuedJob
 from oarlock.orchestrator.metrics import AllJobs
 from oarlock.orchestrator.registry import Registry
+from oarlock.reward_history import roll_back_stopped
 from oarlock.run_folder import RunFolder
 from oarlock_common.cluster import ADDRESS_FILE, Announcement
 from oarlock_common.errors import InputError, OarlockError, describe
 from oarlock_common.settings import JobSettings
-from oarlock_protos.v1.orchestrator_pb2 import JobStatus
+from oarlock_protos.v1.orchestrator_pb2 import ChangeRewardReply, JobStatus
 from oarlock_protos.v1.reward_pb2 import Scorer
 
 log = logging.getLogger(__name__)
@@ -90,6 +91,17 @@ class Scheduler:
             status.waiting_for = self._waits.get(queued.id, "") if queued.state in ("queued", "running") else ""
         status.output_dir = queued.settings.output_dir
         return status
+
+    async def change_reward(self, queued: QueuedJob, action: str, scorer: Scorer) -> ChangeRewardReply:
+        if active := self._active.get(queued.id):
+            current_job.set(queued.id)
+            return await active[0].change_reward(action, scorer)
+        if action == "rollback":
+            return roll_back_stopped(RunFolder(Path(queued.settings.output_dir)))
+        raise InputError(
+            f"Job {queued.id} is not running, so no reward can be tried on it. Resume it first, or submit it again "
+            "with the other reward and --allow-changes."
+        )
 
     def is_over(self, queued: QueuedJob) -> bool:
         return queued.state in ENDED and queued.id not in self._active

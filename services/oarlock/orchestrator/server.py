@@ -14,6 +14,7 @@ from oarlock.orchestrator.job_queue import JobQueue
 from oarlock.orchestrator.options import OrchestratorOptions
 from oarlock.orchestrator.registry import MAX_SERVICES, TICK_S, Registry
 from oarlock.orchestrator.scheduler import Scheduler
+from oarlock.reward_history import read_report
 from oarlock.run_folder import RunFolder
 from oarlock.scorers import scorer_of
 from oarlock_common import rpc
@@ -74,7 +75,7 @@ class OrchestratorService(Service, OrchestratorServicer):
             settings = JobSettings.model_validate_json(request.settings_json)
         except ValidationError as error:
             raise InputError(f"The cluster cannot read the job. Is the client of a later version? {error}") from None
-        if not Path(settings.output_dir).is_absolute() or (settings.reward and not request.scorer.version):
+        if not Path(settings.output_dir).is_absolute() or (settings.reward and not request.scorer.parts):
             raise InputError("A submitted job needs an absolute output_dir, and a scorer if it has a reward.")
         if Path(settings.output_dir).resolve() == self._home.resolve():
             raise InputError(f"{self._home} is the cluster's own folder. Choose another output_dir.")
@@ -107,6 +108,20 @@ class OrchestratorService(Service, OrchestratorServicer):
             )
         self._queue.scale(request.role, request.count)
         return pb.ScaleReply()
+
+    @rpc.handler
+    async def ChangeReward(self, request: pb.ChangeRewardRequest) -> pb.ChangeRewardReply:
+        if request.action not in ("swap", "rollback", "shadow") or (
+            request.action == "swap" and not request.scorer.parts
+        ):
+            raise InputError("The action must be rollback, shadow, or swap with a scorer.")
+        job = self._scheduler.find(request.job_id, "running")
+        return await self._scheduler.change_reward(job, request.action, request.scorer)
+
+    @rpc.handler
+    async def ReadRewards(self, request: pb.JobRequest) -> pb.ReadRewardsReply:
+        folder = RunFolder(Path(self._scheduler.find(request.job_id, "running").settings.output_dir))
+        return pb.ReadRewardsReply(report_json=json.dumps(await asyncio.to_thread(read_report, folder)))
 
     @rpc.handler
     async def ReadLog(self, request: pb.ReadLogRequest) -> pb.ReadLogReply:

@@ -14,6 +14,7 @@ from oarlock.run_folder import RunFolder, step_of
 from oarlock_common.files import write_text, writing
 from oarlock_common.points import reached
 from oarlock_common.settings import JobSettings
+from oarlock_protos.v1.reward_pb2 import Scorer
 
 
 class RunStore:
@@ -30,9 +31,11 @@ class RunStore:
         self.groups.close()
         self.ledger.close()
 
-    def begin(self, settings: JobSettings, inputs: Mapping[str, str], skipped: Mapping[int, str]) -> None:
+    def begin(
+        self, settings: JobSettings, inputs: Mapping[str, str], skipped: Mapping[int, str], reward: Scorer
+    ) -> None:
         """Records the settings, and makes the derived files agree with the ledger again after any crash."""
-        self.ledger.record_settings(settings.model_dump_json(), inputs, skipped)
+        self.ledger.record_settings(settings.model_dump_json(), inputs, skipped, reward)
         self._eval_setup, self._samples_limit = inputs["eval"], settings.storage.samples_gb * 1e9
         write_job_file(self.folder, settings)
         self.write_derived()
@@ -68,8 +71,9 @@ class RunStore:
         return metrics
 
     def comparable_evaluations(self) -> list[Metrics]:
-        """Those made on the present held-out rows, in the present way."""
-        return [metrics for metrics in self.ledger.evaluations() if metrics["setup"] == self._eval_setup]
+        """Those made on the present held-out rows, in the present way, with the present reward."""
+        present = self._eval_setup, self.ledger.rewards.active()
+        return [e for e in self.ledger.evaluations() if (e["setup"], e.get("reward_version", "")) == present]
 
     def is_evaluated(self, step: int) -> bool:
         return any(metrics["step"] == step for metrics in self.comparable_evaluations())
@@ -79,7 +83,7 @@ class RunStore:
 
 
 def write_job_file(folder: RunFolder, settings: JobSettings) -> None:
-    unused = set() if settings.samples_answers else {"reward", "rollout", "kl"}
+    unused = set() if settings.samples_answers else {"reward", "environment", "rollout", "kl"}
     tree = settings.model_dump(mode="json", exclude=unused)
     write_text(folder.job_file, yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
 

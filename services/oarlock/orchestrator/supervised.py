@@ -6,9 +6,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from oarlock.data.dataset import Record
+from oarlock.data.order import Cursor
 from oarlock.orchestrator.batch_log import Sample
 from oarlock.orchestrator.ledger import Metrics
-from oarlock.orchestrator.source import BatchSource, Context, Made, count, describe_updates
+from oarlock.orchestrator.source import Batch, BatchSource, Context, count, describe_updates
 from oarlock_protos.v1.learner_pb2 import GroupLoss
 
 _BATCHES_AHEAD = 2
@@ -20,20 +21,42 @@ class SupervisedSource(BatchSource):
     keeps_tokens = False  # They would add up to a second copy of the corpus.
 
     def __init__(self, context: Context) -> None:
-        super().__init__(context, ahead=_BATCHES_AHEAD)
+        super().__init__(context)
+        self._cursor = context.cursor
+        self._under_way: dict[int, asyncio.Task[Batch]] = {}
 
     def describe_step(self) -> str:
         rows = min(self._settings.train.batch_size, len(self._context.inputs.train))
         return f"{count(rows, 'row')}, {describe_updates(self._settings.train, rows)}"
 
-    async def make(self, step: int, epoch: int, records: list[Record]) -> Made:
-        samples = _samples(records, epoch)
+    async def batch(self, step: int) -> Batch:
+        self._under_way.pop(step - 1, None)
+        for upcoming in range(step, min(step + _BATCHES_AHEAD, self._context.last_step) + 1):
+            if upcoming not in self._under_way:
+                epoch = self._cursor.epoch
+                indices, self._cursor = self._context.order.take(self._cursor)
+                self._under_way[upcoming] = asyncio.create_task(self._batch(epoch, indices, self._cursor))
+        return await asyncio.shield(self._under_way[step])
+
+    async def _batch(self, epoch: int, indices: list[int], end: Cursor) -> Batch:
+        train = self._context.inputs.train
+        records = await asyncio.to_thread(train.take, indices)
+        usable = self.usable(records, train.name, train.census)
+        samples, dropped = _samples(usable, epoch), {record.row: record.note for record in records if record.dropped}
         metrics = {
+            "epoch": epoch,
+            "cut_rows": sum(record.encoded.cut for record in usable),
+            "dropped_rows": len(dropped),
             "samples": len(samples),
             "tokens": sum(sum(sample.trained) or len(sample.completion_ids) for sample in samples),
             "input_tokens": sum(len(sample.prompt_ids) + len(sample.completion_ids) for sample in samples),
         }
-        return Made(samples, metrics)
+        return Batch(samples, [record.row for record in usable], dropped, end, metrics)
+
+    async def close(self) -> None:
+        for task in self._under_way.values():
+            task.cancel()
+        await asyncio.gather(*self._under_way.values(), return_exceptions=True)
 
     async def evaluate(self, step: int) -> Metrics:
         held_out = self._context.inputs.held_out

@@ -1,0 +1,88 @@
+"""The terms of a reward, as the service sees them."""
+
+import asyncio
+import json
+from collections.abc import Callable
+from typing import Protocol
+
+from oarlock_common.errors import InputError
+from oarlock_protos.v1.reward_pb2 import AddScorerReply, LoadRewardRequest, Part, ScoreReply, ScoreRequest, Verdict
+from oarlock_reward.samples import narrowed
+from oarlock_reward.workers.pool import WorkerPool
+
+_USUAL_GROUP = 8
+
+
+class LoadedPart(Protocol):
+    async def start(self) -> AddScorerReply: ...
+
+    async def score(self, request: ScoreRequest) -> list[Verdict]:
+        """One for each sample. An error's text can follow the part's name."""
+
+    async def stop(self) -> None: ...
+
+
+class InWorkers:
+    def __init__(self, job: LoadRewardRequest, part: Part) -> None:
+        self._size, self._timeout_s = 1 if part.kind == "model" else job.workers, job.timeout_s
+        self._pool, self._is_batched = WorkerPool(job, part, self._size), part.kind == "model"
+
+    async def start(self) -> AddScorerReply:
+        self._traits = traits = await self._pool.start()
+        groups = traits.together // (1 if traits.whole_groups else _USUAL_GROUP)
+        return AddScorerReply(
+            description=traits.description, concurrency=self._size * (groups + 2), needs_query=traits.needs_query
+        )
+
+    async def score(self, request: ScoreRequest) -> list[Verdict]:
+        calls = [list(request.samples)] if self._traits.whole_groups else [[sample] for sample in request.samples]
+        each_s = self._timeout_s * (self._traits.together if self._is_batched else 1)
+        pending = [self._pool.call(narrowed(request, c).SerializeToString(), len(c) * each_s) for c in calls]
+        verdicts: list[Verdict] = []
+        for samples, reply in zip(calls, await asyncio.gather(*pending), strict=True):
+            if isinstance(reply, str):
+                verdicts += [Verdict(error=f"failed: {reply}") for _ in samples]
+            else:
+                verdicts += ScoreReply.FromString(reply).verdicts
+        return verdicts
+
+    async def stop(self) -> None:
+        await self._pool.stop()
+
+
+class EnvironmentsOwn:
+    """The built-in `environment`: the sum of the rewards that the episode's turns were given."""
+
+    def __init__(self, job: LoadRewardRequest, part: Part) -> None:
+        if not job.has_episodes or json.loads(part.options_json or "{}"):
+            raise InputError("The reward `environment` takes no options, and needs a job with `environment.use`.")
+
+    async def start(self) -> AddScorerReply:
+        return AddScorerReply(description="the sum of the environment's rewards", concurrency=8)
+
+    async def score(self, request: ScoreRequest) -> list[Verdict]:
+        given = (sample.environment for sample in request.samples)
+        return [each if each.HasField("score") else Verdict(error="gave no reward in any turn") for each in given]
+
+    async def stop(self) -> None:
+        pass
+
+
+def open_part(job: LoadRewardRequest, part: Part) -> LoadedPart:
+    if (part.kind, part.target) == ("built-in", "environment"):
+        return EnvironmentsOwn(job, part)
+    if part.kind in ("built-in", "file", "model"):
+        return InWorkers(job, part)
+    try:
+        from oarlock_reward.remote import grpc_reward, judge, openrlhf
+    except ImportError as error:
+        raise InputError(f"{part.name} needs {error.name}. Install Oarlock with the `reward` extra.") from None
+    remotes: dict[str, Callable[[Part], LoadedPart]] = {
+        "http": openrlhf.HttpReward,
+        "grpc": grpc_reward.GrpcReward,
+        "judge": judge.Judge,
+    }
+    try:
+        return remotes[part.kind](part)
+    except InputError as error:
+        raise InputError(f"{part.name}: {error}") from None

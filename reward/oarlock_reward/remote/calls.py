@@ -1,0 +1,84 @@
+"""Calls to another server: its key, a limit on their rate and number, and retries."""
+
+import asyncio
+import os
+import random
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from pydantic import Field
+
+from oarlock_common.errors import InputError
+from oarlock_common.section import Float, Int, Section
+from oarlock_reward.user_code import printable
+from oarlock_reward.workers.handler import Unusable
+
+T = TypeVar("T")
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 30
+_LONGEST_RETRY_AFTER_S = 300
+
+
+class RemoteOptions(Section):
+    api_key_env: str | None = Field(default=None, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    timeout_s: Float = Field(default=180, gt=0)
+    attempts: Int = Field(default=5, ge=1)
+    max_concurrent: Int = Field(default=32, ge=1, le=1024)
+    requests_per_minute: Float | None = Field(default=None, gt=0)
+
+
+class Passing(Exception):
+    """A failure that another try may not meet."""
+
+    def __init__(self, problem: str, retry_after_s: float | None = None) -> None:
+        super().__init__(problem)
+        self.retry_after_s = retry_after_s
+
+
+class Calls:
+    def __init__(self, options: RemoteOptions, usual_key_env: str = "") -> None:
+        self._options, self._slots = options, asyncio.Semaphore(options.max_concurrent)
+        self._gate = asyncio.Lock()
+        self._next_at = self._held_until = 0.0
+        self.key = os.environ.get(options.api_key_env or usual_key_env, "").strip()
+        if options.api_key_env and not self.key:  # Not by name, in case the key itself was given in its place.
+            raise InputError("The variable that api_key_env names is not set where the reward service runs.")
+        if not (self.key.isascii() and self.key.isprintable()):
+            raise InputError("Its key has a line break or other character that no header can hold. Mend the variable.")
+
+    async def make(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Raises Unusable once the tries are used up."""
+        for tries in range(1, self._options.attempts + 1):
+            try:
+                async with self._slots:
+                    await self._wait_for_turn()
+                    async with asyncio.timeout(self._options.timeout_s):
+                        return await attempt()
+            except TimeoutError:
+                failure = Passing(f"no answer within {self._options.timeout_s:g} s")
+            except Passing as error:
+                failure = error
+            if failure.retry_after_s is not None:  # That is about the server, so every call waits.
+                self._held_until = max(self._held_until, time.monotonic() + failure.retry_after_s)
+            if tries < self._options.attempts:
+                await asyncio.sleep(
+                    min(_LONGEST_PAUSE_S, _FIRST_PAUSE_S * 2 ** min(tries, 9)) * random.uniform(0.25, 1)
+                )
+        raise Unusable(f"failed in {tries} tries: {failure}")
+
+    async def _wait_for_turn(self) -> None:
+        async with self._gate:
+            while (wait_s := max(self._next_at, self._held_until) - time.monotonic()) > 0:
+                if self._held_until - time.monotonic() > _LONGEST_RETRY_AFTER_S:
+                    raise Unusable(f"failed: the server asked not to be called for another {wait_s:.0f} s")
+                await asyncio.sleep(wait_s)
+            if rate := self._options.requests_per_minute:
+                self._next_at = time.monotonic() + 60 / rate
+
+    def quoted(self, text: str) -> str:
+        """A server's words, fit for a log. It may have repeated the key."""
+        return printable(" ".join(self.without_key(text).split())[:200])
+
+    def without_key(self, text: str) -> str:
+        return text.replace(self.key, "[key]") if self.key else text

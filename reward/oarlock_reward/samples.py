@@ -1,0 +1,46 @@
+"""A sample as scorers see it."""
+
+import functools
+import json
+from typing import Any
+
+from oarlock_protos.v1.reward_pb2 import ScoreRequest, ScoreSample
+
+Messages = list[dict[str, Any]]
+
+
+class Sample:
+    def __init__(self, sent: ScoreSample, request: ScoreRequest) -> None:
+        self.sent, self.request, self.completion = sent, request, sent.completion
+
+    @functools.cached_property
+    def row(self) -> dict[str, Any]:
+        """`prompt`, `answer` and the other columns. Each sample has its own, so a scorer may change it."""
+        return json.loads(self.sent.arguments_json or "{}")
+
+    @property
+    def answer(self) -> Any:
+        if self.row.get("answer") is None:
+            raise ValueError("the row has no answer. Set data.answer_key")
+        return self.row["answer"]
+
+    @property
+    def turns(self) -> Messages:
+        """All that followed the prompt."""
+        turns = [{"role": turn.role, "content": turn.content} for turn in self.sent.turns]
+        return turns or [{"role": "assistant", "content": self.completion}]
+
+    @property
+    def transcript(self) -> str:
+        return "\n".join(turn["content"] for turn in self.turns)
+
+
+def samples_of(request: ScoreRequest) -> list[Sample]:
+    return [Sample(sent, request) for sent in request.samples]
+
+
+def narrowed(request: ScoreRequest, samples: list[ScoreSample]) -> ScoreRequest:
+    """The request for some of its samples, without what only Oarlock's own service needs."""
+    return ScoreRequest(
+        samples=samples, step=request.step, last_step=request.last_step, max_new_tokens=request.max_new_tokens
+    )

@@ -1,0 +1,49 @@
+"""Mathematical equivalence, by math-verify. Its timeouts are signals, so it runs on a worker's main thread."""
+
+import functools
+import re
+from typing import Any
+
+from oarlock_common.errors import InputError
+from oarlock_reward.samples import Sample
+from oarlock_reward.scorers.base import BuiltIn
+
+_DELIMITED = re.compile(r"\\boxed|\\fbox|(?<!\\)\$.*(?<!\\)\$|\\\(|\\\[", re.DOTALL)
+
+
+@functools.lru_cache(256)
+def _truth(answer: str) -> list[Any]:
+    from math_verify import parse
+
+    # A label is often bare LaTeX, in which the parser would see only the last plain number.
+    final = answer.rpartition("####")[2].strip()
+    if not (parsed := parse(final if _DELIMITED.search(final) else rf"\boxed{{{final}}}", raise_on_error=True)):
+        raise ValueError(f"the row's answer has no mathematics in it: {answer[:80]!r}")
+    return parsed
+
+
+def equivalent(completion: str, answer: str | float) -> float:
+    """Raises if the check runs out of time, which the library would otherwise report as a wrong answer."""
+    from math_verify import parse, verify
+
+    truths, candidates = _truth(str(answer)), parse(completion, raise_on_error=True)
+    for truth, candidate in ((truth, candidate) for truth in truths for candidate in candidates):
+        try:
+            if verify(truth, candidate, raise_on_error=True):
+                return 1.0
+        except (TypeError, AttributeError, NotImplementedError):  # SymPy's way to say that a set is no number.
+            continue
+    return 0.0
+
+
+class Maths(BuiltIn):
+    needs_answer = True
+
+    def prepare(self) -> None:
+        try:
+            equivalent(r"\boxed{\frac{x}{2}}", "0.5x")
+        except ImportError:
+            raise InputError("It needs math-verify. Install Oarlock with the `reward` extra.") from None
+
+    def score(self, sample: Sample) -> float:
+        return equivalent(sample.completion, sample.answer)

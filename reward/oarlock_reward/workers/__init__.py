@@ -1,0 +1,1 @@
+"""Scorers and environments in processes of their own, under limits of time and memory."""

@@ -1,0 +1,50 @@
+"""A worker process. It runs the user's code on its main thread, where that may use signals."""
+
+import socket
+import sys
+
+from oarlock_common.errors import InputError, describe
+from oarlock_protos.v1.reward_pb2 import LoadRewardRequest, Part
+from oarlock_reward.workers.handler import Handler
+from oarlock_reward.workers.protocol import Traits, framed, number
+
+
+def open_handler(job: LoadRewardRequest, part: Part) -> Handler:
+    if part.kind == "model":
+        from oarlock_reward.scorers.classifier import Classifier
+
+        return Classifier(part)
+    if part.kind == "environment":
+        from oarlock_reward.environment import Environment
+
+        return Environment(job, part)
+    from oarlock_reward.function import RewardFunction
+
+    return RewardFunction(job, part)
+
+
+def main() -> None:
+    connection = socket.socket(fileno=int(sys.argv[1]))
+    connection.set_inheritable(False)
+    incoming = connection.makefile("rb")
+
+    def receive_number() -> int:
+        return int.from_bytes(incoming.read(4) or sys.exit(0))
+
+    def receive() -> bytes:
+        return incoming.read(receive_number())
+
+    try:
+        handler = open_handler(LoadRewardRequest.FromString(receive()), Part.FromString(receive()))
+    except Exception as error:
+        problem = describe(error) if isinstance(error, InputError) else f"It could not be loaded: {describe(error)}"
+        connection.sendall(framed(Traits(error=problem.encode(errors="replace").decode()).model_dump_json().encode()))
+        return
+    connection.sendall(framed(handler.traits.model_dump_json().encode()))
+    while True:
+        requests = [receive() for _ in range(receive_number())]
+        handler.run(requests, lambda index, reply: connection.sendall(framed(number(index) + reply)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""`oarlock reward test`: scores stored answers, with no job."""
