@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import itertools
 import sys
 import traceback
 from collections.abc import Awaitable, Callable
@@ -72,7 +71,8 @@ class UserCode:
     def _show_once(self, error: BaseException) -> None:
         """The way to it, from the user's file on. A fault that every sample meets would otherwise fill the log."""
         frames = traceback.extract_tb(error.__traceback__)
-        own = traceback.format_list(list(itertools.dropwhile(lambda frame: frame.filename != self._path, frames)))
+        first = next((index for index, frame in enumerate(frames) if frame.filename == self._path), len(frames))
+        own = traceback.format_list(frames[first:])
         if own and (place := (type(error), frames[-1].filename, frames[-1].lineno)) not in self._shown:
             self._shown.add(place)
             print(f"{''.join(own)}{explain(error, self._path)}", file=sys.stderr)
