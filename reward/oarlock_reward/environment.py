@@ -52,6 +52,8 @@ class OwnContract:
         feedback, role, done = result.get("feedback"), result.get("role", "user"), bool(result.get("done"))
         if not (done or isinstance(feedback, str)) or role not in ("user", "tool"):
             raise Unusable("step gave neither `done`, nor `feedback` as text in the `role` user or tool")
+        if "rewards" in result or ("score" in result and "reward" not in result):
+            raise Unusable("step gave `rewards` or `score`, which would not count. Name it `reward`")
         return PlayReply(
             feedback=None if done else Turn(role=role, content=feedback),
             reward=results.turn_reward(result.get("reward")),

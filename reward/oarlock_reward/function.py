@@ -38,11 +38,16 @@ class RewardFunction(UserCode):
         try:
             verdicts = await self._score(samples)
         except Unusable as error:
-            verdicts = [Verdict(error=str(error)) for _ in samples]
+            verdicts = [Verdict(error=f"{error}{self._hint(error)}") for _ in samples]
         except Exception as error:
             problem = f"returned something that cannot be read: {user_code.explain(error, self._path)}"
             verdicts = [Verdict(error=problem) for _ in samples]
         return ScoreReply(verdicts=verdicts).SerializeToString()
+
+    def _hint(self, error: Unusable) -> str:
+        if not self._built_in and isinstance(self._contract, contracts.Trl) and "string indices" in str(error):
+            return ". As in TRL, completions are messages only if the prompts are: make the rows' prompts messages"
+        return ""
 
     async def _score(self, samples: list[Sample]) -> list[Verdict]:
         if self._built_in:

@@ -62,7 +62,10 @@ class EnvironmentsOwn:
 
     async def score(self, request: ScoreRequest) -> list[Verdict]:
         given = (sample.environment for sample in request.samples)
-        return [each if each.HasField("score") else Verdict(error="gave no reward in any turn") for each in given]
+        return [
+            each if each.HasField("score") else Verdict(error="got a sample that is not of an episode")
+            for each in given
+        ]
 
     async def stop(self) -> None:
         pass
@@ -80,7 +83,7 @@ def open_part(job: LoadRewardRequest, part: Part) -> LoadedPart:
     remotes: dict[str, Callable[[Part], LoadedPart]] = {
         "http": openrlhf.HttpReward,
         "grpc": grpc_reward.GrpcReward,
-        "judge": judge.Judge,
+        "judge": lambda part: judge.Judge(part, job.argument_names),
     }
     try:
         return remotes[part.kind](part)

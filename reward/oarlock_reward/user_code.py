@@ -18,7 +18,7 @@ from oarlock_protos.v1.reward_pb2 import Part
 class _Uploaded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def __init__(self, folder: Path, files: Mapping[str, bytes]) -> None:
         """An installed package goes before a file of its name."""
-        installed = {top for top in map(_top_name, files) if top in sys.modules or importlib.util.find_spec(top)}
+        installed = {top for top in map(_top_name, files) if _is_found_elsewhere(top, folder)}
         self._folder = folder
         self._files = {name: source for name, source in files.items() if _top_name(name) not in installed}
 
@@ -37,6 +37,15 @@ class _Uploaded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         assert module.__spec__
         if file := module.__spec__.loader_state:
             exec(compile(self._files[file], self._folder / file, "exec"), vars(module))
+
+
+def _is_found_elsewhere(name: str, folder: Path) -> bool:
+    """The folder may itself be on the path, and what is on its disk must still not be used."""
+    if name in sys.modules or not (spec := importlib.util.find_spec(name)):
+        return name in sys.modules
+    places = spec.submodule_search_locations or [spec.origin or ""]
+    own = {(folder / each).resolve() for each in (name, f"{name}.py")}
+    return not any(Path(place).resolve() in own for place in places)
 
 
 def _top_name(file: str) -> str:

@@ -21,7 +21,7 @@ from oarlock_common.settings import JobSettings, Source
 
 _DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt", ".arrow", ".gz", ".xlsx"}
 # On a command line these are taken as typed: YAML would read `[0-9]+` as a list, and `#### (.+)` as a comment.
-_TEXT_OPTIONS = {"reward.options.pattern", "reward.options.prompt", "reward.options.label"}
+_TEXT_OPTIONS = {"reward.options.pattern", "reward.options.prompt", "reward.options.label", "reward.options.criteria"}
 
 Schema = typing.TypeVar("Schema", bound=BaseModel)
 
@@ -139,6 +139,11 @@ def _parse(text: str, source: str) -> Any:
         raise InputError(f"{source} is not valid YAML: {error}") from None
 
 
+def _is_prose(text: str) -> bool:
+    """YAML would drop some of it as a comment, or make it a mapping."""
+    return not text.startswith(("[", "{", '"', "'")) and ("#" in text or ": " in text or text.endswith(":"))
+
+
 def _apply(tree: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals:
@@ -146,7 +151,7 @@ def _apply(tree: dict[str, Any], override: str) -> None:
     annotation = _FIELDS[key].annotation if key in _FIELDS else None
     is_text = str in (annotation, *typing.get_args(annotation)) and typing.get_origin(annotation) is not dict
     is_text = is_text or (key in ("data.train", "data.eval", "reward.use") and not text.startswith(("[", "{")))
-    is_text = is_text or key in _TEXT_OPTIONS
+    is_text = is_text or key in _TEXT_OPTIONS or (".options." in key and _is_prose(text))
     value = text if is_text and text != "null" else _parse(text, key)
     value = {"use": value} if key == "reward" and isinstance(value, list | str) else value
     *parents, last = key.split(".")

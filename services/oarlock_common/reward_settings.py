@@ -10,7 +10,11 @@ from oarlock_common.section import Float, Int, Section
 
 Contract = Literal["auto", "oarlock", "trl", "verl", "verl-batch", "openrlhf"]
 
-_SECRET = re.compile(r"(.*[-_])?(api[-_]?key|password|secret|authorization|(access|auth|api|hf)[-_]?token)", re.I)
+# Not every `key` or `token`: a function may well take an `answer_key` or a `stop_token`.
+_OWNERS = "api|access|secret|private|subscription|auth|bearer|hf|openai|anthropic|azure|wandb"
+_SECRET = re.compile(rf"(.*[-_])?(password|secret|authorization|({_OWNERS})[-_]?(key|token))s?", re.IGNORECASE)
+_SECRET_IN_QUERY = re.compile(rf"key|token|code|sig|signature|{_SECRET.pattern}", re.IGNORECASE)
+_PASSWORD_IN_URL = re.compile(r"\w://[^/\s:@]*:[^/\s@]+@")
 _KEEP_IT_OUT = "which would be written to the run folder. Put it in an environment variable"
 _FORMS = "a built-in's name, file.py:function, an http(s):// or grpc(s):// address, judge:URL or model:PATH"
 
@@ -47,7 +51,7 @@ def _address(url: str, schemes: tuple[str, ...]) -> str:
         sound = False
     if not sound or any(character.isspace() for character in url):
         raise ValueError(f"should be an address such as {schemes[0]}://HOST:PORT/PATH ({', '.join(schemes)})")
-    if "@" in parts.netloc or any(_SECRET.fullmatch(n) or n in ("key", "token") for n, _ in parse_qsl(parts.query)):
+    if "@" in parts.netloc or any(_SECRET_IN_QUERY.fullmatch(name) for name, _ in parse_qsl(parts.query)):
         raise ValueError(f"has a secret in its address, {_KEEP_IT_OUT}, and name that in the option api_key_env")
     return url
 
@@ -59,10 +63,12 @@ def _valid_spec(spec: str) -> str:
 
 def _without_secrets(options: dict[str, JsonValue]) -> dict[str, JsonValue]:
     for name, value in options.items():
-        if _SECRET.fullmatch(name):
-            raise ValueError(f"has `{name}`, {_KEEP_IT_OUT}; for a remote reward, name that in the option api_key_env")
+        if _SECRET.fullmatch(name) or (isinstance(value, str) and _PASSWORD_IN_URL.search(value)):
+            raise ValueError(f"has a secret in `{name}`, {_KEEP_IT_OUT}; a remote reward names that in api_key_env")
         if isinstance(value, dict):
             _without_secrets(value)
+        for entry in value if isinstance(value, list) else ():
+            _without_secrets({name: entry})
     return options
 
 

@@ -15,6 +15,8 @@ from oarlock_reward.scorers.maths import equivalent
         ("The answer is 1,200.", "400 * 3 = <<400*3=1200>>1200\n#### 1,200", 1),
         ("It is 18", r"\$18", 1),
         ("It is 7", 7, 1),
+        (r"\boxed{0.00001}", 1e-05, 1),
+        (r"\boxed{5}", "The answer is: 5", 1),
         (r"\boxed{[1, 2]}", "3", 0),
         (r"\boxed{\frac{1}{}", "1/2", 0),
         ("No idea.", "3", 0),

@@ -24,6 +24,9 @@ LABELS = ["1200", "1,200", 1200, 1200.0, "He pays 400 * 3 = <<400*3=1200>>1200 i
         ("#### Final answer: 1200", 1),
         ("#### Step 1: multiply\n400 * 3 = 1200", 1),
         ("#### 2. Multiply\n400 * 3 = 1200", 1),
+        ("#### 1. **Find the total**\nIt is 1200", 1),
+        ("#### **1.** Find the cost of $2.50 items.\nIt is 1200", 1),
+        ("#### 1: Find the total\nIt is 1200", 1),
         ("#### Answer\n400 * 3 = 1200", 1),
         ("1204-4 is 1200.", 1),
         ("It is between 1100-1200", 1),
@@ -53,7 +56,13 @@ def test_f16_answers_are_compared_by_value(reply, label, score):
 
 @pytest.mark.parametrize(
     "reply, label",
-    [("#### -5", "-5"), (r"\boxed{\frac{3}{4}}", "0.75"), ("It is .5", "1/2"), (r"\boxed{2\frac{1}{2}}", "2.5")],
+    [
+        ("#### 5. That is all.\nIt took 3 steps.", "5"),
+        ("#### -5", "-5"),
+        (r"\boxed{\frac{3}{4}}", "0.75"),
+        ("It is .5", "1/2"),
+        (r"\boxed{2\frac{1}{2}}", "2.5"),
+    ],
 )
 def test_signs_and_fractions(reply, label):
     assert gsm8k(reply, label) == 1

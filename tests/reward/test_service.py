@@ -3,6 +3,10 @@
 import pytest
 
 from oarlock_common.errors import InputError
+from oarlock_protos.v1.reward_pb2_grpc import RewardStub
+from tests.support.processes import ROOT
+from tests.support.rewards import Rewards
+from tests.support.services import start_service
 
 EVAL = "import asyncio, os, re, sys, time\nkept = []\ndef f(completion): return eval(completion)"
 SPIN = "re.match('(a*)*b', 'a' * 99)"
@@ -27,6 +31,15 @@ def test_a_restarted_worker_has_the_code_that_was_uploaded(rewards):
     rewards.file("ONE = -1", "tools/deeper.py")
     rewards.file("def f(): return -2")
     assert rewards.scores("x", "", "x")[::2] == [1, 1]
+
+
+def test_uploaded_helpers_are_used_even_if_their_folder_is_on_the_path(processes, tmp_path):
+    path = {"PYTHONPATH": f"{ROOT}:{tmp_path}"}
+    rewards = Rewards(RewardStub(start_service(processes, "reward", tmp_path, env=path)), tmp_path)
+    rewards.file("ONE = 1", "helper.py")
+    rewards.function("import os, helper\ndef f(completion): return helper.ONE if completion else os._exit(1)")
+    rewards.file("ONE = -100", "helper.py")
+    assert rewards.scores("", "x")[1] == 1
 
 
 def test_async_calls_overlap_on_one_loop_and_a_blocked_loop_costs_only_its_own_verdict(rewards):

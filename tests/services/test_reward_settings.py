@@ -26,6 +26,12 @@ def test_the_ways_to_write_a_sum_agree(tmp_path):
     assert all(way == ways[0] for way in ways) and [part.weight for part in ways[0].parts] == [1, 0.5]
 
 
+def test_options_on_a_command_line_lose_no_text():
+    typed = {"marker": "####", "note": "Be strict: end with #### N", "criteria": "[a] b", "answer_key": "x"}
+    options = build_reward("r.py:f", [*map("=".join, typed.items()), "scale=[1, 5]", "strict=true"]).options
+    assert options == {**typed, "scale": [1, 5], "strict": True}
+
+
 def test_the_version_follows_code_helpers_options_and_weights_but_not_place_or_line_ends(tmp_path):
     source = "import helper\ndef f(): return helper.X\n"
     for name, encoded in {"a": source.encode(), "b": source.replace("\n", "\r\n").encode("utf-16")}.items():
@@ -44,6 +50,9 @@ def test_the_version_follows_code_helpers_options_and_weights_but_not_place_or_l
     [
         ("https://me:hunter2@127.0.0.1/score", []),
         ("judge:https://127.0.0.1/v1?api_key=hunter2", []),
+        ("https://127.0.0.1/score?Subscription-Key=hunter2", []),
+        ("r.py:f", ["judges=[{aws_secret_access_key: hunter2}]"]),
+        ("r.py:f", ["url=https://me:hunter2@127.0.0.1"]),
         ("judge:https://127.0.0.1/v1", ["api_key=hunter2"]),
         ("judge:https://127.0.0.1/v1", ["request={api-key: hunter2}"]),
         ([{"use": "r.py:f", "options": {"OPENAI_API_KEY": "hunter2"}}], []),

@@ -25,7 +25,7 @@ class HttpReward:
         self._url, self._endpoint = part.target, Endpoint(part.target, self._options)
 
     async def start(self) -> AddScorerReply:
-        description = f"OpenRLHF's protocol at {self._url}"
+        description = f"OpenRLHF's protocol at {self._url.partition('?')[0]}"
         return AddScorerReply(description=description, concurrency=self._options.max_concurrent, needs_query=True)
 
     async def score(self, request: ScoreRequest) -> list[Verdict]:

@@ -19,7 +19,9 @@ _NUMBER = re.compile(
 _MARKER = re.compile(r"#{4,}([^#]*)")
 # What may stand between a marker and its number. After anything else, it is a Markdown heading: "#### Day 2".
 _LEAD_IN = re.compile(r"[\s*_`:=(\\]*(?:(?:the|final|answer|result|total|is)\b[\s*_`:=(\\]*)*", re.IGNORECASE)
-_NUMBERED_HEADING = re.compile(r"[\s*]*\d[.)][ \t]+\w[^\n.!]*\n\s*\S")
+_NUMBERED_HEADING = re.compile(r"[\s*]*\d{1,2}\**[.):]([* \t]+[^\W\d][^\n]*)\n\s*\S")
+# A heading's title does not begin so, and a remark on the answer does: "#### 5. That is the total."
+_REMARK = re.compile(r"(?:that|this|it|so|he|she|they|there|therefore|thus|i)\b", re.IGNORECASE)
 _SUM = re.compile(r"[\d\s$.,+*/x()-]*=")
 _BOXED = re.compile(r"\\boxed\s*\{((?:[^{}]|\{[^{}]*\})*)\}")
 _LATEX_FRACTION = re.compile(r"(\d{0,30}) ?\\[dt]?frac\{(\d{1,30})\}\{(\d{1,30})\}")
@@ -47,7 +49,7 @@ def _plain_fraction(found: re.Match[str]) -> str:
 
 
 def _marked_number(marked: str) -> re.Match[str] | None:
-    if _NUMBERED_HEADING.match(marked):
+    if (heading := _NUMBERED_HEADING.match(marked)) and not _REMARK.match(heading[1].lstrip("* \t")):
         return None
     lead_in = _LEAD_IN.match(marked)
     line = marked[lead_in.end() if lead_in else 0 :].partition("\n")[0]

@@ -2,13 +2,15 @@
 
 import functools
 import re
+from decimal import Decimal
 from typing import Any
 
 from oarlock_common.errors import InputError
 from oarlock_reward.samples import Sample
 from oarlock_reward.scorers.base import BuiltIn
 
-_DELIMITED = re.compile(r"\\boxed|\\fbox|(?<!\\)\$.*(?<!\\)\$|\\\(|\\\[", re.DOTALL)
+_DELIMITED = re.compile(r"\\boxed|\\fbox|(?<!\\)\$.*(?<!\\)\$|\\\(|\\\[|\b[Aa]nswer\b", re.DOTALL)
+_EXPONENT = re.compile(r"-?\d+(?:\.\d+)?[eE][-+]?\d{1,3}")
 
 
 @functools.lru_cache(256)
@@ -17,6 +19,7 @@ def _truth(answer: str) -> list[Any]:
 
     # A label is often bare LaTeX, in which the parser would see only the last plain number.
     final = answer.rpartition("####")[2].strip()
+    final = format(Decimal(final), "f") if _EXPONENT.fullmatch(final) else final  # In LaTeX, that e would be Euler's.
     if not (parsed := parse(final if _DELIMITED.search(final) else rf"\boxed{{{final}}}", raise_on_error=True)):
         raise ValueError(f"the row's answer has no mathematics in it: {answer[:80]!r}")
     return parsed

@@ -101,7 +101,7 @@ def _append(answer: Answer, feedback: Turn, between: list[int], reply: Answer) -
 
 
 def _total(replies: list[PlayReply]) -> Verdict:
-    """The sum of the turns' rewards, with the last value of each other figure."""
+    """The sum of the turns' rewards, which is 0 if none had one, with the last value of each other figure."""
     rewards = [reply.reward for reply in replies if reply.HasField("reward")]
     extras = {name: value for reply in replies for name, value in reply.extras.items()}
-    return Verdict(score=sum(rewards) if rewards else None, extras=extras)
+    return Verdict(score=sum(rewards), extras=extras)

@@ -19,7 +19,7 @@ from oarlock.orchestrator.shadow import Shadow
 from oarlock.orchestrator.source import Batch, BatchSource, Context, count, describe_updates
 from oarlock.orchestrator.summaries import accuracy, sizes, summarise
 from oarlock.orchestrator.swaps import Swaps
-from oarlock.orchestrator.ties import Ties
+from oarlock.orchestrator.ties import Ties, require_figure
 from oarlock.scorers import load_request
 from oarlock_common.seeds import derive_seed
 from oarlock_common.settings import JobSettings
@@ -92,6 +92,8 @@ class GrpoSource(BatchSource):
         self._ends = {step - 1: start, step: end}
         groups = [outcome.group for outcome in outcomes if outcome.group]
         trained = [group for group in groups if not self._ties.is_replaced(group)]
+        if step == 1:
+            require_figure(self._settings.rollout, (verdict for group in groups for verdict in group.verdicts))
         self._ties.check(step, len(trained), len(groups) - len(trained))
         self._swaps.seal(step, groups)
         self._shadow.offer(step, self._swaps.shadow, version, groups)

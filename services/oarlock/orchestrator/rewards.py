@@ -65,7 +65,9 @@ class RewardPool(Pool):
         self._playing = asyncio.Semaphore(MAX_STREAMS // 4)
 
     def reward_for(self, scorer: pb.Scorer) -> Reward:
-        return next((reward for reward in self._wanted if reward.version == scorer.version), None) or Reward(scorer)
+        """One that was refused gets a fresh try."""
+        sound = (reward for reward in self._wanted if reward is self.active or not reward.refusal)
+        return next((reward for reward in sound if reward.version == scorer.version), None) or Reward(scorer)
 
     def want(self, active: Reward, others: Iterable[Reward | None]) -> None:
         """Returns at once. The services load these, and end any other."""

@@ -8,6 +8,7 @@ from oarlock.orchestrator.groups import Answer, Group, Order
 from oarlock.orchestrator.rewards import Reward, RewardPool
 from oarlock.orchestrator.scoring import Scoring
 from oarlock.orchestrator.source import Context
+from oarlock.orchestrator.ties import require_figure
 from oarlock.scorers import pinned
 from oarlock_common.errors import InputError
 from oarlock_common.points import reached
@@ -24,7 +25,7 @@ class Swaps:
     def __init__(self, context: Context, pool: RewardPool, scoring: Scoring) -> None:
         self._context, self._pool, self._scoring, self._history = context, pool, scoring, context.ledger.rewards
         self._one_at_a_time, self._ended = asyncio.Lock(), asyncio.Event()
-        self._recent: dict[str, Group] = {}  # A group of each data source, to try a new reward on.
+        self._recent: dict[str, Group] = {}  # A fully scored group of each data source, to try a new reward on.
         self._sealed = context.ledger.last_logged()
         self.shadow: Reward | None = None
         if (version := self._history.shadow()) not in ("", pool.active.version):
@@ -34,7 +35,7 @@ class Swaps:
     def seal(self, step: int, groups: Sequence[Group]) -> None:
         """The step has its verdicts. A change from now on is for later ones."""
         self._sealed = step
-        self._recent |= {group.record.source: group for group in groups if any(not a.failure for a in group.answers)}
+        self._recent |= {group.record.source: group for group in groups if None not in group.rewards}
         self._recent = dict(list(self._recent.items())[-_PROBED_SOURCES:])
 
     def end(self) -> None:
@@ -68,7 +69,9 @@ class Swaps:
             raise InputError(f"{scorer.version} is what the job trains on, so there is nothing to compare.")
         if new is not old:
             if new:
-                await self._try_out(new)
+                verdicts = await self._try_out(new)
+                if action != "shadow":
+                    require_figure(self._context.settings.rollout, verdicts)
             if self._ended.is_set():
                 await self._until_ended()
             self._commit(action, new)
@@ -86,10 +89,11 @@ class Swaps:
         what, version = "shadow" if action == "shadow" else "reward", new.version if new else "none"
         log.info("From step %d on, the %s is %s.", self._sealed + 1, what, version)
         active = new if new and action != "shadow" else self._pool.active
-        self.shadow = new if action == "shadow" else None if self.shadow is active else self.shadow
+        shadow = new if action == "shadow" else self.shadow
+        self.shadow = shadow if shadow and shadow.version != active.version else None
         self._pool.want(active, [self.shadow])
 
-    async def _try_out(self, reward: Reward) -> None:
+    async def _try_out(self, reward: Reward) -> list[Verdict]:
         """Raises unless it loads, and scores enough of the job's own latest answers."""
         self._pool.want(self._pool.active, [reward, self.shadow])
         await first_of(reward.loaded.wait(), reward.refused.wait())
@@ -107,6 +111,7 @@ class Swaps:
         assert limits
         if len(errors) == len(judged) or len(errors) > limits.max_failure_share * len(judged):
             raise InputError(f"{reward.version} gave no verdict on {len(errors)} of {len(judged)} answers: {errors[0]}")
+        return judged
 
     def _made_up_groups(self) -> list[Group]:
         """Before the first batch, the first rows are answered with their own answers."""

@@ -1,11 +1,21 @@
 """Replacing tied groups with fresh prompts (DAPO)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from oarlock.orchestrator.group_maker import Outcome
 from oarlock.orchestrator.groups import Group
 from oarlock_common.errors import InputError, OarlockError
 from oarlock_common.settings import RolloutSettings
+from oarlock_protos.v1.reward_pb2 import Verdict
+
+
+def require_figure(rollout: RolloutSettings, verdicts: Iterable[Verdict]) -> None:
+    """Some verdicts may lack the figure that ties are judged by, but if all do, it is a mistake."""
+    scored = [verdict for verdict in verdicts if verdict.HasField("score")]
+    names = {name for verdict in scored for name in verdict.extras}
+    if scored and rollout.replace_tied and rollout.tied_by and rollout.tied_by not in names:
+        has = ", ".join(sorted(names)) or "none"
+        raise InputError(f"rollout.tied_by is `{rollout.tied_by}`, but the reward gave no such figure. It gave: {has}.")
 
 
 class Ties:
@@ -18,11 +28,9 @@ class Ties:
         if not (group and self._rollout.replace_tied):
             return False
         scored, name = [verdict for verdict in group.verdicts if verdict.HasField("score")], self._rollout.tied_by
-        if name and (lacking := next((verdict for verdict in scored if name not in verdict.extras), None)):
-            has = ", ".join(sorted(lacking.extras)) or "none"
-            raise InputError(f"rollout.tied_by is `{name}`, but the reward gave no such figure. It gave: {has}.")
-        values = [verdict.extras[name] if name else verdict.score for verdict in scored]
-        return len(values) > 1 and len(set(values)) == 1
+        if name and all(name in verdict.extras for verdict in scored):
+            return len(scored) > 1 and len({verdict.extras[name] for verdict in scored}) == 1
+        return len(scored) > 1 and len({verdict.score for verdict in scored}) == 1
 
     def rows_needed(self, outcomes: Sequence[Outcome], batch_size: int) -> int:
         """The fewest that can fill a batch, given these first ones; at most the bound."""

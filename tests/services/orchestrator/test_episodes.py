@@ -25,7 +25,8 @@ class Echo:
     def step(self, text, answer):
         self.turn += 1
         assert (answer, self.turn) != ("3", 2), "the tool broke"
-        return {"feedback": f"Turn {self.turn}.", "reward": 1, "done": self.turn == 2 and answer == "2"}
+        reward = {} if answer == "5" else {"reward": 1}
+        return {"feedback": f"Turn {self.turn}.", "done": self.turn == 2 and answer == "2", **reward}
 """
 EPISODES = ("environment.use=echo.py:Echo", "environment.max_turns=3", "data.shuffle=false", "train.steps=2")
 
@@ -65,7 +66,7 @@ def test_only_sampled_tokens_are_trained_and_none_is_tokenised_again(job, tiny_m
     command.finish()
 
     by_row = {sample["row"]: sample for sample in job.samples(1)}
-    assert [by_row[row]["reward"] for row in range(3)] == [2, None, 3]
+    assert [by_row[row]["reward"] for row in range(4)] == [2, None, 3, 0]
     assert by_row[1]["reward_error"].startswith("Echo raised AssertionError: the tool broke")
     assert {sample["reward"] for sample in job.samples(2)} == {3}
     sample = by_row[2]
@@ -93,4 +94,4 @@ def test_an_environments_outage_holds_the_job_and_episodes_end_at_max_length(job
     assert sample["cut_off"] and sample["trained"][-1] and len(sample["prompt_ids"] + sample["completion_ids"]) <= 45
     assert assert_sound(job, 2).skipped_rows == 0
     again = job.command("reward", "test", "environment", "run", "--json").finish().stdout.splitlines()
-    assert len(again) == 28 and all(json.loads(line)["score"] >= 1 for line in again)
+    assert len(again) == 28 and all((line := json.loads(text))["score"] == line["reward"] for text in again)

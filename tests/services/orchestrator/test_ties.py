@@ -46,6 +46,16 @@ def test_at_the_bound_a_step_trains_on_what_it_has(job):
 
 
 @pytest.mark.slow
+def test_a_swap_to_a_reward_that_lacks_the_figure_is_refused(job):
+    command = job.start(*DAPO, "rollout.replace_tied=3", "train.steps=100000", script={"step_s": 0.1})
+    command.wait_for(job.step)
+    assert "no such figure" in job.command("reward", "swap", "reward.py:score", "--cluster", "run").finish(2).stderr
+    step = job.step()
+    command.wait_for(lambda: job.step() > step + 1)
+    assert len({line["reward_version"] for line in job.metrics()}) == 1
+
+
+@pytest.mark.slow
 def test_s21_endless_ties_stop_the_job_with_a_reason(job):
     (job.folder / "reward.py").write_text("def score(): return 1")
     command = job.run("rollout.replace_tied=1", "train.steps=100", status=1)
