@@ -56,7 +56,7 @@ class LearnerService(WorkerService, LearnerServicer):
     async def Load(self, request: pb.LoadLearnerRequest) -> pb.LoadLearnerReply:
         def kept() -> pb.LoadLearnerReply | None:
             same = request.job == self._request.job and request.keep_incarnation == self._request.incarnation
-            return self._state if same and request.keep_incarnation else None
+            return self._state() if same and request.keep_incarnation else None
 
         return await self.load(request.job.id, lambda: self._start(request), kept)
 
@@ -71,15 +71,21 @@ class LearnerService(WorkerService, LearnerServicer):
             await asyncio.to_thread(checkpoints.verify, Path(request.checkpoint_dir), settings.learner)
         self._gang = Gang()
         await self._gang.start(ranks, device)
-        self._state = await self._gang.all_ranks(lambda stub: stub.Load(request, wait_for_ready=True))
-        self._state.incarnation = request.incarnation
-        self._hold(self._state.weights)
-        return self._state
+        self._loaded = await self._gang.all_ranks(lambda stub: stub.Load(request, wait_for_ready=True))
+        self._hold(self._loaded.weights)
+        return self._state()
+
+    def _state(self) -> pb.LoadLearnerReply:
+        state = pb.LoadLearnerReply()
+        state.CopyFrom(self._loaded)
+        state.weights.CopyFrom(self._weights)
+        state.incarnation = self._request.incarnation
+        return state
 
     @rpc.handler
     async def Step(self, stream: AsyncIterator[pb.StepChunk]) -> pb.StepReply:
         header, chunks = await self._receive(stream)
-        accepted, expected = self._accepted, self._state.weights.version.step + 1
+        accepted, expected = self._accepted, self._weights.version.step + 1
         if accepted and accepted.step == header.step:
             if accepted.batch_hash != header.batch_hash:
                 raise RefusedError(f"Step {header.step} was taken with another batch; step {header.step + 1} is next.")
@@ -153,8 +159,8 @@ class LearnerService(WorkerService, LearnerServicer):
 
         async def run() -> T:
             async with gang.busy:
-                if gang is not self._gang or step != self._state.weights.version.step:
-                    raise RefusedError(f"It holds the weights of step {self._state.weights.version.step}, not {step}.")
+                if gang is not self._gang or step != self._weights.version.step:
+                    raise RefusedError(f"It holds the weights of step {self._weights.version.step}, not {step}.")
                 try:
                     with self._seconds.labels(phase).time():
                         return await work(gang)
@@ -170,7 +176,8 @@ class LearnerService(WorkerService, LearnerServicer):
         return task
 
     def _hold(self, weights: WeightsManifest) -> None:
-        self._state.weights.CopyFrom(weights)
+        # Not copied into a lasting message: protobuf frees a field's old values only with the whole message.
+        self._weights = weights
         self.info.version = str(weights.version.step)
         self._step.set(weights.version.step)
 
