@@ -22,4 +22,7 @@ def prepare(threads: int) -> bool:
     if current_platform.is_cpu():
         # Otherwise vLLM starts one more process, only in order to pin its threads.
         os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+        # oneDNN keeps a kernel of 0.3 MB for each shape of layer and number of tokens. Its default of 1,024 takes
+        # thousands of steps to fill, and making one again takes about a millisecond.
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
     return current_platform.is_cpu()
