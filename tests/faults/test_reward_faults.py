@@ -181,3 +181,28 @@ def test_a_shadow_is_compared_but_never_trained_on_and_never_holds_the_job(job):
     advance(job, command, 3)
     results = end(job, command, *settings).stdout
     assert bases(job) == [0, 10] and "at step 0" not in results  # That evaluation had the other reward.
+
+
+@pytest.mark.faults
+def test_a_reward_replica_joins_with_the_swapped_reward_and_drains_its_episodes(job):
+    (job.folder / "tool.py").write_text(
+        "import os, time\n"
+        "class Tool:\n"
+        "    def reset(self): pass\n"
+        "    def step(self, text): return time.sleep(0.01) or {'feedback': str(os.getpid())}\n"  # No replay matches.
+    )
+    (job.folder / "b.py").write_text("import os\ndef score(): return {'score': 10, 'service': os.getppid()}")
+    write(job, "reward.py", 0)
+    settings = (*ENDLESS, "environment.use=tool.py", "environment.max_turns=3", "rollout.max_staleness=1")
+    command = job.start(*settings, script={"answer": [7, 1]})
+    advance(job, command)
+    reward(job, "swap", "b.py")
+    job.command("scale", "reward", "2", "--cluster", "run").finish()
+    second = job.pid("reward-1")
+    command.wait_for(lambda: ("service", second) in [p for s in job.samples(job.step() - 1) for p in s["reward_parts"]])
+    job.command("scale", "reward", "1", "--cluster", "run").finish()
+    command.wait_for(lambda: not psutil.pid_exists(second))
+    advance(job, command)
+    assert "gets no more work" not in command.stderr
+    end(job, command, *settings)
+    assert bases(job) == [0, 10] and {line["no_verdict"] for line in job.metrics()} == {0}
