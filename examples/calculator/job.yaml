@@ -6,5 +6,5 @@ data: {train: runs/calculator-data/train.jsonl, eval: runs/calculator-data/test.
 environment: {use: examples/calculator/environment.py:Calculator, max_turns: 3}
 rollout: {group_size: 8, max_new_tokens: 20}
 train: {steps: 10, batch_size: 4, lr: 1e-5, schedule: linear}
-eval: {every: 10}
+eval: {every: 10, temperature: 1, samples: 4}  # its greedy answers are right from the start
 checkpoint: {every: 10, keep: 1}
