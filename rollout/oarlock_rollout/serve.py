@@ -3,8 +3,10 @@
 python -m oarlock_rollout.serve MODEL [VLLM_ARGUMENTS...]
 """
 
+import json
 import os
 import sys
+from pathlib import Path
 
 from oarlock_common import devices
 from oarlock_rollout import environment
@@ -15,11 +17,13 @@ def main() -> None:
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    defaults = []
+    defaults, (model, *arguments) = [], sys.argv[1:]
     if on_cpu:  # vLLM's own would compile for minutes, and claim nearly all of the machine's memory.
         os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "2")
         defaults = ["--enforce-eager", "--gpu-memory-utilization=0.01", "--max-model-len=auto"]
-    model, *arguments = sys.argv[1:]
+        config = json.loads(Path(model, "config.json").read_bytes())
+        if (config.get("dtype") or config.get("torch_dtype")) == "float32":  # It would round those to 16 bits.
+            defaults.append("--dtype=float32")
     # What `vllm serve` does. That command itself fails where the package has another name, as vllm-cpu has.
     parser, command = FlexibleArgumentParser(prog="vllm"), ServeSubcommand()
     command.subparser_init(parser.add_subparsers(dest="subparser"))
