@@ -17,7 +17,7 @@ def test_install_and_run(real_job, tiny_model, processes, tmp_path, source):
         subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path / "dist", ROOT], check=True)
         requirement = f"{next((tmp_path / 'dist').glob('*.whl'))}[cpu]"
     else:
-        requirement = f"oarlock[cpu] @ git+{ROOT.as_uri()}"
+        requirement = f"oarlock[cpu] @ git+file://localhost{ROOT}"  # Python 3.11's pip wants a host.
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
     subprocess.run([tmp_path / "env/bin/pip", "install", "--quiet", requirement], check=True)
 
