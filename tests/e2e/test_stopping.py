@@ -58,7 +58,8 @@ def test_f25_f30_five_endings_leave_nothing_and_add_up_to_an_unbroken_run(real_j
     (job.folder / "order").unlink()
     last = job.run(*settings)
 
-    assert "Replaying step 7 of 7" in last.stderr and "differ in rounding" not in last.stderr
+    # The killed launcher's services get a few seconds, so step 7 may have been saved or may be replayed.
+    assert "Steps 8 to 9" in last.stderr and "differ in rounding" not in last.stderr
     assert [(m["step"], m["lr"]) for m in job.metrics()] == [(m["step"], m["lr"]) for m in job.metrics("unbroken")]
     assert job.rows_by_step() == job.rows_by_step("unbroken") and len(job.metrics()) == 9
     resumed, unbroken = (load_file(job.folder / run / "model" / "model.safetensors") for run in ("run", "unbroken"))

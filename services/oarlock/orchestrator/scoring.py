@@ -72,7 +72,7 @@ class Scoring:
                 # All are asked for, since a function may score an answer against the rest of its group.
                 kept = group.verdicts if reward.version == group.reward_version else verdicts
                 group.verdicts = [
-                    new if new.HasField("score") else old for new, old in zip(verdicts, kept, strict=True)
+                    old if old.HasField("score") and new.error else new for new, old in zip(verdicts, kept, strict=True)
                 ]
                 group.reward_version = reward.version
             again = False
