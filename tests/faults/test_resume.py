@@ -57,7 +57,7 @@ def test_changes_to_the_maths_are_shown_and_refused_without_the_flag(job, tiny_m
     changes = ("train.steps=4", "loss.clip_low=0.1", "rollout.replicas=2")
     refusal = job.run(*changes, status=2).stderr
     assert refusal.split("\n  ")[1:3] == ["loss.clip_low: 0.2 -> 0.1", "the training rows, or their tokens: changed"]
-    assert "the reward's code: changed" in refusal and "replicas" not in refusal
+    assert "the reward's code or options: score@" in refusal and "replicas" not in refusal
     for change, message in [
         ("learner.zero_stage=3", "written with learner.zero_stage=2"),
         (f"model={tiny_model(tie_word_embeddings=False)}", "began from other weights"),
