@@ -62,7 +62,7 @@ def test_every_rpc_refuses_a_missing_wrong_or_lesser_credential(cluster):
             assert outcome(service.address, method, stranger, stranger) == "UNAVAILABLE"
             assert outcome(service.address, method, read, None) == "PERMISSION_DENIED"
             assert outcome(service.address, method, read, stranger) == "PERMISSION_DENIED"
-            may_read = method in SHARED_METHODS or name in ("Status", "Find", "ReadLog")
+            may_read = method in SHARED_METHODS or name in ("Status", "Find", "ReadLog", "ReadRewards")
             assert (outcome(service.address, method, read, read) != "PERMISSION_DENIED") == may_read
             if not may_read and (service.role != "orchestrator" or name == "Register"):
                 assert outcome(service.address, method, read, submit) == "PERMISSION_DENIED"
