@@ -38,7 +38,7 @@ def gap_from(model, samples, temperature):
         (True, 0.6, []),
         (True, 1.4, ["learner.ranks=2", "learner.zero_stage=3", "learner.micro_batch_tokens=150"]),
         (False, 0.6, ["learner.zero_stage=0", "kl.coef=0.05"]),
-        (False, 1.4, ["rollout.tensor_parallel_size=2"]),
+        pytest.param(False, 1.4, ["rollout.tensor_parallel_size=2"], marks=pytest.mark.long),
     ],
 )
 def test_f7_f10_f11_f21_f22_f23_the_sampler_follows_the_learner(real_job, tiny_model, tied, temperature, more):

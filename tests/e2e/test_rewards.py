@@ -32,6 +32,7 @@ class Tool:
 """
 
 
+@pytest.mark.long
 def test_a_job_goes_from_python_to_http_to_a_model_and_back(real_job, tiny_model, http_server):
     job = real_job(tiny_model())
     http_server.answer = lambda body: {"rewards": list(map(len, body["query"]))}

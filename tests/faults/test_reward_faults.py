@@ -125,6 +125,7 @@ def test_s23_each_kind_of_failure_is_no_verdict_and_leaves_the_baseline(job):
     assert_sound(job, 2)
 
 
+@pytest.mark.faults
 def test_s23_an_http_outage_holds_the_job_until_it_ends_or_is_swapped_away(job, http_server):
     def up(body):
         return {"rewards": [len(query) % 7 / 7 + index / 100 for index, query in enumerate(body["query"])]}

@@ -86,7 +86,7 @@ def test_only_sampled_tokens_are_trained_and_none_is_tokenised_again(job, tiny_m
 def test_an_environments_outage_holds_the_job_and_episodes_end_at_max_length(job):
     (job.folder / "echo.py").write_text(ECHO)
     (job.folder / "down").touch()
-    command = job.start(*EPISODES, "data.max_length=45", script={"answer": [7, 8, EOS]})
+    command = job.start(*EPISODES, "reward.use=environment", "data.max_length=45", script={"answer": [7, 8, EOS]})
     command.wait_for(lambda: "the tool is down" in job.waiting_for())
     (job.folder / "down").unlink()
     command.finish()
