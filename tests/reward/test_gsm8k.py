@@ -84,6 +84,7 @@ def test_strict_mode_is_verls(score, replies):
     assert {gsm8k_strict(reply, label) for reply in replies for label in ("72", 72, "So.\n#### 72")} == {score}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not (SHARED / "data/gsm8k").is_dir(), reason="needs the GSM8K files")
 @pytest.mark.parametrize("scorer", [gsm8k, gsm8k_strict])
 def test_every_gsm8k_solution_is_right_until_its_final_number_is_altered(scorer):

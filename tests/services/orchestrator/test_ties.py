@@ -23,7 +23,8 @@ def _rows(job):
     write_jsonl(job.folder / "train.jsonl", [{"prompt": f"Row {i}?", "answer": i} for i in range(20)])
 
 
-@pytest.mark.parametrize("staleness", [1, pytest.param(0, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("staleness", [0, 1])
 def test_steps_take_the_next_untied_rows_across_a_restart_and_an_epochs_end(job, staleness):
     job.faults.at("logged", "kill", step=2)
     job.run(*DAPO, "rollout.replace_tied=3", "train.steps=4", f"rollout.max_staleness={staleness}")
