@@ -55,6 +55,10 @@ def test_f25_f30_five_endings_leave_nothing_and_add_up_to_an_unbroken_run(real_j
         wait_until(lambda command=command: not command.descendants(), 120 if how == signal.SIGKILL else 0)
         assert len(job.metrics()) == step
         (job.folder / "held").unlink()
+        left = set(os.listdir("/dev/shm")) - shared_memory
+        if how == signal.SIGKILL:  # Python's tracker of named semaphores is killed with the replica.
+            shared_memory |= {name for name in left if name.startswith("sem.mp-")}
+        assert left <= shared_memory
     (job.folder / "order").unlink()
     last = job.run(*settings)
 
