@@ -94,7 +94,7 @@ class Dispatcher:
 
     def _serving(self) -> list[Replica]:
         now = self._clock()
-        staying = [r for r in self.replicas if not (r.remote.leaving.is_set() or r.remote.lost.is_set())]
+        staying = [r for r in self.replicas if r.remote.is_staying]
         fit = [replica for replica in staying if replica.benched_until <= now]
         return fit if any(replica.version >= 0 for replica in fit) else staying
 

@@ -68,7 +68,7 @@ class Pool:
                 del self._members[remote]
                 task.result()
         shortfall = self._registry.shortfall(self._activity.job_id, self.role)
-        staying = [remote for remote in self._members if not (remote.leaving.is_set() or remote.lost.is_set())]
+        staying = [remote for remote in self._members if remote.is_staying]
         for remote in staying[len(staying) + shortfall :]:
             remote.leaving.set()
         while shortfall > 0 and (taken := self._registry.take(self._activity.job_id, self.role)):

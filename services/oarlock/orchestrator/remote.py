@@ -35,6 +35,11 @@ class Remote:
     def is_called(self) -> bool:
         return bool(self._calls)
 
+    @property
+    def is_staying(self) -> bool:
+        """Whether it may be given more work."""
+        return not (self.leaving.is_set() or self.lost.is_set())
+
     async def call(self, method: str, request: Any, timeout_s: float | None) -> Any:
         if self.lost.is_set():
             raise UnavailableError(str(self.error))

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, field
@@ -17,8 +16,6 @@ from oarlock_common.rpc import MAX_STREAMS
 from oarlock_common.settings import JobSettings
 from oarlock_common.tasks import first_of
 from oarlock_protos.v1 import reward_pb2 as pb
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -127,7 +124,7 @@ class RewardPool(Pool):
     async def _score(self, reward: Reward, request: pb.ScoreRequest) -> list[pb.Verdict]:
         request.job_id, request.version, count = self._activity.job_id, reward.version, len(request.samples)
         for _ in range(self._settings.recovery.attempts):
-            while not _is_staying(remote := await reward.turns.get()):
+            while not (remote := await reward.turns.get()).is_staying:
                 pass
             self._busy[remote] += 1
             try:
@@ -172,7 +169,7 @@ class RewardPool(Pool):
         return pb.PlayReply(error=problem)
 
     async def _move(self, seat: Seat) -> None:
-        while not (staying := list(filter(_is_staying, self._news))):
+        while not (staying := [remote for remote in self._news if remote.is_staying]):
             await asyncio.sleep(TICK_S)
         self._release(seat.remote)
         seat.remote = min(staying, key=lambda remote: self._busy[remote])
@@ -181,10 +178,6 @@ class RewardPool(Pool):
     def _release(self, remote: Remote | None) -> None:
         if remote:
             self._busy -= Counter([remote])
-
-
-def _is_staying(remote: Remote) -> bool:
-    return not (remote.lost.is_set() or remote.leaving.is_set())
 
 
 async def _when(event: asyncio.Event) -> None:
