@@ -1,13 +1,13 @@
-"""Attention over a pack, one segment at a time, so that its cost follows the sequences' lengths and not the pack's.
+"""Attention over a pack, one node at a time, so that its cost follows the sequences' lengths and not the pack's.
 
-A trunk attends causally to itself; a branch to its trunk, and causally to itself. A kernel takes such segments
-as (query, key, value), each [1, heads, length, size], in which the queries are the last of the keys' positions.
+A node's segment is its own queries, with its ancestors' keys and values and then its own. Each of the three is
+[1, heads, length, size], and the queries are the last of the keys' positions.
 """
 
 import functools
 import importlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,10 +17,23 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from oarlock_common.errors import InputError
+from oarlock_learner.fused.attention import block_attention
 from oarlock_learner.micro_batch import Layout
 
 Segment = tuple[Tensor, Tensor, Tensor]
-Kernel = Callable[[list[Segment], float], Tensor]  # Takes the scale of the scores. Returns [1, P, heads, size].
+# Takes a pack's queries, keys and values, and the scale of the scores. Returns [1, P, heads, size].
+Kernel = Callable[[Segment, Layout, float], Tensor]
+
+
+def _segments(pack: Segment, layout: Layout) -> list[Segment]:
+    # One split has one backward pass; a slice for each part would fill a whole pack with zeros each time.
+    queries, keys, values = (tensor.split([node.length for node in layout], 2) for tensor in pack)
+
+    def seen(parts: tuple[Tensor, ...], index: int) -> Tensor:
+        ancestors = layout[index].ancestors
+        return torch.cat([parts[each] for each in (*ancestors, index)], 2) if ancestors else parts[index]
+
+    return [(queries[index], seen(keys, index), seen(values, index)) for index in range(len(layout))]
 
 
 def _for_every_head(segment: Segment) -> Segment:
@@ -29,9 +42,9 @@ def _for_every_head(segment: Segment) -> Segment:
     return q, k.repeat_interleave(repeats, dim=1), v.repeat_interleave(repeats, dim=1)
 
 
-def _eager(segments: list[Segment], scale: float) -> Tensor:
+def _eager(pack: Segment, layout: Layout, scale: float) -> Tensor:
     outputs = []
-    for q, k, v in map(_for_every_head, segments):
+    for q, k, v in map(_for_every_head, _segments(pack, layout)):
         queries, keys = q.shape[2], k.shape[2]
         future = torch.ones(queries, keys, dtype=torch.bool, device=q.device).triu(keys - queries + 1)
         scores = (q @ k.mT * scale).masked_fill(future, -torch.inf)
@@ -39,18 +52,21 @@ def _eager(segments: list[Segment], scale: float) -> Tensor:
     return torch.cat(outputs, 2).transpose(1, 2)
 
 
-def _sdpa(segments: list[Segment], scale: float) -> Tensor:
+def _sdpa(pack: Segment, layout: Layout, scale: float) -> Tensor:
+    if pack[0].device.type == "cpu" and pack[0].shape[-1] == pack[2].shape[-1]:
+        return block_attention(*pack, layout, scale)
     outputs = [
         scaled_dot_product_attention(q, k, v, attn_mask=causal_lower_right(q.shape[2], k.shape[2]), scale=scale)
-        for q, k, v in map(_for_every_head, segments)
+        for q, k, v in map(_for_every_head, _segments(pack, layout))
     ]
     return torch.cat(outputs, 2).transpose(1, 2)
 
 
-def _flash(segments: list[Segment], scale: float) -> Tensor:
+def _flash(pack: Segment, layout: Layout, scale: float) -> Tensor:
     """One call for the whole pack. Since version 2.1, flash-attn aligns its causal mask with the last key."""
     from flash_attn import flash_attn_varlen_func
 
+    segments = _segments(pack, layout)
     q, k, v = (torch.cat([part[0].transpose(0, 1) for part in parts]) for parts in zip(*segments, strict=True))
     lengths = [[segment[index].shape[2] for segment in segments] for index in (0, 1)]
     edges = [torch.tensor([0, *itertools.accumulate(each)], dtype=torch.int32, device=q.device) for each in lengths]
@@ -74,18 +90,6 @@ def choose_kernel(wanted: str, device: torch.device, dtype: torch.dtype) -> str:
     return "sdpa" if problem else "flash"
 
 
-def _segments(query: Tensor, key: Tensor, value: Tensor, layout: Layout) -> Iterator[Segment]:
-    # One split has one backward pass; a slice for each part would fill a whole pack with zeros each time.
-    sizes = [size for trunk, branches in layout for size in (trunk, *branches)]
-    parts = zip(query.split(sizes, 2), key.split(sizes, 2), value.split(sizes, 2), strict=True)
-    for trunk_length, branches in layout:
-        trunk = next(parts)
-        if trunk_length:
-            yield trunk
-        for q, k, v in itertools.islice(parts, len(branches)):
-            yield (q, torch.cat([trunk[1], k], 2), torch.cat([trunk[2], v], 2)) if trunk_length else (q, k, v)
-
-
 def packed_attention(
     kernel: Kernel,
     module: Any,
@@ -103,7 +107,7 @@ def packed_attention(
     if extras or attention_mask is not None:
         raise NotImplementedError(f"its attention uses {extras[0] if extras else 'a mask of its own'}")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return kernel(list(_segments(query, key, value, pack_layout)), scale).contiguous(), None
+    return kernel((query, key, value), pack_layout, scale).contiguous(), None
 
 
 def implementation(kernel: str) -> str:

@@ -45,7 +45,7 @@ def convert(folder: Path, output: Path, model_dir: str | None = None) -> None:
     device = torch.device(get_accelerator().device_name(0) if quantised else "cpu")
     policy = load_policy(settings.replace("learner", attention="auto"), str(source), saved.probe_token_ids, device)
     adapter = Adapter(policy.model, settings) if settings.lora else None
-    state = _trained_state(folder, settings.learner.zero_stage)
+    state = _trained_state(folder, settings.learner.stage)
     for name, tensor in policy.state_dict(keep_vars=True).items():
         if name in state and (tensor.requires_grad or not adapter):
             tensor.copy_(state.pop(name))

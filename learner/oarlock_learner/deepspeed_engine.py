@@ -32,14 +32,14 @@ class DeepSpeedEngine:
         if settings.learner.gradient_checkpointing:
             self.policy.model.gradient_checkpointing_enable({"use_reentrant": False})
         self.trainer = ZeroTrainer(self.policy, settings, device)
-        self._weights = Weights(self.policy.model, self._adapter, self.trainer.host_copies)
+        self._weights = Weights(self.policy.model, self._adapter, self.trainer.on_host)
         if settings.samples_answers and settings.kl.coef and not settings.lora:
             self.reference.eval()  # Now, so that a lack of memory shows before any generation.
 
     @property
     def description(self) -> str:
         learner, lora, device = self._settings.learner, self._settings.lora, self.trainer.device
-        parts = [f"DeepSpeed on {device.type.upper()}", learner.dtype, f"ZeRO-{learner.zero_stage}"]
+        parts = [f"DeepSpeed on {device.type.upper()}", learner.dtype, f"ZeRO-{learner.stage}"]
         parts += [f"{learner.ranks} rank(s)", f"{self.policy.attention} attention"]
         if lora:
             parts.append(f"{'LoRA' if lora.quantize == 'none' else 'QLoRA'} of rank {lora.rank}")
@@ -62,7 +62,10 @@ class DeepSpeedEngine:
     ) -> dict[str, float]:
         torch.manual_seed(derive_seed(settings.seed, "learner", step, self.trainer.rank))
         self.trainer.configure(lr, settings.train, skip)
-        return _STEPS[settings.kind](self.trainer, self._reference_scores, step, settings, examples)
+        start = self.trainer.clock()
+        metrics = _STEPS[settings.kind](self.trainer, self._reference_scores, step, settings, examples)
+        seconds, update_seconds = self.trainer.clock() - start, self.trainer.update_time.read()
+        return {**metrics, "passes_seconds": seconds - update_seconds, "update_seconds": update_seconds}
 
     def evaluate(self, examples: Sequence[Example], settings: JobSettings | None = None) -> list[GroupLoss]:
         return supervised_step.evaluate(self.trainer, settings or self._settings, examples)

@@ -26,7 +26,7 @@ class Engine(Protocol):
         """An entry for each example, in any order. `settings` may have smaller micro-batches than the job's."""
 
     def snapshot(self) -> list[HostTensor]:
-        """On rank 0, a copy of the weights or the adapter, which later steps will not change. Empty on the others."""
+        """On rank 0, the weights or the adapter, which the next step may change. Empty on the others."""
 
     def quantised_base(self) -> list[HostTensor]:
         """Likewise, the weights under the adapter, in full precision. Empty unless they are quantised."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from oarlock_common import devices
 from oarlock_common.engine_process import EngineProcess
+from oarlock_common.environment import cpu_engine_environment
 from oarlock_common.tasks import all_of
 from oarlock_protos.v1.learner_pb2_grpc import LearnerStub
 
@@ -28,6 +29,7 @@ class Gang:
             "NCCL_SOCKET_IFNAME": "lo",
             "THP_MEM_ALLOC_ENABLE": "1",  # Huge pages for torch's large host tensors, which saves most page faults.
             "OMP_NUM_THREADS": str(max(1, devices.cpu_cores() // size)),
+            **(cpu_engine_environment() if device == "cpu" else {}),
         }
         for rank in range(size):
             environment = {

@@ -21,7 +21,8 @@ def train_step(
     trainer: ZeroTrainer, reference: Reference, step: int, settings: JobSettings, examples: Sequence[Example]
 ) -> dict[str, float]:
     temperature = settings.rollout.temperature
-    updates = plan_updates(trainer, step, settings, examples)
+    other_terms = bool(settings.kl.coef or settings.loss.entropy_coef or settings.loss.moe_aux_coef)
+    updates = plan_updates(trainer, step, settings, examples, lambda example: other_terms or example.advantage != 0)
     with torch.no_grad():
         passes = [each for update in updates for each in update] if settings.kl.coef else []
         reference_logprobs = {each: reference(each.batch, temperature).logprobs for each in passes}

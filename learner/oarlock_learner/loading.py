@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 from oarlock_common.errors import InputError, describe
 from oarlock_common.settings import JobSettings
 from oarlock_learner import attention
+from oarlock_learner.fused.layers import fuse_layers
 from oarlock_learner.micro_batch import collate, sequence
 from oarlock_learner.packing import Pack
 from oarlock_learner.policy import Policy
@@ -25,6 +26,7 @@ def load_policy(settings: JobSettings, model_dir: str, probe_ids: Sequence[int],
         raise InputError(f"loss.moe_aux_coef is set, but {architecture} has no load-balancing loss. Remove it.")
     pack = [[sequence(rest, prompt)], [sequence(prompt, rest[::-1]), sequence(prompt, rest)]]
     _choose_attention(policy, settings, pack, device)
+    fuse_layers(policy.model)
     return policy
 
 

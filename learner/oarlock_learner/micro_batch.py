@@ -2,22 +2,31 @@
 
 A tree is laid out as its trunk (the prompt without its last token) and then a branch for each completion
 (the prompt's last token, and the completion without its own). Each position of a branch predicts one
-completion token, and no position of a trunk does.
+completion token, and no position of a trunk does. Where all the trunks start alike, as with a system prompt or
+worked examples, that stem comes first and only once.
 """
 
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from oarlock_learner.packing import Pack, Tree, trained_count, tree_tokens
+from oarlock_learner.packing import Pack, stem_length, trained_count, tree_tokens
 from oarlock_protos.v1.learner_pb2 import Example
 
-# For each tree, the length of its trunk and the lengths of its branches.
-Layout = Sequence[tuple[int, Sequence[int]]]
+
+class Node(NamedTuple):
+    """A stretch of positions, which attends causally to itself and to all of its ancestors."""
+
+    length: int
+    ancestors: tuple[int, ...] = ()  # Indices into the layout, from the root down.
+
+
+# In the order of the positions, so a node's descendants follow it directly.
+Layout = Sequence[Node]
 
 
 @dataclass(frozen=True)
@@ -47,22 +56,30 @@ def _trained(example: Example, values: Iterable[Any]) -> Iterable[Any]:
     return itertools.compress(values, example.trained) if example.trained else values
 
 
-def _shape(tree: Tree) -> tuple[int, list[int]]:
-    if len(tree) == 1:  # Nothing is shared, so it is one plain sequence.
-        return 0, [tree_tokens(tree)]
-    return len(tree[0].prompt_ids) - 1, [len(example.completion_ids) for example in tree]
+def _layout(trees: Pack, stem: int) -> Layout:
+    nodes, root = ([Node(stem)], (0,)) if stem else ([], ())
+    for tree in trees:
+        if len(tree) == 1:  # Nothing more is shared, so it needs no fork.
+            nodes.append(Node(tree_tokens(tree) - stem, root))
+            continue
+        above: tuple[int, ...] = root
+        if trunk := len(tree[0].prompt_ids) - 1 - stem:
+            above = (*root, len(nodes))
+            nodes.append(Node(trunk, root))
+        nodes += [Node(len(example.completion_ids), above) for example in tree]
+    return nodes
 
 
 def collate(pack: Pack, device: torch.device) -> MicroBatch:
     trees = pack or [[sequence([0, 0], [0, 0])]]
     examples = [example for tree in trees for example in tree]
-    ids: list[int] = []
-    positions: list[int] = []
+    stem = stem_length(trees)
+    ids, positions = list(examples[0].prompt_ids[:stem]), list(range(stem))
     trained: list[int] = []
     for tree in trees:
         *trunk, fork = tree[0].prompt_ids
-        ids += trunk
-        positions += range(len(trunk))
+        ids += trunk[stem:]
+        positions += range(stem, len(trunk))
         for example in tree:
             length = len(example.completion_ids)
             trained += _trained(example, range(len(ids), len(ids) + length))
@@ -75,7 +92,7 @@ def collate(pack: Pack, device: torch.device) -> MicroBatch:
     return MicroBatch(
         input_ids=tensor(ids),
         position_ids=tensor(positions),
-        layout=[_shape(tree) for tree in trees],
+        layout=_layout(trees, stem),
         trained_positions=tensor(trained),
         targets=tensor([token for e in examples for token in _trained(e, e.completion_ids)]),
         lengths=tensor([trained_count(e) for e in examples]),

@@ -11,6 +11,8 @@ Tree = list[Example]
 # The trees of one forward pass.
 Pack = list[Tree]
 
+_STEMS_A_PACK = 4
+
 
 def trained_count(example: Example) -> int:
     return sum(example.trained) if example.trained else len(example.completion_ids)
@@ -32,21 +34,33 @@ def tree_tokens(tree: Tree) -> int:
     return len(tree[0].prompt_ids) - 1 + sum(len(example.completion_ids) for example in tree)
 
 
-def pack_for_ranks(examples: Sequence[Example], ranks: int, max_tokens: int) -> list[list[Pack]]:
+def stem_length(trees: Sequence[Tree]) -> int:
+    """How many tokens all the prompts start with. The last of a prompt belongs to its branches, so it is never one."""
+    columns = zip(*(tree[0].prompt_ids[:-1] for tree in trees), strict=False) if len(trees) > 1 else ()
+    return sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, columns))
+
+
+def pack_for_ranks(
+    examples: Sequence[Example], ranks: int, max_tokens: int, enough_tokens: int | None = None
+) -> list[list[Pack]]:
     """Each rank's packs, of at most `max_tokens` unless one example alone is longer.
 
+    Trees are put together only up to `enough_tokens`, or further if that saves repeating a long stem.
     ZeRO needs every rank to make as many passes as the others, so short ranks get empty packs.
     """
+    trees = _trees(examples, max_tokens)
+    stem = stem_length(trees)
+    capacity = min(max_tokens - stem, max(enough_tokens or max_tokens, _STEMS_A_PACK * stem))
     shares: list[list[Pack]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     room: list[list[int]] = [[] for _ in range(ranks)]
-    for tree in sorted(_trees(examples, max_tokens), key=tree_tokens, reverse=True):
-        rank, tokens = loads.index(min(loads)), tree_tokens(tree)
+    for tree in sorted(trees, key=tree_tokens, reverse=True):
+        rank, tokens = loads.index(min(loads)), tree_tokens(tree) - stem
         loads[rank] += tokens
         index = next((i for i, free in enumerate(room[rank]) if tokens <= free), len(room[rank]))
         if index == len(room[rank]):
             shares[rank].append([])
-            room[rank].append(max_tokens)
+            room[rank].append(capacity)
         shares[rank][index].append(tree)
         room[rank][index] -= tokens
     passes = max(map(len, shares))

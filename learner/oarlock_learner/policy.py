@@ -3,14 +3,10 @@
 import sys
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
+from oarlock_learner.fused.head import ChunkedHead
 from oarlock_learner.micro_batch import MicroBatch
-
-# Logits in one chunk: 128 MiB in fp32.
-CHUNK_LOGITS = 1 << 25
 
 
 class TokenScores(NamedTuple):
@@ -18,36 +14,6 @@ class TokenScores(NamedTuple):
     entropy: Tensor  # [T], fp32
     is_top: Tensor  # [T], whether the target was the likeliest token
     balance_loss: Tensor | None = None  # A scalar, for a mixture of experts
-
-
-class ChunkedHead(nn.Module):
-    """Shares the model's output weights. It is a module so that ZeRO-3 gathers them once, for all the chunks."""
-
-    def __init__(self, linear: nn.Linear, config: Any) -> None:
-        super().__init__()
-        self.weight, self.bias = linear.weight, linear.bias
-        self._chunk_tokens = max(1, CHUNK_LOGITS // linear.out_features)
-        self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        self._softcap = getattr(config, "final_logit_softcapping", None)
-
-    def forward(self, hidden: Tensor, targets: Tensor, temperature: float, train_entropy: bool) -> tuple[Tensor, ...]:
-        """hidden: [T, width]. targets: [T]. A chunk's logits are dropped, and made again in the backward pass."""
-        chunks = [
-            checkpoint(self._chunk, *part, temperature, train_entropy, use_reentrant=False)
-            for part in zip(hidden.split(self._chunk_tokens), targets.split(self._chunk_tokens), strict=True)
-        ]
-        return tuple(torch.cat(parts) for parts in zip(*chunks, strict=True))
-
-    def _chunk(self, hidden: Tensor, targets: Tensor, temperature: float, train_entropy: bool) -> tuple[Tensor, ...]:
-        logits = nn.functional.linear(hidden, self.weight, self.bias).float()
-        scale = self._scale
-        if self._softcap:
-            logits, scale = torch.tanh(logits * (scale / self._softcap)), self._softcap
-        distribution = torch.log_softmax(logits * (scale / temperature), dim=-1)
-        logprobs = distribution.gather(-1, targets[:, None])[:, 0]
-        if not train_entropy:
-            distribution = distribution.detach()
-        return logprobs, -(distribution.exp() * distribution).sum(-1), distribution.detach().amax(-1) == logprobs
 
 
 class Policy(nn.Module):

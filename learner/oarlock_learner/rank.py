@@ -6,18 +6,18 @@ import os
 import re
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from oarlock_common import rpc
+from oarlock_common import rpc, weights
 from oarlock_common.engine_process import engine_class, serve_parent
 from oarlock_common.errors import OutOfMemoryError, SupersededError, describe
 from oarlock_common.points import reached
 from oarlock_common.service import run_process
 from oarlock_common.settings import JobSettings
 from oarlock_learner.engine import Engine
-from oarlock_learner.sender import HostTensor, hash_tensors, send
+from oarlock_learner.sender import Patches, hash_tensors, send
+from oarlock_learner.snapshots import Snapshot, Snapshots
 from oarlock_protos.v1 import learner_pb2 as pb
 from oarlock_protos.v1.common_pb2 import WeightsManifest, WeightsVersion
 from oarlock_protos.v1.learner_pb2_grpc import LearnerServicer
@@ -28,22 +28,12 @@ T = TypeVar("T")
 MAX_VERSIONS_IN_TRANSFER = 3
 
 
-@dataclass(frozen=True)
-class _Snapshot:
-    manifest: WeightsManifest
-    tensors: list[HostTensor]
-
-    @classmethod
-    def of(cls, step: int, tensors: list[HostTensor]) -> "_Snapshot":
-        version = WeightsVersion(step=step, hash=hash_tensors(tensors))
-        return cls(WeightsManifest(version=version, tensors=[tensor.spec for tensor in tensors]), tensors)
-
-
 class Rank(LearnerServicer):
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(max_workers=1)
-        self._current: _Snapshot | None = None
-        self._base: _Snapshot | None = None
+        self._snapshots = Snapshots()
+        self._current: Snapshot | None = None
+        self._base: Snapshot | None = None
         self._transfers: dict[asyncio.Timeout, int] = {}  # The step of each.
 
     async def _on_engine_thread(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -66,7 +56,7 @@ class Rank(LearnerServicer):
         if request.checkpoint_dir:
             self._engine.restore(Path(request.checkpoint_dir))
         if self._settings.samples_answers and (base := self._engine.quantised_base()):
-            self._base = _Snapshot.of(0, base)
+            self._base = self._snapshots.take(0, base)
         return pb.LoadLearnerReply(
             description=self._engine.description,
             weights=self._version(request.checkpoint_step),
@@ -92,14 +82,22 @@ class Rank(LearnerServicer):
         """Takes a snapshot, if there are replicas to want one."""
         if not self._settings.samples_answers:
             return WeightsManifest(version=WeightsVersion(step=step))
-        self._current = None  # Frees the last one first. A transfer under way keeps its own hold on it.
-        self._current = _Snapshot.of(step, self._engine.snapshot())
-        manifest, probe_ids = self._current.manifest, list(self._request.probe_token_ids)
+        last = self._let_go()
+        current = self._snapshots.take(step, self._engine.snapshot())
+        if last:
+            current.patches[last.manifest.version.hash] = Patches(last.tensors, current.tensors)
+        manifest, probe_ids = current.manifest, list(self._request.probe_token_ids)
         manifest.probe_token_ids.extend(probe_ids)
         manifest.probe_logprobs.extend(self._engine.logprobs(probe_ids))
         manifest.adapter_config_json = self._engine.adapter_config_json
         manifest.base_hash = self._base.manifest.version.hash if self._base else ""
+        self._current = current
         return manifest
+
+    def _let_go(self) -> Snapshot | None:
+        """Frees the snapshot, or returns it if patches from it may be wanted. A transfer keeps its own hold on it."""
+        last, self._current = self._current, None
+        return last if last and last.was_sent and weights.suits_patches(last.manifest) else None
 
     @rpc.handler
     async def Publish(self, request: pb.PublishRequest) -> pb.PublishReply:
@@ -110,7 +108,7 @@ class Rank(LearnerServicer):
                 break
         raise SupersededError(f"The weights of step {request.version.step} are no longer held.")
 
-    async def _transfer(self, held: _Snapshot, request: pb.PublishRequest) -> int:
+    async def _transfer(self, held: Snapshot, request: pb.PublishRequest) -> int:
         async with asyncio.timeout(None) as ours:
             if held is not self._base:
                 self._transfers[ours] = request.version.step
@@ -118,11 +116,10 @@ class Rank(LearnerServicer):
             for transfer, step in self._transfers.items():
                 if step not in newest and not transfer.expired():
                     transfer.reschedule(0)
+            held.was_sent, changes = True, held.patches.get(request.kept_hash)
+            stall_s = 2 * self._settings.timeouts.stall_s  # The replica gives up first, so a stall is put down to it.
             try:
-                # The replica gives up first, so that a stall is put down to it.
-                return await send(
-                    held.tensors, request.endpoint, request.transfer_id, 2 * self._settings.timeouts.stall_s
-                )
+                return await send(held.tensors, request.endpoint, request.transfer_id, stall_s, changes)
             finally:
                 self._transfers.pop(ours, None)
 
@@ -130,8 +127,9 @@ class Rank(LearnerServicer):
     async def Save(self, request: pb.WriteRequest) -> pb.WriteReply:
         await self._on_engine_thread(lambda: reached("saving", rank=int(os.environ["RANK"])))
         await self._on_engine_thread(self._engine.save, Path(request.folder))
-        held = self._current or await self._on_engine_thread(lambda: _Snapshot.of(0, self._engine.snapshot()))
-        return pb.WriteReply(weights_hash=held.manifest.version.hash)
+        if self._current:
+            return pb.WriteReply(weights_hash=self._current.manifest.version.hash)
+        return pb.WriteReply(weights_hash=await self._on_engine_thread(lambda: hash_tensors(self._engine.snapshot())))
 
     @rpc.handler
     async def Export(self, request: pb.WriteRequest) -> pb.WriteReply:

@@ -1,12 +1,13 @@
 """Sends a snapshot of the weights to one replica over ZeroMQ."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import zmq
 import zmq.asyncio
 
-from oarlock_common import trust, weights
+from oarlock_common import patches, trust, weights
 from oarlock_common.errors import UnavailableError
 from oarlock_common.points import reached
 from oarlock_common.weight_channel import secure_sender
@@ -23,22 +24,47 @@ def hash_tensors(tensors: Sequence[HostTensor]) -> str:
     return weights.content_hash((tensor.spec for tensor in tensors), (tensor.data for tensor in tensors))
 
 
-async def send(tensors: Sequence[HostTensor], endpoint: str, transfer_id: str, stall_s: float) -> int:
+def _buckets(tensors: Sequence[HostTensor]) -> Iterator[memoryview]:
+    for tensor in tensors:
+        for start in range(0, len(tensor.data), weights.BUCKET_BYTES):
+            yield tensor.data[start : start + weights.BUCKET_BYTES]
+
+
+class Patches:
+    """From one version to another with the same tensors. They are made when first asked for, once for all replicas."""
+
+    def __init__(self, old: Sequence[HostTensor], new: Sequence[HostTensor]) -> None:
+        self._pairs = list(zip(_buckets(old), _buckets(new), strict=True))
+        self._made: list[bytes | None] = []
+        self._making = asyncio.Lock()
+
+    async def of_bucket(self, index: int) -> bytes | None:
+        async with self._making:
+            while len(self._made) <= index:
+                self._made.append(await asyncio.to_thread(patches.make, *self._pairs[len(self._made)]))
+                if len(self._made) == len(self._pairs):
+                    self._pairs.clear()  # The old version's memory is free from here on.
+        return self._made[index]
+
+
+async def send(
+    tensors: Sequence[HostTensor], endpoint: str, transfer_id: str, stall_s: float, changes: Patches | None = None
+) -> int:
     """Returns the bytes sent. Each transfer has its own socket, so a slow replica holds up no other."""
     socket = zmq.asyncio.Context.instance().socket(zmq.PUSH)
     socket.sndhwm = weights.QUEUED_BUCKETS
     socket.sndtimeo = stall_ms = int(stall_s * 1000)
-    sent, linger_ms = 0, 0
+    offset = sent = linger_ms = 0
     try:
         if credentials := trust.credentials():
             secure_sender(socket, credentials)
         socket.connect(endpoint)
-        for tensor in tensors:
-            for start in range(0, len(tensor.data), weights.BUCKET_BYTES):
-                bucket = tensor.data[start : start + weights.BUCKET_BYTES]
-                await socket.send_multipart([transfer_id.encode(), sent.to_bytes(8), bucket], copy=False)
-                sent += len(bucket)
-                reached("bucket_sent", sent=sent)
+        for index, bucket in enumerate(_buckets(tensors)):
+            patch = await changes.of_bucket(index) if changes else None
+            body: list[bytes | memoryview] = [patch, len(bucket).to_bytes(8)] if patch else [bucket]
+            await socket.send_multipart([transfer_id.encode(), offset.to_bytes(8), *body], copy=False)
+            offset, sent = offset + len(bucket), sent + sum(map(len, body))
+            reached("bucket_sent", sent=sent)
         linger_ms = stall_ms  # The last buckets are still queued.
     except zmq.Again:
         raise UnavailableError(f"The weight channel to {endpoint} stalled after {sent} bytes.") from None

@@ -15,6 +15,9 @@ from oarlock_learner.tally import Tally
 from oarlock_learner.zero import ZeroTrainer
 from oarlock_protos.v1.learner_pb2 import Example
 
+# A CPU multiplies at nearly its full rate with so many rows. More would only take memory, and spill out of its caches.
+ENOUGH_CPU_TOKENS = 512
+
 
 @dataclass(frozen=True, eq=False)
 class Pass:
@@ -30,18 +33,27 @@ TokenLosses = Callable[[Pass, TokenScores], tuple[Tensor, dict[str, Tensor]]]
 def micro_batches(trainer: ZeroTrainer, settings: JobSettings, examples: Sequence[Example]) -> list[MicroBatch]:
     """This rank's."""
     max_tokens = settings.learner.micro_batch_tokens if trainer.policy.packs else 0
-    return [collate(pack, trainer.device) for pack in pack_for_ranks(examples, trainer.ranks, max_tokens)[trainer.rank]]
+    enough_tokens = ENOUGH_CPU_TOKENS if trainer.device.type == "cpu" else None
+    packs = pack_for_ranks(examples, trainer.ranks, max_tokens, enough_tokens)[trainer.rank]
+    return [collate(pack, trainer.device) for pack in packs]
 
 
 def plan_updates(
-    trainer: ZeroTrainer, step: int, settings: JobSettings, examples: Sequence[Example]
+    trainer: ZeroTrainer,
+    step: int,
+    settings: JobSettings,
+    examples: Sequence[Example],
+    has_gradient: Callable[[Example], bool] = lambda example: True,
 ) -> list[list[Pass]]:
+    """An example with no gradient gets no pass, but still counts in the loss's denominator."""
     scale_factor = settings.loss.scale_factor or settings.rollout.max_new_tokens
     updates = []
     for mini_batch in mini_batches(examples, settings.train.mini_batch_size, settings.seed, step):
         size = UpdateSize(tokens=sum(map(trained_count, mini_batch)), sequences=len(mini_batch))
+        # An update with no gradient still decays the weights and follows Adam's momentum, so it needs one pass.
+        needed = list(filter(has_gradient, mini_batch)) or [min(mini_batch, key=trained_count)]
         passes = []
-        for batch in micro_batches(trainer, settings, mini_batch):
+        for batch in micro_batches(trainer, settings, needed):
             weights = token_weights(batch.lengths, size, settings.loss.aggregation, scale_factor)
             counts = not batch.is_filler
             passes.append(Pass(batch, weights * counts, counts * len(weights) / size.tokens))

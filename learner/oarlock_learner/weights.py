@@ -18,27 +18,28 @@ log = logging.getLogger(__name__)
 _LEAST_KEPT = 0.9
 
 Tensors = dict[str, Tensor]
-# Copies tensors to the host. Under DeepSpeed it is a collective, which gives nothing except on rank 0.
-Copier = Callable[[Iterable[tuple[str, Tensor]]], Tensors]
+# Brings tensors to the host, where they may still be the model's own. Under DeepSpeed it is a collective, which gives
+# nothing except on rank 0.
+Fetcher = Callable[[Iterable[tuple[str, Tensor]]], Tensors]
 
 
 class Weights:
-    def __init__(self, model: Any, adapter: Adapter | None, copy: Copier) -> None:
-        self.model, self.adapter, self._copy = model, adapter, copy
+    def __init__(self, model: Any, adapter: Adapter | None, fetch: Fetcher) -> None:
+        self.model, self.adapter, self._fetch = model, adapter, fetch
 
     def trained(self) -> Tensors:
         """The adapter if there is one, else the whole model."""
-        return self._copy(self.adapter.tensors()) if self.adapter else self.base()
+        return self._fetch(self.adapter.tensors()) if self.adapter else self.base()
 
     def base(self) -> Tensors:
         """The model without any adapter. 4-bit weights come out as the values that they stand for."""
-        return revert_weight_conversion(self.model, self._copy(self._base_tensors()))
+        return revert_weight_conversion(self.model, self._fetch(self._base_tensors()))
 
     def whole(self) -> Tensors:
         """The model with any adapter merged into it. In fp32, if rounding to bf16 would undo much of the adapter."""
         if not self.adapter:
             return self.base()
-        base, adapter, config = self._copy(self._base_tensors()), self.trained(), self.adapter.config_json
+        base, adapter, config = self._fetch(self._base_tensors()), self.trained(), self.adapter.config_json
         kept = intended = 0.0
         for name, exact in merged(base.items(), adapter, config):
             if exact.dtype != (start := base[name]).dtype:
@@ -51,7 +52,7 @@ class Weights:
                 100 * kept / intended,
             )
         for name, exact in merged(list(base.items()), adapter, config):
-            base[name] = exact.float() if widen and exact.is_floating_point() else base[name].copy_(exact)
+            base[name] = exact.float() if widen and exact.is_floating_point() else exact.to(base[name].dtype)
         return revert_weight_conversion(self.model, base)
 
     def _base_tensors(self) -> Iterator[tuple[str, Tensor]]:

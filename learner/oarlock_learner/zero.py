@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,13 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
-from torch import Tensor, nn
+from torch import Tensor
 
 from oarlock_common.errors import OarlockError, describe
 from oarlock_common.settings import JobSettings, LearnerSettings, TrainSettings
+from oarlock_common.stopwatch import Stopwatch
 from oarlock_learner import reshard
+from oarlock_learner.fused.gradients import accumulate_in_place
 from oarlock_learner.micro_batch import MicroBatch
 from oarlock_learner.policy import Policy, TokenScores
 
@@ -44,7 +47,7 @@ def join_gang(settings: JobSettings) -> torch.device:
 
 
 def deepspeed_config(learner: LearnerSettings) -> dict[str, Any]:
-    zero: dict[str, Any] = {"stage": learner.zero_stage, "reduce_bucket_size": 50_000_000}
+    zero: dict[str, Any] = {"stage": learner.stage, "reduce_bucket_size": 50_000_000}
     if learner.offload_optimizer:
         zero["offload_optimizer"] = {"device": "cpu"}
     config = {
@@ -57,7 +60,7 @@ def deepspeed_config(learner: LearnerSettings) -> dict[str, Any]:
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler.
         "bf16": {"enabled": learner.dtype == "bf16"},
     }
-    if learner.dtype == "bf16" and learner.zero_stage > 0:
+    if learner.dtype == "bf16" and learner.stage > 0:
         config["data_types"] = {"grad_accum_dtype": "fp32"}
     return config
 
@@ -73,9 +76,11 @@ class CheckedAdamW(torch.optim.AdamW):
     _global_grad_norm = 0.0
 
     def step(self, closure: Any = None) -> Any:
-        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
-        norm = nn.utils.clip_grad_norm_(parameters, self.clip_grad or float("inf"))
+        gradients = [p.grad.reshape(-1) for group in self.param_groups for p in group["params"] if p.grad is not None]
+        norm = torch.stack([gradient.dot(gradient) for gradient in gradients]).sum().sqrt()
         self._global_grad_norm, self.overflow = float(norm), not norm.isfinite()
+        # The fused kernel divides the gradient by this as it goes, which saves a pass over it.
+        self.grad_scale = (norm + 1e-6) / self.clip_grad if 0 < self.clip_grad < norm else None
         return None if self.overflow else super().step(closure)
 
 
@@ -84,19 +89,29 @@ class ZeroTrainer:
         learner = settings.learner
         self.policy, self.device = policy, device
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
-        self._partitioned = learner.zero_stage == 3
+        self.update_time = Stopwatch(self.clock)
+        self._partitioned = learner.stage == 3
         self._has_frozen = any(not parameter.requires_grad for parameter in policy.parameters())
-        unwrapped = learner.zero_stage == 0 and learner.dtype != "bf16"
+        unwrapped = learner.stage == 0 and learner.dtype != "bf16"
         trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
         optimizer = (CheckedAdamW if unwrapped else torch.optim.AdamW)(trained, lr=0, fused=True)
-        if settings.train.steps == 0 and learner.zero_stage == 0:  # An evaluation needs no optimiser's state.
+        if settings.train.steps == 0 and learner.stage == 0:  # An evaluation needs no optimiser's state.
             self._engine, *_ = deepspeed.initialize(model=policy, config=deepspeed_config(learner))
             return
         self._engine, *_ = deepspeed.initialize(model=policy, optimizer=optimizer, config=deepspeed_config(learner))
-        if learner.zero_stage == 0:
+        if unwrapped:  # Nothing then waits on autograd's hooks, and one rank has nothing to reduce.
+            accumulate_in_place(policy)
+            self._engine.enable_backward_allreduce = self.ranks > 1
+        if learner.stage == 0:
             # DeepSpeed's bf16 wrapper takes a step on zeros to create the state, which would shift Adam's bias
             # correction for good. The rate of 0 above keeps that step from decaying the weights.
             optimizer.state.clear()
+
+    def clock(self) -> float:
+        """The time at which the device has done all that it was given."""
+        if self.device.type != "cpu":
+            get_accelerator().synchronize()
+        return time.monotonic()
 
     def configure(self, lr: float, train: TrainSettings, skip: Sequence[int] = ()) -> None:
         """For one step. Its updates in `skip`, counted from 0, get a gradient that is not finite."""
@@ -116,17 +131,18 @@ class ZeroTrainer:
 
     def update(self) -> float | None:
         """Returns the gradient's norm before clipping, or None if it was not finite and every rank skipped it."""
-        self._engine.step()
+        with self.update_time.running():
+            self._engine.step()
         self._updates += 1
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None
 
-    def host_copies(self, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
-        """Whole copies on rank 0, and nothing on the others. A collective."""
+    def on_host(self, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+        """Whole on rank 0, and nothing on the others. Those that are there already are not copied. A collective."""
         copies = {}
         for name, tensor in tensors:
             with deepspeed.zero.GatheredParameters([tensor], enabled=self._partitioned):
                 if self.rank == 0:
-                    copies[name] = tensor.detach().to("cpu", copy=True)
+                    copies[name] = tensor.detach().to("cpu", copy=self._partitioned)
         return copies
 
     def save(self, folder: Path) -> None:

@@ -1,18 +1,20 @@
-"""Stages weights from ZeroMQ in host memory, and checks them before the engine sees any."""
+"""Brings weights into host memory, or finds them there, and checks them before the engine sees any."""
 
 import asyncio
 import contextlib
 import mmap
-import os
 import time
 from collections.abc import AsyncIterator
+from typing import BinaryIO
 
 import zmq
 import zmq.asyncio
 
-from oarlock_common import trust, weights
+from oarlock_common import patches, shared_file, trust, weights
 from oarlock_common.errors import OarlockError, UnavailableError
 from oarlock_common.service import public_name
+from oarlock_common.shared_file import SharedFile
+from oarlock_common.tasks import to_the_end
 from oarlock_common.weight_channel import secure_receiver
 from oarlock_protos.v1.common_pb2 import WeightsManifest
 
@@ -29,24 +31,27 @@ class WeightReceiver:
         self._socket.bind(f"tcp://{host}:*")
         port = self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]
         self.endpoint = f"tcp://{public_name(host)}:{port}"
+        self._kept: tuple[str, SharedFile] | None = None  # The last version's hash and bytes, if it suits patches.
+
+    @property
+    def kept_hash(self) -> str:
+        return self._kept[0] if self._kept else ""
 
     @contextlib.asynccontextmanager
     async def staged(self, transfer_id: str, manifest: WeightsManifest) -> AsyncIterator[str]:
-        """Yields the path of a file that holds the whole version, and that other processes here can map.
+        """Yields the path of a file that holds the whole version, and that other processes here can map."""
+        size, kept, self._kept = weights.size_of(manifest), self._kept, None
+        file = kept[1] if kept and len(kept[1].memory) == size else SharedFile(size)
+        offset = 0
+        while offset < size:
+            offset += await _write(await self._next_bucket(transfer_id, offset, size), memoryview(file.memory)[offset:])
+        if (found := await asyncio.to_thread(_hash, file.memory, manifest)) != manifest.version.hash:
+            raise OarlockError(f"The weights arrived damaged: their hash is {found}, not {manifest.version.hash}.")
+        self._kept = (found, file) if weights.suits_patches(manifest) else None
+        yield file.path
 
-        It is an anonymous file: unlike one in /dev/shm, it meets no container's limit and cannot be left behind.
-        """
-        with open(os.memfd_create("oarlock-weights"), "r+b") as file:
-            size = sum(spec.size_bytes for spec in manifest.tensors)
-            while file.tell() < size:
-                file.write(await self._next_bucket(transfer_id, file.tell(), size))
-            file.flush()
-            found = await asyncio.to_thread(_hash, file.fileno(), manifest)
-            if found != manifest.version.hash:
-                raise OarlockError(f"The weights arrived damaged: their hash is {found}, not {manifest.version.hash}.")
-            yield f"/proc/{os.getpid()}/fd/{file.fileno()}"
-
-    async def _next_bucket(self, transfer_id: str, offset: int, size: int) -> memoryview:
+    async def _next_bucket(self, transfer_id: str, offset: int, size: int) -> list[memoryview]:
+        """Its bytes, or a patch and its size."""
         deadline = time.monotonic() + self._stall_s
         while True:
             if not await self._socket.poll(max(0, int((deadline - time.monotonic()) * 1000))):
@@ -55,13 +60,39 @@ class WeightReceiver:
                 frames = await self._socket.recv_multipart(zmq.DONTWAIT, copy=False)
             except zmq.Again:  # A peer that comes or goes can make the socket look readable.
                 continue
-            if len(frames) != 3 or frames[0].bytes != transfer_id.encode():
+            if len(frames) not in (3, 4) or frames[0].bytes != transfer_id.encode():
                 continue  # Left over from a transfer that failed.
             if (position := int.from_bytes(frames[1].bytes)) != offset:
                 raise OarlockError(f"The weights arrived out of order: byte {position} came in place of {offset}.")
-            return frames[2].buffer
+            return [frame.buffer for frame in frames[2:]]
 
 
-def _hash(descriptor: int, manifest: WeightsManifest) -> str:
-    with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as memory, memoryview(memory) as view:
-        return weights.content_hash(manifest.tensors, [view])
+async def _write(bucket: list[memoryview], rest: memoryview) -> int:
+    """Puts a bucket at the start of `rest`, and returns its size."""
+    body, *patched = bucket
+    size = int.from_bytes(patched[0]) if patched else len(body)
+    if not 0 < size <= len(rest):
+        raise OarlockError(f"The weights arrived damaged: a bucket has {size} bytes, and {len(rest)} were left.")
+    if patched:
+        await to_the_end(asyncio.to_thread(patches.apply, body, rest[:size]))
+    else:
+        rest[:size] = body
+    return size
+
+
+@contextlib.asynccontextmanager
+async def in_learners_memory(manifest: WeightsManifest) -> AsyncIterator[str | None]:
+    """Yields a path as `staged` does, or None if the learner is elsewhere or has put another version there."""
+    with shared_file.reading(manifest.shared) as file:
+        if file and await asyncio.to_thread(_hash, _mapped(file), manifest) == manifest.version.hash:
+            yield shared_file.path_of(file)
+        else:
+            yield None
+
+
+def _mapped(file: BinaryIO) -> mmap.mmap:
+    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _hash(memory: mmap.mmap, manifest: WeightsManifest) -> str:
+    return weights.content_hash(manifest.tensors, [memoryview(memory)])

@@ -16,7 +16,7 @@ from oarlock_protos.v1.common_pb2 import WeightsManifest, WeightsVersion
 from oarlock_protos.v1.rollout_pb2_grpc import RolloutServicer
 from oarlock_rollout.answer import Answer
 from oarlock_rollout.engine import Engine
-from oarlock_rollout.receiver import WeightReceiver
+from oarlock_rollout.receiver import WeightReceiver, in_learners_memory
 
 _TICK_S = 1.0
 
@@ -87,12 +87,21 @@ class Replica(RolloutServicer):
 
     @rpc.handler
     async def ReceiveWeights(self, request: pb.ReceiveWeightsRequest) -> pb.ReceiveWeightsReply:
-        manifest = request.weights
+        manifest, receiver = request.weights, self._receiver
+        source = (
+            in_learners_memory(manifest)
+            if request.from_shared_memory
+            else receiver.staged(request.transfer_id, manifest)
+        )
         # Generation goes on with the old weights until the new are staged and their hash is right.
-        async with self._receiving, self._receiver.staged(request.transfer_id, manifest) as path:
-            return await to_the_end(self._change_weights(path, manifest))
+        async with self._receiving, source as path:
+            if path is None:
+                return pb.ReceiveWeightsReply(out_of_reach=True)
+            gap = await to_the_end(self._change_weights(path, manifest))
+            return pb.ReceiveWeightsReply(probe_gap=gap, kept_hash=receiver.kept_hash)
 
-    async def _change_weights(self, path: str, manifest: WeightsManifest) -> pb.ReceiveWeightsReply:
+    async def _change_weights(self, path: str, manifest: WeightsManifest) -> float:
+        """Returns the gap from the learner on the probe text."""
         async with self._gate:
             self._version = None
             for task in self._sampling:
@@ -100,11 +109,11 @@ class Replica(RolloutServicer):
             await asyncio.gather(*self._sampling, return_exceptions=True)
             await self._load(path, manifest)
             if not manifest.probe_token_ids:  # A quantised base, which is checked with the adapter that follows it.
-                return pb.ReceiveWeightsReply()
+                return 0
             gap = await self._probe(manifest)
             self._version = manifest.version
             self._note_progress()
-        return pb.ReceiveWeightsReply(probe_gap=gap)
+        return gap
 
     async def _load(self, path: str, manifest: WeightsManifest) -> None:
         if not manifest.adapter_config_json:

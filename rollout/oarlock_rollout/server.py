@@ -2,8 +2,9 @@
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from oarlock_common import devices, rpc
+from oarlock_common import devices, rpc, weights
 from oarlock_common.engine_process import EngineProcess
+from oarlock_common.environment import cpu_engine_environment
 from oarlock_common.service import SECONDS_BUCKETS, ServiceOptions, bind_address
 from oarlock_common.settings import JobSettings
 from oarlock_common.worker import WorkerService
@@ -41,6 +42,8 @@ class RolloutService(WorkerService, RolloutServicer):
 
     async def _start(self, request: pb.LoadRolloutRequest) -> pb.LoadRolloutReply:
         environment = {"OARLOCK_WEIGHTS_HOST": bind_address(self.options)}
+        if self.info.devices[0].kind == "cpu":
+            environment |= cpu_engine_environment()
         engine = await EngineProcess.start("the engine", "oarlock_rollout.replica", RolloutStub, environment)
         self._engine, self._job = engine, request.job
         self._loaded: pb.LoadRolloutReply = await engine.call(engine.stub.Load(request, wait_for_ready=True))
@@ -51,10 +54,12 @@ class RolloutService(WorkerService, RolloutServicer):
         engine = self._engine_for(request.job_id)
         with self._seconds.labels("weights").time():
             reply = await engine.call(engine.stub.ReceiveWeights(request))
+        if reply.out_of_reach:
+            return reply
         self.info.version = str(request.weights.version.step)
         self._version.set(request.weights.version.step)
         self._probe_gap.set(reply.probe_gap)
-        self._weight_bytes.inc(sum(spec.size_bytes for spec in request.weights.tensors))
+        self._weight_bytes.inc(weights.size_of(request.weights))
         return reply
 
     @rpc.handler

@@ -12,6 +12,7 @@ from oarlock_common import devices
 from oarlock_common.engine_process import SCRATCH
 from oarlock_common.errors import OarlockError
 from oarlock_common.settings import JobSettings
+from oarlock_common.shared_file import path_of
 from oarlock_common.tasks import all_of
 from oarlock_protos.v1.common_pb2 import TensorSpec
 from oarlock_protos.v1.rollout_pb2 import GenerateRequest
@@ -106,7 +107,7 @@ class VllmEngine:
 
     async def load_adapter(self, path: str, tensors: Sequence[TensorSpec], config_json: str) -> None:
         if self._merges:
-            base = self._base and (f"/proc/{os.getpid()}/fd/{self._base[0].fileno()}", self._base[1])
+            base = self._base and (path_of(self._base[0]), self._base[1])
             await self._reload("load_merged_weights", path, plain_specs(tensors), config_json, base)
             return
         from safetensors.torch import save_file

@@ -6,9 +6,13 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader import get_model_loader
+from vllm.platforms import CpuArchEnum, current_platform
 
 from oarlock_common.adapters import merged
 from oarlock_rollout.staged import Specs, staged_tensors
+
+if current_platform.is_cpu() and current_platform.get_cpu_architecture() == CpuArchEnum.X86:
+    import oarlock_rollout.cpu_layers  # noqa: F401
 
 
 class WeightLoader:

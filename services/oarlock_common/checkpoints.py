@@ -60,8 +60,8 @@ def read(folder: Path) -> Checkpoint:
 def verify(folder: Path, learner: LearnerSettings) -> None:
     """Raises unless this learner can load it."""
     for name, saved in read(folder).settings.learner.checkpoint_layout().items():
-        if saved != getattr(learner, name):
+        if saved != (wanted := learner.checkpoint_layout()[name]):
             raise InputError(
                 f"The checkpoint {folder} was written with learner.{name}={saved} and cannot be loaded with "
-                f"{getattr(learner, name)}. Set it back, or start a new run from `oarlock export`."
+                f"{wanted}. Set it back, or start a new run from `oarlock export`."
             )

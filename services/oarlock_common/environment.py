@@ -12,6 +12,16 @@ NO_TELEMETRY = {
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     "VLLM_NO_USAGE_STATS": "1",
 }
+# By default glibc gives freed memory back at once, so every pass pays for its tensors in page faults.
+_KEEP_MEMORY = {"hugetlb": 1, "arena_max": 1, "mmap_max": 0, "trim_threshold": 1 << 40}
+# The scraps that aligning a tensor leaves would sit in these caches, and keep freed tensors from merging.
+_NO_SMALL_CACHES = {"tcache_count": 0, "mxfast": 0}
+
+
+def cpu_engine_environment() -> dict[str, str]:
+    """For a process that computes on the CPU. Whatever the user has set stands."""
+    ours = ":".join(f"glibc.malloc.{name}={value}" for name, value in (_KEEP_MEMORY | _NO_SMALL_CACHES).items())
+    return {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", ours)}
 
 
 def mismatched_packages() -> list[str]:

@@ -118,6 +118,9 @@ class RolloutSettings(Section):
     enforce_eager: bool | None = Field(
         default=None, description="Run vLLM without compiling. Unset: true on a CPU, false on a GPU."
     )
+    shared_memory: bool = Field(
+        default=True, description="A replica on the learner's machine reads the weights from the learner's memory."
+    )
     probe_tolerance: Float | None = Field(
         default=None,
         gt=0,
@@ -206,7 +209,13 @@ class KlSettings(Section):
 
 class LearnerSettings(Section):
     ranks: Int = Field(default=1, ge=1, description="Data-parallel processes, one for each GPU.")
-    zero_stage: Int = Field(default=2, ge=0, le=3, description="DeepSpeed's ZeRO stage.")
+    zero_stage: Int | None = Field(
+        default=None,
+        ge=0,
+        le=3,
+        description="DeepSpeed's ZeRO stage. Unset: that of the run's checkpoints; else 2, or 0 where one rank "
+        "trains in fp32 without offload and so has nothing to divide.",
+    )
     dtype: Dtype = Field(default="auto", description="`auto` is bf16 on a GPU that has it, else fp32.")
     micro_batch_tokens: Int = Field(
         default=4096, ge=1, description="Tokens in one forward pass. A longer sequence gets a pass of its own."
@@ -226,9 +235,15 @@ class LearnerSettings(Section):
             raise ValueError("learner.offload_optimizer needs a learner.zero_stage of 1, 2 or 3")
         return self
 
+    @property
+    def stage(self) -> int:
+        if self.zero_stage is not None:
+            return self.zero_stage
+        return 0 if self.ranks == 1 and self.dtype != "bf16" and not self.offload_optimizer else 2
+
     def checkpoint_layout(self) -> dict[str, Any]:
         """The settings that shape DeepSpeed's files. A checkpoint loads only under those that wrote it."""
-        return self.model_dump(include={"zero_stage", "dtype", "offload_optimizer"})
+        return {"zero_stage": self.stage, "dtype": self.dtype, "offload_optimizer": self.offload_optimizer}
 
 
 class EvalSettings(Section):

@@ -11,6 +11,7 @@ from oarlock_protos.v1.learner_pb2 import Example
 from tests.support import oracle
 from tests.support.models import TOKENIZER_SIZE
 from tests.support.settings import make_settings
+from tests.support.soundness import assert_records_sound
 
 pytestmark = pytest.mark.slow
 
@@ -37,7 +38,7 @@ def gap_from(model, samples, temperature):
     [
         (True, 0.6, []),
         (True, 1.4, ["learner.ranks=2", "learner.zero_stage=3", "learner.micro_batch_tokens=150"]),
-        (False, 0.6, ["learner.zero_stage=0", "kl.coef=0.05"]),
+        (False, 0.6, ["learner.zero_stage=2", "kl.coef=0.05", "rollout.shared_memory=false"]),
         pytest.param(False, 1.4, ["rollout.tensor_parallel_size=2"], marks=pytest.mark.long),
     ],
 )
@@ -80,6 +81,16 @@ def test_f22_the_same_check_fails_when_the_push_is_disabled(real_job, tiny_model
     with pytest.raises(AssertionError):
         assert_sampler_and_learner_agree(job)
     assert [line["logprob_gap"] > 0.1 for line in job.metrics()] == [False, True, True]
+
+
+def test_bf16_weights_go_as_patches_and_arrive_with_the_whole_ones_hash(real_job, tiny_model):
+    job = real_job(tiny_model())
+    job.run("learner.dtype=bf16", "rollout.shared_memory=false", "train.steps=4", "train.lr=3e-6")
+    whole, *patched = [line["push_bytes"] for line in job.metrics()]
+    assert whole == 2 * oracle.load(tiny_model()).num_parameters() and 0 < max(patched) < whole / 20
+    assert len({job.samples(step)[0]["weights"][0].partition(":")[2] for step in (1, 2, 3, 4)}) == 4
+    assert_records_sound(job, 4)
+    assert "tried again" not in (job.output / "logs" / "orchestrator.log").read_text()
 
 
 def test_bf16_overlapped_on_qwen3(real_job, tiny_model):

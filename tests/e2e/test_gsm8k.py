@@ -29,7 +29,7 @@ def test_three_steps_on_two_replicas_while_prometheus_scrapes(real_job, processe
 
     job.run(
         *(f"data.train={GSM8K}/train.jsonl", "data.max_length=512", "reward.use=gsm8k", "kl.coef=0.01"),
-        *("rollout.replicas=2", "rollout.max_new_tokens=48", "train.lr=1e-5"),
+        *("rollout.replicas=2", "rollout.max_new_tokens=48", "train.lr=1e-5", "rollout.shared_memory=false"),
     )
 
     def highest(metric):

@@ -108,7 +108,7 @@ def test_s4_s18_real_replicas_follow_a_replay_that_differs_and_a_push_that_break
     job = real_job(tiny_model())
     nudged = during_step(job, 4, ("updated", "kill service", {}), ("updated", "nudge weights", {}))
     cut = during_step(job, 6, ("bucket_sent", "kill", {}))
-    command = job.start(*TRAINING, "train.steps=8", "rollout.max_staleness=1")
+    command = job.start(*TRAINING, "train.steps=8", "rollout.max_staleness=1", "rollout.shared_memory=false")
     nudged()
     cut()
     assert "differ in rounding" in command.finish().stderr

@@ -88,7 +88,8 @@ def test_g2_a_replay_refuses_a_starting_model_that_has_been_replaced(job, tiny_m
 def test_g10_a_learner_that_dies_in_every_push_fails_the_job(job):
     for _ in range(3):
         job.faults.at("bucket_sent", "kill")
-    assert "failed 3 time(s) in pushes or waits" in job.run("recovery.attempts=1", status=1).stderr
+    settings = ("recovery.attempts=1", "rollout.shared_memory=false")
+    assert "failed 3 time(s) in pushes or waits" in job.run(*settings, status=1).stderr
 
 
 @pytest.mark.faults

@@ -4,6 +4,7 @@ import os
 import signal
 
 import pytest
+import yaml
 
 from tests.support.jobs import REWARD, read_jsonl, write_jsonl
 from tests.support.processes import wait_until
@@ -50,6 +51,13 @@ def test_g4_an_overlapped_run_resumes_with_the_same_rows(job):
     assert history(job, "run")[:2] == history(job, "unbroken")[:2]
 
 
+@pytest.mark.parametrize("first, then, stage", [(1, 2, 0), (2, 1, 2)])
+def test_the_default_zero_stage_stays_that_of_the_checkpoints(job, first, then, stage):
+    for steps, ranks in enumerate((first, then), start=1):
+        job.run(f"train.steps={steps}", f"learner.ranks={ranks}")
+        assert yaml.safe_load((job.output / "job.yaml").read_text())["learner"]["zero_stage"] == stage
+
+
 def test_changes_to_the_maths_are_shown_and_refused_without_the_flag(job, tiny_model):
     stop_during(job, 3, "checkpoint.every=1")
     (job.folder / "reward.py").write_text(REWARD + "# edited")
@@ -59,7 +67,7 @@ def test_changes_to_the_maths_are_shown_and_refused_without_the_flag(job, tiny_m
     assert refusal.split("\n  ")[1:3] == ["loss.clip_low: 0.2 -> 0.1", "the training rows, or their tokens: changed"]
     assert "the reward's code or options: score@" in refusal and "replicas" not in refusal
     for change, message in [
-        ("learner.zero_stage=3", "written with learner.zero_stage=2"),
+        ("learner.zero_stage=3", "written with learner.zero_stage=0"),
         (f"model={tiny_model(tie_word_embeddings=False)}", "began from other weights"),
         ("train.steps=2", "has reached step 3"),
     ]:

@@ -43,6 +43,7 @@ def test_f5_a_sequence_scores_the_same_alone_and_after_any_other(tiny_model, mon
     b = sequence([7, 8, 9], [10, 11, 12, 13])
     expected = oracle.scores(oracle.load(model), b.prompt_ids, b.completion_ids)[0]
     packs = [[[b]], [[sequence([20], [21] * 9)], [b]], [[sequence([30, 31], [32])], [sequence([7, 8, 9], [5, 6]), b]]]
+    packs += [[[sequence([7, 30, 31], [32])], [sequence([7, 8, 9], [5, 6]), b]], [[sequence([7, 8, 40], [41])], [b]]]
     for pack in packs:
         torch.testing.assert_close(policy(collate(pack, CPU)).logprobs[-4:], expected, atol=1e-5, rtol=0)
 

@@ -67,7 +67,7 @@ def test_s6_f8_f9_updates_match_plain_pytorch_at_any_micro_batch_size(gang, tiny
             learner=learner | {"micro_batch_tokens": tokens},
             train=TRAIN | {"max_grad_norm": 0.5 if step == 3 else 0},
             kl={"coef": 0.1},
-            loss={"entropy_coef": 0.01},
+            loss={"entropy_coef": 0.01 * (step % 2)},  # Without it, the head has a backward pass of its own.
             rollout={"temperature": 0.7},
         )
         metrics = assert_step_matches(ranks, plain, step, settings)
@@ -196,11 +196,47 @@ def test_the_gap_counts_only_tokens_with_no_lag(gang, tiny_model):
     assert "logprob_gap" not in ranks.train(6, 0, settings, [fresh, stale])
 
 
-def test_one_update_without_kl_makes_one_pass_with_few_logits_and_no_reference(gang, tiny_model):
+def test_one_update_without_kl_makes_one_pass_with_no_reference(gang, tiny_model):
     settings = make_settings()
     gang(1).start(settings, tiny_model())
     examples = oracle.random_examples(oracle.load(tiny_model()), 1)
-    assert gang(1).count_passes(1, LR, settings, examples) == (1, 384 * 16, False)
+    assert gang(1).count_passes(1, LR, settings, examples) == ([(8 + 4) + (0 + 80) + (16 + 26)], False)
+
+
+@pytest.mark.parametrize("mode", typing.get_args(Aggregation))
+@pytest.mark.parametrize("size", [1, 2])
+def test_samples_with_no_advantage_get_no_pass_and_still_count(gang, tiny_model, size, mode):
+    settings = make_settings(learner={"ranks": size}, train=TRAIN, loss={"aggregation": mode})
+    ranks, plain = gang(size), oracle.Oracle(tiny_model())
+    ranks.start(settings, tiny_model())
+    assert_step_matches(ranks, plain, 1, settings, tied={1, 2, 3})
+    # With none left, the momentum and the decay still move the weights.
+    assert assert_step_matches(ranks, plain, 2, settings, tied=range(7))["grad_norm"] == 0
+    if size == 1:
+        examples = oracle.random_examples(plain.model, 1, tied={1, 2, 3})
+        assert ranks.count_passes(3, LR, settings, examples)[0] == [(8 + 1) + (16 + 26)]
+
+
+@pytest.mark.parametrize("term", [{"kl": {"coef": 0.5}}, {"loss": {"entropy_coef": 0.1}}], ids=str)
+def test_other_terms_need_the_samples_with_no_advantage(gang, tiny_model, term):
+    settings, plain = make_settings(train=TRAIN, **term), oracle.Oracle(tiny_model())
+    gang(1).start(settings, tiny_model())
+    for step in (1, 2):
+        assert_step_matches(gang(1), plain, step, settings, tied={1, 2, 3})
+
+
+@pytest.mark.parametrize(
+    "learner", [{"ranks": 1}, {"ranks": 2, "zero_stage": 3, "gradient_checkpointing": True}], ids=name
+)
+def test_a_start_that_all_prompts_share_is_computed_once_for_policy_and_reference(gang, tiny_model, learner):
+    settings = make_settings(learner=learner, train=TRAIN, kl={"coef": 0.1})
+    ranks, plain = gang(learner["ranks"]), oracle.Oracle(tiny_model())
+    ranks.start(settings, tiny_model())
+    for step in (1, 2):
+        assert_step_matches(ranks, plain, step, settings, stem=range(40, 140))
+    if learner["ranks"] == 1:
+        examples = oracle.random_examples(plain.model, 1, stem=range(40, 140))
+        assert ranks.count_passes(3, LR, settings, examples) == ([100 + (8 + 4) + (0 + 80) + (16 + 26)], True)
 
 
 @pytest.mark.parametrize(

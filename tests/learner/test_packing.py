@@ -9,10 +9,12 @@ from oarlock_protos.v1.learner_pb2 import Example
 GROUPS = st.lists(st.tuples(st.integers(1, 20), st.lists(st.integers(1, 40), min_size=1, max_size=5)), min_size=1)
 
 
-@given(GROUPS, st.integers(1, 4), st.integers(0, 150))
-def test_every_example_is_packed_once_within_the_limit_and_ranks_make_equal_passes(groups, ranks, limit):
-    examples = [sequence([g] * prompt, [i] * n) for g, (prompt, ns) in enumerate(groups) for i, n in enumerate(ns)]
-    shares = pack_for_ranks(examples, ranks, limit)
+@given(GROUPS, st.integers(1, 4), st.integers(0, 150), st.sampled_from([0, 30]), st.sampled_from([None, 50]))
+def test_every_example_is_packed_once_within_the_limit_and_ranks_make_equal_passes(groups, ranks, limit, stem, enough):
+    examples = [
+        sequence([99] * stem + [g] * prompt, [i] * n) for g, (prompt, ns) in enumerate(groups) for i, n in enumerate(ns)
+    ]
+    shares = pack_for_ranks(examples, ranks, limit, enough)
     packs = [pack for share in shares for pack in share]
     assert len(shares) == ranks and len({len(share) for share in shares}) == 1
     assert sorted(id(e) for pack in packs for tree in pack for e in tree) == sorted(map(id, examples))
@@ -28,6 +30,23 @@ def test_a_tree_has_its_prompt_once_and_no_padding():
     assert batch.position_ids.tolist() == [0, 1, 2, 3, 2, 0, 1]
     assert batch.trained_positions.tolist() == [2, 3, 4, 5, 6]
     assert batch.targets.tolist() == [4, 5, 6, 8, 9]
+
+
+def test_a_stem_comes_once_and_never_takes_a_prompts_last_token():
+    pack = [[sequence([1, 2, 3, 4], [5]), sequence([1, 2, 3, 4], [6, 7])], [sequence([1, 2, 3], [8])]]
+    batch = collate(pack, torch.device("cpu"))
+    assert batch.input_ids.tolist() == [1, 2, 3, 4, 4, 6, 3]
+    assert batch.position_ids.tolist() == [0, 1, 2, 3, 3, 4, 2]
+    assert batch.layout == [(2, ()), (1, (0,)), (1, (0, 1)), (2, (0, 1)), (1, (0,))]
+    assert batch.trained_positions.tolist() == [3, 4, 5, 6]
+
+
+def test_small_passes_split_no_group_and_repeat_no_long_stem():
+    def sizes(stem):
+        examples = [sequence([99] * stem + [g, g], [1] * 30) for g in range(3) for _ in range(2)]
+        return [[len(tree) for tree in pack] for pack in pack_for_ranks(examples, 1, 4096, enough_tokens=50)[0]]
+
+    assert (sizes(5), sizes(100)) == ([[2], [2], [2]], [[2, 2, 2]])
 
 
 def test_mini_batches_keep_groups_whole_and_follow_from_seed_and_step():

@@ -71,7 +71,7 @@ def test_g8_a_checkpoint_appears_whole_or_not_at_all_and_damage_is_found(process
 
     checkpoint = {"checkpoint_dir": str(folder / "1"), "checkpoint_step": 1}
     assert load(learner, **checkpoint).weights.version == saved
-    with pytest.raises(grpc.RpcError, match=r"learner\.zero_stage=2 and cannot be loaded with 3"):
+    with pytest.raises(grpc.RpcError, match=r"learner\.zero_stage=0 and cannot be loaded with 3"):
         load(learner, make_settings(learner={"zero_stage": 3}).model_dump_json(), **checkpoint)
     (folder / "1" / "weights").write_bytes(bytes(32))
     with pytest.raises(grpc.RpcError, match="is damaged: weights has changed"):

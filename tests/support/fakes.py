@@ -4,6 +4,7 @@ FAKE_SCRIPT, a JSON object, tells them how to misbehave. They note what they are
 """
 
 import asyncio
+import contextlib
 import hashlib
 import json
 import math
@@ -12,6 +13,7 @@ import random
 import time
 from pathlib import Path
 
+from oarlock_common import shared_file
 from oarlock_learner.sender import HostTensor
 from oarlock_protos.v1.common_pb2 import TensorSpec
 from oarlock_protos.v1.learner_pb2 import GroupLoss
@@ -105,6 +107,8 @@ class FakeRollout:
         self.weights, self.calls = b"", 0
         self.slots = asyncio.Semaphore(SCRIPT.get("slots", 10_000))
         note("engine")
+        if SCRIPT.get("on_another_machine"):
+            shared_file.reading = lambda address: contextlib.nullcontext()
 
     async def generate(self, request, answers):
         self.calls += 1

@@ -73,11 +73,14 @@ def aggregate(sequences, settings):
     }[settings.loss.aggregation]
 
 
-def random_examples(model, seed, groups=((1, 3), (20, 60), (7, 7, 12)), temperature=1.0, noise=0.3):
-    """Groups with these completion lengths, from a sampler that differs from `model` by `noise`."""
+def random_examples(model, seed, groups=((1, 3), (20, 60), (7, 7, 12)), temperature=1.0, noise=0.3, stem=(), tied=()):
+    """Groups with these completion lengths, from a sampler that differs from `model` by `noise`.
+
+    Every prompt starts with `stem`. The examples whose numbers are in `tied` have no advantage.
+    """
     rng, examples = random.Random(seed), []
     for group, lengths in enumerate(groups):
-        prompt = [rng.randrange(2, 300) for _ in range((9, 1, 17)[group % 3])]
+        prompt = [*stem, *(rng.randrange(2, 300) for _ in range((9, 1, 17)[group % 3]))]
         for length in lengths:
             completion = [rng.randrange(2, 384) for _ in range(length)]
             logprobs = scores(model, prompt, completion, temperature)[0].tolist()
@@ -88,7 +91,7 @@ def random_examples(model, seed, groups=((1, 3), (20, 60), (7, 7, 12)), temperat
                     completion_ids=completion,
                     sampler_logprobs=[value + rng.gauss(0, noise) for value in logprobs],
                     versions=[0] * length,
-                    advantage=rng.choice((-1, 1)) * rng.uniform(0.3, 1.5),
+                    advantage=rng.choice((-1, 1)) * rng.uniform(0.3, 1.5) * (len(examples) not in tied),
                 )
             )
     return examples

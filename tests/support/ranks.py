@@ -82,17 +82,11 @@ class _Rank:
             return self.train(*arguments)
 
     def count_passes(self, *arguments):
-        """Forward passes of the policy in one step, the most logits held at once, and whether a reference exists."""
-        import torch
-
-        passes, logits, log_softmax = [], [0], torch.log_softmax
-        torch.log_softmax = lambda x, dim: logits.append(x.numel()) or log_softmax(x, dim)
-        try:
-            with self.engine.policy.register_forward_hook(lambda *_: passes.append(1)):
-                self.train(*arguments)
-        finally:
-            torch.log_softmax = log_softmax
-        return len(passes), max(logits), "reference" in vars(self.engine)
+        """The positions in each of the policy's forward passes in one step, and whether a reference exists."""
+        passes = []
+        with self.engine.policy.register_forward_hook(lambda _, inputs, out: passes.append(len(inputs[0].input_ids))):
+            self.train(*arguments)
+        return passes, "reference" in vars(self.engine)
 
     def weights(self):
         import torch
@@ -100,7 +94,7 @@ class _Rank:
         return {
             t.spec.name: torch.frombuffer(t.data, dtype=getattr(torch, t.spec.dtype))
             .view(*t.spec.shape)
-            .float()
+            .to(torch.float32, copy=True)
             .numpy()
             for t in self.engine.snapshot()
         }

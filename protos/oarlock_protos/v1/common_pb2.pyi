@@ -52,18 +52,30 @@ class TensorSpec(_message.Message):
     size_bytes: int
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., size_bytes: _Optional[int] = ...) -> None: ...
 
+class SharedMemory(_message.Message):
+    __slots__ = ("pid", "descriptor", "name")
+    PID_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTOR_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    pid: int
+    descriptor: int
+    name: str
+    def __init__(self, pid: _Optional[int] = ..., descriptor: _Optional[int] = ..., name: _Optional[str] = ...) -> None: ...
+
 class WeightsManifest(_message.Message):
-    __slots__ = ("version", "tensors", "probe_token_ids", "probe_logprobs", "adapter_config_json", "base_hash")
+    __slots__ = ("version", "tensors", "probe_token_ids", "probe_logprobs", "adapter_config_json", "base_hash", "shared")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     PROBE_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROBE_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
     BASE_HASH_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
     version: WeightsVersion
     tensors: _containers.RepeatedCompositeFieldContainer[TensorSpec]
     probe_token_ids: _containers.RepeatedScalarFieldContainer[int]
     probe_logprobs: _containers.RepeatedScalarFieldContainer[float]
     adapter_config_json: str
     base_hash: str
-    def __init__(self, version: _Optional[_Union[WeightsVersion, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., probe_token_ids: _Optional[_Iterable[int]] = ..., probe_logprobs: _Optional[_Iterable[float]] = ..., adapter_config_json: _Optional[str] = ..., base_hash: _Optional[str] = ...) -> None: ...
+    shared: SharedMemory
+    def __init__(self, version: _Optional[_Union[WeightsVersion, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., probe_token_ids: _Optional[_Iterable[int]] = ..., probe_logprobs: _Optional[_Iterable[float]] = ..., adapter_config_json: _Optional[str] = ..., base_hash: _Optional[str] = ..., shared: _Optional[_Union[SharedMemory, _Mapping]] = ...) -> None: ...

@@ -113,16 +113,18 @@ class EvaluateReply(_message.Message):
     def __init__(self, groups: _Optional[_Iterable[_Union[GroupLoss, _Mapping]]] = ...) -> None: ...
 
 class PublishRequest(_message.Message):
-    __slots__ = ("job_id", "version", "endpoint", "transfer_id")
+    __slots__ = ("job_id", "version", "endpoint", "transfer_id", "kept_hash")
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ENDPOINT_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
+    KEPT_HASH_FIELD_NUMBER: _ClassVar[int]
     job_id: str
     version: _common_pb2.WeightsVersion
     endpoint: str
     transfer_id: str
-    def __init__(self, job_id: _Optional[str] = ..., version: _Optional[_Union[_common_pb2.WeightsVersion, _Mapping]] = ..., endpoint: _Optional[str] = ..., transfer_id: _Optional[str] = ...) -> None: ...
+    kept_hash: str
+    def __init__(self, job_id: _Optional[str] = ..., version: _Optional[_Union[_common_pb2.WeightsVersion, _Mapping]] = ..., endpoint: _Optional[str] = ..., transfer_id: _Optional[str] = ..., kept_hash: _Optional[str] = ...) -> None: ...
 
 class PublishReply(_message.Message):
     __slots__ = ("sent_bytes",)

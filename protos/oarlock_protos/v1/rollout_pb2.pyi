@@ -24,20 +24,26 @@ class LoadRolloutReply(_message.Message):
     def __init__(self, description: _Optional[str] = ..., weights_endpoint: _Optional[str] = ...) -> None: ...
 
 class ReceiveWeightsRequest(_message.Message):
-    __slots__ = ("job_id", "weights", "transfer_id")
+    __slots__ = ("job_id", "weights", "transfer_id", "from_shared_memory")
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
+    FROM_SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
     job_id: str
     weights: _common_pb2.WeightsManifest
     transfer_id: str
-    def __init__(self, job_id: _Optional[str] = ..., weights: _Optional[_Union[_common_pb2.WeightsManifest, _Mapping]] = ..., transfer_id: _Optional[str] = ...) -> None: ...
+    from_shared_memory: bool
+    def __init__(self, job_id: _Optional[str] = ..., weights: _Optional[_Union[_common_pb2.WeightsManifest, _Mapping]] = ..., transfer_id: _Optional[str] = ..., from_shared_memory: _Optional[bool] = ...) -> None: ...
 
 class ReceiveWeightsReply(_message.Message):
-    __slots__ = ("probe_gap",)
+    __slots__ = ("probe_gap", "out_of_reach", "kept_hash")
     PROBE_GAP_FIELD_NUMBER: _ClassVar[int]
+    OUT_OF_REACH_FIELD_NUMBER: _ClassVar[int]
+    KEPT_HASH_FIELD_NUMBER: _ClassVar[int]
     probe_gap: float
-    def __init__(self, probe_gap: _Optional[float] = ...) -> None: ...
+    out_of_reach: bool
+    kept_hash: str
+    def __init__(self, probe_gap: _Optional[float] = ..., out_of_reach: _Optional[bool] = ..., kept_hash: _Optional[str] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
     __slots__ = ("job_id", "prompt_ids", "seeds", "max_new_tokens", "temperature", "stop_token_ids", "min_version")

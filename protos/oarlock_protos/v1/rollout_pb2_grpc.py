@@ -76,7 +76,7 @@ class RolloutServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ReceiveWeights(self, request, context):
-        """Takes a version from the weight channel, checks its hash, loads it and checks it on the probe text.
+        """Takes a version from the weight channel or shared memory, checks its hash, loads it and checks it on the probe text.
         Answers under way go on with the new weights.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

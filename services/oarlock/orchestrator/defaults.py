@@ -30,6 +30,7 @@ def for_devices(settings: JobSettings, learner: ServiceInfo, replicas: Sequence[
     if dtype == "auto":
         dtype = "bf16" if all(device.fast_bf16 for device in training) else "fp32"
     settings = settings.replace("learner", dtype=dtype)
+    settings = settings.replace("learner", zero_stage=settings.learner.stage)
     if not replicas:
         return settings
     memory_share = rollout.memory_share

@@ -85,8 +85,14 @@ class GrpoSource(BatchSource):
         self._swaps.end()
         await self._prompts.close()
 
+    def _start_of(self, step: int) -> Cursor:
+        return self._ends.get(step - 1, self._context.cursor)
+
+    def prepare(self, step: int) -> None:
+        self._prompts.draw(step, self._start_of(step))
+
     async def batch(self, step: int) -> Batch:
-        start = self._ends.get(step - 1, self._context.cursor)
+        start = self._start_of(step)
         self._prompts.forget_before(start)
         outcomes, end, version = await self._fill(step, start)
         self._ends = {step - 1: start, step: end}
@@ -138,6 +144,7 @@ class GrpoSource(BatchSource):
             "tied_groups": statistics.fmean(is_tied(group.rewards) for group in groups) if groups else None,
             **({"replaced_groups": len(replaced)} if self._settings.rollout.replace_tied else {}),
             "staleness": step - 1 - oldest,
+            **self._replicas.meter.read(),
         }
         return Batch(samples, [group.record.row for group in trained], lost | replaced, end, metrics)
 

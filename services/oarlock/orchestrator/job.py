@@ -23,7 +23,7 @@ from oarlock.orchestrator.pool import none_came
 from oarlock.orchestrator.progress import Progress, describe_evaluation
 from oarlock.orchestrator.recovery import Recovery
 from oarlock.orchestrator.registry import TICK_S, Registry
-from oarlock.orchestrator.resume import check_resume, resume_cursor, resume_reward
+from oarlock.orchestrator.resume import check_resume, resume_cursor, resume_reward, resume_stage
 from oarlock.orchestrator.source import BatchSource, Context
 from oarlock.orchestrator.store import RunStore
 from oarlock.orchestrator.supervised import SupervisedSource
@@ -124,7 +124,8 @@ class Job:
             inputs = await asyncio.to_thread(read_inputs, self._given, self._queued.scorer, ledger.started)
         with self.activity.phase("register", "a learner"):
             learner = await self._learner.acquire()
-        self._learner.settings = settings = defaults.for_devices(inputs.settings, learner.info, await self._replicas())
+        settings = resume_stage(ledger, inputs.settings)
+        self._learner.settings = settings = defaults.for_devices(settings, learner.info, await self._replicas())
         check_resume(ledger, settings, inputs.fingerprints, self._queued.allow_changes)
         if learner.info.devices[0].kind == "cpu":
             log.info("No GPU is visible to torch, so training runs on the CPU.")

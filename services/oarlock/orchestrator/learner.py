@@ -119,8 +119,12 @@ class Learner:
         work = (f"the evaluation of step {step}", 0, examples, self.micro_batch_tokens)
         return (await self._call("Evaluate", step_chunks(header, examples), self._timeouts.step_s, *work)).groups
 
-    async def publish(self, version: WeightsVersion, endpoint: str, transfer_id: str) -> pb.PublishReply:
-        request = pb.PublishRequest(job_id=self.job_id, version=version, endpoint=endpoint, transfer_id=transfer_id)
+    async def publish(
+        self, version: WeightsVersion, endpoint: str, transfer_id: str, kept_hash: str
+    ) -> pb.PublishReply:
+        request = pb.PublishRequest(
+            job_id=self.job_id, version=version, endpoint=endpoint, transfer_id=transfer_id, kept_hash=kept_hash
+        )
         return await self._call("Publish", request, self._timeouts.push_s, "a push")
 
     async def save(self, step: int, folder: Path) -> None:

@@ -113,7 +113,7 @@ class StepLoop:
         self._source.publish(weights, self._base)
         self._store.write_samples(step, self._source.keeps_tokens)
         if step and (self._is_due(step, settings.checkpoint.every) or self._checkpoints.is_overdue()):
-            await self._save(step)
+            await self._save(step, then_go_on=step < self._last_step)
         if settings.data.eval and self._is_due(step, settings.eval.every) and not self._store.is_evaluated(step):
             with self._activity.phase("evaluate", f"the evaluation of step {step}"):
                 metrics = await self._source.evaluate(step)
@@ -124,8 +124,10 @@ class StepLoop:
     def _is_due(self, step: int, every: int) -> bool:
         return step in (0, self._last_step) or (every > 0 and step % every == 0)
 
-    async def _save(self, step: int) -> None:
+    async def _save(self, step: int, then_go_on: bool = False) -> None:
         await self._wait_for_room()
+        if then_go_on:
+            self._source.prepare(step + 1)
         with self._activity.phase("save", f"the checkpoint of step {step}"):
             await self._checkpoints.save(step)
 

@@ -4,7 +4,8 @@ import asyncio
 import logging
 import time
 import uuid
-from typing import NoReturn
+from collections.abc import Awaitable
+from typing import Any, NoReturn
 
 from oarlock.orchestrator.activity import Activity
 from oarlock.orchestrator.dispatch import Dispatcher, Replica, Work
@@ -13,6 +14,7 @@ from oarlock.orchestrator.metrics import JobMetrics
 from oarlock.orchestrator.pool import Pool
 from oarlock.orchestrator.registry import TICK_S, Registry
 from oarlock.orchestrator.remote import Remote
+from oarlock.orchestrator.rollout_meter import RolloutMeter
 from oarlock_common.errors import (
     DeadlineError,
     InputError,
@@ -43,7 +45,7 @@ class ReplicaPool(Pool):
         self, registry: Registry, settings: JobSettings, activity: Activity, learner: Learner, metrics: JobMetrics
     ) -> None:
         super().__init__(registry, settings, activity)
-        self.job = Job()
+        self.job, self.meter = Job(), RolloutMeter()
         self._learner, self._timeouts, self._metrics = learner, settings.timeouts, metrics
         self._dispatcher = dispatcher = Dispatcher(registry.clock)
         self._latest: WeightsManifest | None = None
@@ -120,16 +122,29 @@ class ReplicaPool(Pool):
         replica.expected_until = self._registry.clock() + 2 * self._push_s + TICK_S
         try:
             for each in [self._base, weights] if weights.base_hash and replica.version < 0 else [weights]:
-                transfer_id = uuid.uuid4().hex
-                request = pb.ReceiveWeightsRequest(job_id=self.job.id, weights=each, transfer_id=transfer_id)
-                receiving = replica.remote.call("ReceiveWeights", request, self._timeouts.push_s)
-                sent, _ = await all_of([self._learner.publish(each.version, endpoint, transfer_id), receiving])
-                sent_bytes += sent.sent_bytes
+                with self.meter.pushing():
+                    sent_bytes += await self._push(replica, endpoint, each)
         finally:
             del self._pushing[replica]
             replica.expected_until, replica.remote.note = 0, ""
         self._push_s = min(self._push_s, seconds := time.monotonic() - started)
         self._metrics.record_push(sent_bytes, seconds)
+        self.meter.sent_bytes += sent_bytes
+
+    async def _push(self, replica: Replica, endpoint: str, weights: WeightsManifest) -> int:
+        """By the cheapest way that is open. Returns the bytes that crossed the weight channel."""
+
+        def receive(**source: Any) -> Awaitable[Any]:
+            request = pb.ReceiveWeightsRequest(job_id=self.job.id, weights=weights, **source)
+            return replica.remote.call("ReceiveWeights", request, self._timeouts.push_s)
+
+        if self._settings.rollout.shared_memory and not (await receive(from_shared_memory=True)).out_of_reach:
+            return 0
+        transfer_id, kept_hash, replica.kept_hash = uuid.uuid4().hex, replica.kept_hash, ""
+        sending = self._learner.publish(weights.version, endpoint, transfer_id, kept_hash)
+        sent, received = await all_of([sending, receive(transfer_id=transfer_id)])
+        replica.kept_hash = received.kept_hash
+        return sent.sent_bytes
 
     def tick(self) -> None:
         self._dispatcher.move_slow_work(self._timeouts.slow_s)
@@ -169,7 +184,8 @@ class ReplicaPool(Pool):
     async def _try(self, replica: Replica, work: Work, request: pb.GenerateRequest) -> pb.GenerateReply:
         try:
             async with asyncio.timeout(self._timeouts.generate_s) as work.patience:
-                reply = await replica.remote.call("Generate", request, None)
+                with self.meter.generating():
+                    reply = await replica.remote.call("Generate", request, None)
         finally:
             work.patience = None
         if len(reply.completions) != len(request.seeds):

@@ -19,7 +19,8 @@ _FREE = (
     *("hub", "data.directory", "data.encoding", "data.bad_rows", "learner.packing", "learner.attention", "track"),
     *("train.steps", "train.epochs", "train.max_skipped_steps"),
     *("rollout.replicas", "rollout.tensor_parallel_size", "rollout.memory_share", "rollout.enforce_eager"),
-    *("rollout.probe_tolerance", "learner.ranks", "learner.zero_stage", "learner.offload_optimizer"),
+    *("rollout.probe_tolerance", "rollout.shared_memory"),
+    *("learner.ranks", "learner.zero_stage", "learner.offload_optimizer"),
     *("learner.micro_batch_tokens", "learner.gradient_checkpointing"),
     *("rollout.max_tied_steps", "environment.use"),
     *("reward", "eval", "checkpoint", "timeouts", "storage", "recovery"),
@@ -43,7 +44,7 @@ def check_resume(ledger: Ledger, settings: JobSettings, inputs: Mapping[str, str
         )
     if ledger.checkpoints():
         for name, value in settings.learner.checkpoint_layout().items():
-            if value != (saved := getattr(before.learner, name)):
+            if value != (saved := before.learner.checkpoint_layout()[name]):
                 raise InputError(
                     f"The run's checkpoints were written with learner.{name}={saved}, and cannot be loaded with "
                     f"{value}. Set it back, {elsewhere}"
@@ -70,6 +71,13 @@ def check_resume(ledger: Ledger, settings: JobSettings, inputs: Mapping[str, str
         log.warning("The learning rate's schedule is stretched to the run's new end, so the rate will jump.")
     if changes:
         log.warning("From step %d on:%s", ledger.last_logged() + 1, listing)
+
+
+def resume_stage(ledger: Ledger, settings: JobSettings) -> JobSettings:
+    """The default ZeRO stage follows the number of ranks, which may change; a checkpoint's stage may not."""
+    if settings.learner.zero_stage is not None or not ledger.checkpoints() or not (stored := ledger.settings()):
+        return settings
+    return settings.replace("learner", zero_stage=JobSettings.model_validate(stored[0]).learner.stage)
 
 
 def resume_reward(ledger: Ledger, own: Scorer) -> Scorer:

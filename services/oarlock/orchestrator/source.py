@@ -69,6 +69,9 @@ class BatchSource:
         """Asked for in order, once the weights of the step before have been published. It may be asked for again."""
         raise NotImplementedError
 
+    def prepare(self, step: int) -> None:
+        """May start on the next batch, in the background, while the loop is busy with something else."""
+
     async def evaluate(self, step: int) -> Metrics:
         """Measures the weights that were just published."""
         raise NotImplementedError

@@ -39,6 +39,7 @@ def test_a_run_leaves_its_records(job):
     assert [line["step"] for line in metrics] == [1, 2, 3, 4, 5]
     assert {"loss", "lr", "grad_norm", "seconds", "reward", "reward_version", "logprob_gap"} <= metrics[0].keys()
     assert metrics[0]["reward"] == pytest.approx(sum(sample["reward"] for sample in job.samples(1)) / 16)
+    assert all(line["push_bytes"] == 0 < line["push_seconds"] and line["generation_seconds"] > 0 for line in metrics)
     assert [line["step"] for line in read_jsonl(job.output / "eval.jsonl")] == [0, 2, 4, 5]
     assert sorted(row for rows in job.rows_by_step()[:3] for row in rows) == list(range(10))  # G4
     assert {version for step in range(1, 6) for s in job.samples(step) for version in s["versions"]} == {0, 1, 2, 3, 4}
@@ -49,6 +50,23 @@ def test_a_run_leaves_its_records(job):
     loads = len(job.journal("load"))
     again = job.command("run", "run/job.yaml").finish()
     assert again.stdout == command.stdout and len(job.journal("load")) == loads
+
+
+@pytest.mark.slow
+def test_a_replica_that_cannot_reach_the_learners_memory_uses_the_weight_channel(job):
+    assert "tried again" not in job.run(script={"on_another_machine": True}).stderr
+    assert [line["push_bytes"] for line in job.metrics()] == [32, 32, 32]
+
+
+@pytest.mark.slow
+def test_the_next_batch_is_sampled_while_a_checkpoint_is_written(job):
+    saving = job.faults.at("saving", "hold")
+    command = job.start("checkpoint.every=1", "train.steps=2")
+    wait_until(lambda: len(job.journal("generate")) == 8)
+    assert saving.wait() and job.step() == 1
+    saving.release()
+    command.finish()
+    assert len(job.journal("generate")) == 8
 
 
 @pytest.mark.slow

@@ -1,0 +1,40 @@
+"""Layers that replace vLLM's own on a CPU, once this module is imported."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.utils import dispatch_cpu_unquantized_gemm
+from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+
+_VECTOR = 16  # The kernels work in whole vectors.
+
+
+@RMSNorm.register_oot
+class KernelRmsNorm(RMSNorm):
+    """vLLM ships these kernels, but without compilation it uses seven of torch's operations in their place."""
+
+    def forward_cpu(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
+        weight, inputs = self.weight.data, (x,) if residual is None else (x, residual)
+        plain = all(each.ndim == 2 and each.is_contiguous() and each.dtype == weight.dtype for each in inputs)
+        if not plain or not self.has_weight or self.variance_size_override or len(weight) % _VECTOR:
+            return self.forward_native(x, residual)
+        if residual is None:
+            torch.ops._C.rms_norm(out := torch.empty_like(x), x, weight, self.variance_epsilon)
+            return out
+        torch.ops._C.fused_add_rms_norm(x, residual, weight, self.variance_epsilon)  # In place, as on a GPU.
+        return x, residual
+
+
+def _pack_when_used(method: Any, layer: Any) -> None:
+    """vLLM repacks every embedding table for a matrix multiply at each load, although only the head does one."""
+
+    def first_product(*arguments: Any) -> Tensor:
+        dispatch_cpu_unquantized_gemm(layer, remove_weight=False)
+        return layer.cpu_linear(*arguments)
+
+    layer.cpu_linear = first_product
+
+
+UnquantizedEmbeddingMethod.process_weights_after_loading = _pack_when_used

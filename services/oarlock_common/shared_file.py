@@ -1,0 +1,68 @@
+"""An anonymous file in memory, which other processes of the same user on the same machine can map.
+
+Unlike one in /dev/shm, it meets no container's limit and cannot be left behind. A reader holds a shared lock on
+it, and its owner rewrites it only under an exclusive one.
+"""
+
+import contextlib
+import fcntl
+import mmap
+import os
+import uuid
+import weakref
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from oarlock_protos.v1.common_pb2 import SharedMemory
+
+
+class SharedFile:
+    def __init__(self, size: int) -> None:
+        name = f"oarlock-weights-{uuid.uuid4().hex}"
+        self._descriptor = os.memfd_create(name)
+        weakref.finalize(self, os.close, self._descriptor)
+        os.fchmod(self._descriptor, 0o600)
+        os.ftruncate(self._descriptor, size)
+        self.memory = mmap.mmap(self._descriptor, size)
+        self.address = SharedMemory(pid=os.getpid(), descriptor=self._descriptor, name=name)
+
+    @property
+    def path(self) -> str:
+        return _path(self.address)
+
+    def lock(self) -> bool:
+        """For rewriting it. False if somebody is reading it."""
+        return _lock(self._descriptor, fcntl.LOCK_EX)
+
+    def unlock(self) -> None:
+        fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+
+
+@contextlib.contextmanager
+def reading(address: SharedMemory) -> Iterator[BinaryIO | None]:
+    """The file, which stays as it is meanwhile. None if it is out of this process's reach, or being rewritten."""
+    with contextlib.ExitStack() as stack:
+        try:
+            # On another machine, or in another container, the same numbers may name anything.
+            is_ours = os.readlink(_path(address)) == f"/memfd:{address.name} (deleted)"
+            file = stack.enter_context(open(_path(address), "rb")) if is_ours else None
+        except OSError:
+            file = None
+        yield file if file and _lock(file.fileno(), fcntl.LOCK_SH) else None
+
+
+def path_of(file: BinaryIO) -> str:
+    """By which other processes here can open a file that this one has open."""
+    return _path(SharedMemory(pid=os.getpid(), descriptor=file.fileno()))
+
+
+def _path(address: SharedMemory) -> str:
+    return f"/proc/{address.pid}/fd/{address.descriptor}"
+
+
+def _lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,45 @@
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from oarlock_common import patches
+from oarlock_common.errors import OarlockError
+
+WORDS = 70_000  # So that a gap can exceed 16 bits.
+OLD = np.random.default_rng(0).integers(1 << 16, size=WORDS, dtype=np.uint16)
+
+
+def raw(array):
+    return array.view(np.uint8).data
+
+
+@given(st.dictionaries(st.integers(0, WORDS - 1) | st.sampled_from([0, WORDS - 1]), st.integers(0, 0xFFFF)))
+def test_a_patch_gives_every_bit_of_the_new_version(changes):
+    new, held = OLD.copy(), OLD.copy()
+    new[list(changes)] = list(changes.values())
+    patches.apply(patches.make(raw(OLD), raw(new)), raw(held))
+    assert held.tobytes() == new.tobytes()
+
+
+def test_a_change_by_one_step_costs_under_two_bytes():
+    rng = np.random.default_rng(1)
+    new = OLD + rng.choice([0, 1, 0xFFFF], WORDS, p=[0.99, 0.005, 0.005]).astype(np.uint16)
+    assert len(patches.make(raw(OLD), raw(new))) < 2 * np.count_nonzero(new != OLD)
+
+
+@pytest.mark.parametrize(
+    "old, new", [(raw(OLD), raw(OLD + 1)), (b"abc" * 99, b"abc" * 99), (b"ab", b"ab"), (b"", b"ab")]
+)
+def test_what_a_patch_would_not_shrink_goes_whole(old, new):
+    assert patches.make(memoryview(old), memoryview(new)) is None
+
+
+@pytest.mark.parametrize(
+    "patch", [b"junk", zlib.compress(b"12345"), zlib.compress(b"\xff" * 6), zlib.compress(bytes(600))]
+)
+def test_a_damaged_patch_is_an_error(patch):
+    with pytest.raises(OarlockError, match="damaged"):
+        patches.apply(patch, memoryview(bytearray(20)))
