@@ -6,7 +6,7 @@ GSM8K ?= ../shared/data/gsm8k
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-quick test-long test-faults test-install bench-data bench-chaos bench-scale bench-soak bench-reward lint protos docs
+.PHONY: setup demo test test-quick test-long test-faults test-install bench bench-learning bench-push bench-overlap bench-data bench-chaos bench-scale bench-soak bench-reward lint protos docs
 
 setup: $(READY)
 
@@ -30,6 +30,22 @@ test-long: $(READY)
 
 test-faults: $(READY)
 	$(BIN)/pytest -rs -m faults
+
+$(VENV)/.bench: $(READY)
+	$(BIN)/pip --disable-pip-version-check --quiet install --editable ".[bench]"
+	touch $@
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.speed $(GSM8K) $(ARGS)
+
+bench-learning: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.speed.learning $(ARGS)
+
+bench-push: $(READY)
+	$(BIN)/python -m benchmarks.speed.pushes $(GSM8K) $(ARGS)
+
+bench-overlap: $(READY)
+	$(BIN)/python -m benchmarks.overlap
 
 bench-chaos: $(READY)
 	$(BIN)/python -m benchmarks.chaos --seed $(SEED)

@@ -1,0 +1,1 @@
+"""Oarlock against TRL, on the same work."""
