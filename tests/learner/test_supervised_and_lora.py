@@ -131,7 +131,7 @@ def test_grpo_on_an_adapter_matches_peft_with_the_base_as_reference(gang, tiny_m
         assert relative_error(flat(ranks.weights()), adapter(), before) < 1e-3
     assert metrics["kl"] > 1e-3
     assert all(".lora_" in key for key in ranks.weights())  # Nothing else is pushed.
-    assert ranks.count_passes(4, LR, settings, examples)[2] is False  # No second model was loaded.
+    assert ranks.count_passes(4, LR, settings, examples)[1] is False  # No second model was loaded.
 
 
 @pytest.mark.parametrize("lora", [None, LORA, QLORA], ids=["full", "lora", "qlora"])
