@@ -22,8 +22,8 @@ _VLLM = {"use_vllm": True, "vllm_max_model_length": MAX_LENGTH, **_UNPADDED}
 TRL_SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
     "grpo": {
         **{f"generate-{n}": {"per_device_train_batch_size": n, **_UNPADDED} for n in (1, 2, 4, 8, 32)},
-        "batching-4": {"per_device_train_batch_size": 4, "use_transformers_continuous_batching": True, **_UNPADDED},
-        **{f"vllm-{n}": {"per_device_train_batch_size": n, **_VLLM} for n in (4, 32)},
+        "batching-2": {"per_device_train_batch_size": 2, "use_transformers_continuous_batching": True, **_UNPADDED},
+        **{f"vllm-{n}": {"per_device_train_batch_size": n, **_VLLM} for n in (2, 8, 32)},
     },
     "sft": {
         f"padding-free-{n}": {"per_device_train_batch_size": n, "padding_free": True, "max_length": None, **_UNPADDED}

@@ -20,13 +20,14 @@ def load_policy(settings: JobSettings, model_dir: str, probe_ids: Sequence[int],
     policy = Policy(_load_model(settings, model_dir, device)).to(device)
     architecture = type(policy.model).__name__
     prompt, rest = probe_ids[: len(probe_ids) // 2], probe_ids[len(probe_ids) // 2 :]
-    if not _agrees(policy, [[sequence(prompt, rest)]], device):
+    expected = plain_logprobs(policy.model, alone := [[sequence(prompt, rest)]], device)
+    fuse_layers(policy.model)
+    if not within_rounding(_fast_logprobs(policy, alone, device), expected, policy.model.dtype):
         raise InputError(f"{architecture} is not supported: it does more to its logits than apply its output layer.")
     if settings.loss.moe_aux_coef and not policy.has_experts:
         raise InputError(f"loss.moe_aux_coef is set, but {architecture} has no load-balancing loss. Remove it.")
     pack = [[sequence(rest, prompt)], [sequence(prompt, rest[::-1]), sequence(prompt, rest)]]
     _choose_attention(policy, settings, pack, device)
-    fuse_layers(policy.model)
     return policy
 
 
@@ -98,11 +99,6 @@ def _obstacle(model: Any, max_length: int) -> str:
     if "sliding_attention" in kinds and (getattr(config, "sliding_window", None) or max_length) < max_length:
         return "this model's attention window is shorter than data.max_length"
     return ""
-
-
-def _agrees(policy: Policy, pack: Pack, device: torch.device) -> bool:
-    expected = plain_logprobs(policy.model, pack, device)
-    return within_rounding(_fast_logprobs(policy, pack, device), expected, policy.model.dtype)
 
 
 def within_rounding(found: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> bool:

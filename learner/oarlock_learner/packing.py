@@ -45,11 +45,12 @@ def pack_for_ranks(
 ) -> list[list[Pack]]:
     """Each rank's packs, of at most `max_tokens` unless one example alone is longer.
 
-    Trees are put together only up to `enough_tokens`, or further if that saves repeating a long stem.
+    With `enough_tokens`, a pack's stem counts once, and trees are put together only up to so many tokens besides, or
+    further if that saves repeating a long stem. Without, it counts for each tree: attention may copy its keys for each.
     ZeRO needs every rank to make as many passes as the others, so short ranks get empty packs.
     """
     trees = _trees(examples, max_tokens)
-    stem = stem_length(trees)
+    stem = stem_length(trees) if enough_tokens else 0
     capacity = min(max_tokens - stem, max(enough_tokens or max_tokens, _STEMS_A_PACK * stem))
     shares: list[list[Pack]] = [[] for _ in range(ranks)]
     loads = [0] * ranks

@@ -49,6 +49,11 @@ def test_small_passes_split_no_group_and_repeat_no_long_stem():
     assert (sizes(5), sizes(100)) == ([[2], [2], [2]], [[2, 2, 2]])
 
 
+def test_a_stem_makes_no_room_where_attention_copies_it():
+    examples = [sequence([99] * 90 + [row], [1] * 10) for row in range(20)]
+    assert {len(pack) for pack in pack_for_ranks(examples, 1, 200)[0]} == {2}
+
+
 def test_mini_batches_keep_groups_whole_and_follow_from_seed_and_step():
     examples = [Example(group=group, completion_ids=[1]) for group in range(7) for _ in range(2)]
 
