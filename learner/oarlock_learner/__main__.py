@@ -1,7 +1,9 @@
 import sys
 
 from oarlock_common.service import ServiceOptions, run_process
+from oarlock_learner.member_server import MemberService
 from oarlock_learner.server import LearnerService
 
 if __name__ == "__main__":
-    run_process(lambda: LearnerService(ServiceOptions.model_validate_json(sys.argv[1])).serve())
+    options = ServiceOptions.model_validate_json(sys.argv[1])
+    run_process(lambda: (MemberService if options.leader else LearnerService)(options).serve())

@@ -1,17 +1,21 @@
 """The training engine: a transformers model under DeepSpeed."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
 import torch
 
+from oarlock_common.devices import installed_version
+from oarlock_common.errors import InputError
 from oarlock_common.seeds import derive_seed
 from oarlock_common.settings import JobSettings
 from oarlock_learner import export, grpo_step, supervised_step
 from oarlock_learner.loading import load_policy
 from oarlock_learner.lora import Adapter
 from oarlock_learner.micro_batch import MicroBatch, collate, sequence
+from oarlock_learner.nccl_sender import NcclSender
 from oarlock_learner.policy import Policy, TokenScores
 from oarlock_learner.sender import HostTensor
 from oarlock_learner.weights import Weights, as_host_tensors
@@ -24,6 +28,9 @@ _STEPS = {"grpo": grpo_step.train_step, "sft": supervised_step.train_step, "pret
 class DeepSpeedEngine:
     def __init__(self, settings: JobSettings, model_dir: str, probe_ids: Sequence[int]) -> None:
         device = join_gang(settings)
+        if settings.rollout.weight_transfer == "nccl" and (device.type != "cuda" or not installed_version("vllm")):
+            raise InputError("rollout.weight_transfer=nccl needs a learner on NVIDIA GPUs, with vllm. Set it to host.")
+        self.broadcast = NcclSender(device).send
         self._settings, self._model_dir = settings, model_dir
         self._load = lambda: load_policy(settings, model_dir, probe_ids, device)
         self.policy = self._load()
@@ -35,6 +42,17 @@ class DeepSpeedEngine:
         self._weights = Weights(self.policy.model, self._adapter, self.trainer.on_host)
         if settings.samples_answers and settings.kl.coef and not settings.lora:
             self.reference.eval()  # Now, so that a lack of memory shows before any generation.
+        self._end_turn()
+
+    @contextlib.contextmanager
+    def _with_optimiser(self) -> Iterator[None]:
+        self.trainer.come_back()
+        yield
+        self._end_turn()
+
+    def _end_turn(self) -> None:
+        if self._settings.samples_answers and self._settings.rollout.take_turns:
+            self.trainer.step_aside()
 
     @property
     def description(self) -> str:
@@ -62,9 +80,10 @@ class DeepSpeedEngine:
     ) -> dict[str, float]:
         torch.manual_seed(derive_seed(settings.seed, "learner", step, self.trainer.rank))
         self.trainer.configure(lr, settings.train, skip)
-        start = self.trainer.clock()
-        metrics = _STEPS[settings.kind](self.trainer, self._reference_scores, step, settings, examples)
-        seconds, update_seconds = self.trainer.clock() - start, self.trainer.update_time.read()
+        with self._with_optimiser():
+            start = self.trainer.clock()
+            metrics = _STEPS[settings.kind](self.trainer, self._reference_scores, step, settings, examples)
+            seconds, update_seconds = self.trainer.clock() - start, self.trainer.update_time.read()
         return {**metrics, "passes_seconds": seconds - update_seconds, "update_seconds": update_seconds}
 
     def evaluate(self, examples: Sequence[Example], settings: JobSettings | None = None) -> list[GroupLoss]:
@@ -83,10 +102,12 @@ class DeepSpeedEngine:
         return self.trainer.forward(batch).logprobs.tolist()
 
     def save(self, folder: Path) -> None:
-        self.trainer.save(folder)
+        with self._with_optimiser():
+            self.trainer.save(folder)
 
     def restore(self, folder: Path) -> None:
-        self.trainer.restore(folder)
+        with self._with_optimiser():
+            self.trainer.restore(folder)
 
     def export(self, folder: Path, stop_ids: Sequence[int]) -> None:
         export.write_model(folder, self._weights, Path(self._model_dir), stop_ids)

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from oarlock_common.settings import JobSettings
 from oarlock_learner.sender import HostTensor
+from oarlock_protos.v1.common_pb2 import NcclGroup
 from oarlock_protos.v1.learner_pb2 import Example, GroupLoss
 
 
@@ -30,6 +31,9 @@ class Engine(Protocol):
 
     def quantised_base(self) -> list[HostTensor]:
         """Likewise, the weights under the adapter, in full precision. Empty unless they are quantised."""
+
+    def broadcast(self, tensors: Sequence[HostTensor], group: NcclGroup) -> None:
+        """On rank 0 alone, from another thread than the rest."""
 
     def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         """The log-probability, at temperature 1, of each token after the first."""

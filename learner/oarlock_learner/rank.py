@@ -97,7 +97,10 @@ class Rank(LearnerServicer):
     def _let_go(self) -> Snapshot | None:
         """Frees the snapshot, or returns it if patches from it may be wanted. A transfer keeps its own hold on it."""
         last, self._current = self._current, None
-        return last if last and last.was_sent and weights.suits_patches(last.manifest) else None
+        if not (last and last.was_sent and weights.suits_patches(last.manifest)):
+            return None
+        last.patches.clear()  # Unused, they would hold the version before it.
+        return last
 
     @rpc.handler
     async def Publish(self, request: pb.PublishRequest) -> pb.PublishReply:
@@ -109,6 +112,9 @@ class Rank(LearnerServicer):
         raise SupersededError(f"The weights of step {request.version.step} are no longer held.")
 
     async def _transfer(self, held: Snapshot, request: pb.PublishRequest) -> int:
+        if request.HasField("nccl"):
+            await asyncio.to_thread(self._engine.broadcast, held.tensors, request.nccl)
+            return weights.size_of(held.manifest)
         async with asyncio.timeout(None) as ours:
             if held is not self._base:
                 self._transfers[ours] = request.version.step

@@ -43,7 +43,7 @@ class Patches:
             while len(self._made) <= index:
                 self._made.append(await asyncio.to_thread(patches.make, *self._pairs[len(self._made)]))
                 if len(self._made) == len(self._pairs):
-                    self._pairs.clear()  # The old version's memory is free from here on.
+                    self._pairs.clear()  # The next snapshot can then take the old version's memory.
         return self._made[index]
 
 

@@ -12,13 +12,15 @@ from oarlock_common import checkpoints, devices, rpc
 from oarlock_common.errors import InputError, RefusedError, UnavailableError
 from oarlock_common.files import sync_all, written_aside
 from oarlock_common.model_files import weights_fingerprint
+from oarlock_common.network import free_port, reachable_address
 from oarlock_common.service import SECONDS_BUCKETS, ServiceOptions
 from oarlock_common.settings import JobSettings
 from oarlock_common.worker import WorkerService
-from oarlock_learner.gang import Gang
+from oarlock_learner import members
+from oarlock_learner.gang import Gang, ranks_by_node
 from oarlock_learner.packing import trained_count
 from oarlock_protos.v1 import learner_pb2 as pb
-from oarlock_protos.v1.common_pb2 import Job, WeightsManifest
+from oarlock_protos.v1.common_pb2 import Job, NcclGroup, WeightsManifest
 from oarlock_protos.v1.learner_pb2_grpc import LearnerServicer
 
 T = TypeVar("T")
@@ -62,16 +64,15 @@ class LearnerService(WorkerService, LearnerServicer):
 
     async def _start(self, request: pb.LoadLearnerRequest) -> pb.LoadLearnerReply:
         settings = JobSettings.model_validate_json(request.job.settings_json)
-        ranks, device = settings.learner.ranks, self.info.devices[0].kind
-        if device != "cpu" and ranks > len(self.info.devices):
-            raise InputError(f"learner.ranks is {ranks}, but the learner sees {len(self.info.devices)} device(s).")
+        counts = ranks_by_node(settings.learner.ranks, self.options.nodes, self.info.devices)
         self._request, self._settings = request, settings
-        await asyncio.to_thread(_check_model, request.job)
+        await asyncio.to_thread(check_model, request.job)
         if request.checkpoint_dir:
             await asyncio.to_thread(checkpoints.verify, Path(request.checkpoint_dir), settings.learner)
+        own, *others = members.places(counts, self.options.host)
+        found = await members.gather(self, request.job.id, others)
         self._gang = Gang()
-        await self._gang.start(ranks, device)
-        self._loaded = await self._gang.all_ranks(lambda stub: stub.Load(request, wait_for_ready=True))
+        self._loaded = await self._gang.load(request, own, self.info.devices[0].kind, self.options.host, found)
         self._hold(self._loaded.weights)
         return self._state()
 
@@ -131,6 +132,14 @@ class LearnerService(WorkerService, LearnerServicer):
             reply = await self._gang_for(request.job_id).first_rank(lambda stub: stub.Publish(request))
         self._weight_bytes.inc(reply.sent_bytes)
         return reply
+
+    @rpc.handler
+    async def OpenNccl(self, request: NcclGroup) -> NcclGroup:
+        self.require_job(self.info.job)
+        host, size = reachable_address(self.options.host), 1 + self._settings.rollout.tensor_parallel_size
+        return NcclGroup(
+            host=host, port=free_port(host), size=size, replica=request.replica, incarnation=self._request.incarnation
+        )
 
     @rpc.handler
     async def Save(self, request: pb.WriteRequest) -> pb.WriteReply:
@@ -196,7 +205,7 @@ class LearnerService(WorkerService, LearnerServicer):
             await gang.stop()
 
 
-def _check_model(job: Job) -> None:
+def check_model(job: Job) -> None:
     """A replay, a KL reference and an adapter all rest on the starting weights."""
     if job.model_fingerprint and weights_fingerprint(Path(job.model_dir)) != job.model_fingerprint:
         raise InputError(

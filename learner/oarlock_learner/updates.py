@@ -16,7 +16,7 @@ from oarlock_learner.zero import ZeroTrainer
 from oarlock_protos.v1.learner_pb2 import Example
 
 # A CPU multiplies at nearly its full rate with so many rows. More would only take memory, and spill out of its caches.
-ENOUGH_CPU_TOKENS = 512
+ENOUGH_CPU_TOKENS = 768
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +33,7 @@ TokenLosses = Callable[[Pass, TokenScores], tuple[Tensor, dict[str, Tensor]]]
 def micro_batches(trainer: ZeroTrainer, settings: JobSettings, examples: Sequence[Example]) -> list[MicroBatch]:
     """This rank's."""
     max_tokens = settings.learner.micro_batch_tokens if trainer.policy.packs else 0
-    enough_tokens = ENOUGH_CPU_TOKENS if trainer.device.type == "cpu" else None
+    enough_tokens = ENOUGH_CPU_TOKENS if (trainer.device.type, trainer.policy.attention) == ("cpu", "sdpa") else None
     packs = pack_for_ranks(examples, trainer.ranks, max_tokens, enough_tokens)[trainer.rank]
     return [collate(pack, trainer.device) for pack in packs]
 

@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import socket
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
 from torch import Tensor
 
 from oarlock_common.errors import OarlockError, describe
@@ -22,28 +24,39 @@ from oarlock_learner.micro_batch import MicroBatch
 from oarlock_learner.policy import Policy, TokenScores
 
 TAG = "state"
+_OFFLOADED = [OffloadStateTypeEnum.optim_states, OffloadStateTypeEnum.hp_params]
 
 
 def join_gang(settings: JobSettings) -> torch.device:
     """Starts the process group, and returns this rank's device."""
-    accelerator, rank = get_accelerator(), int(os.environ["RANK"])
-    device = torch.device(accelerator.device_name(rank))
+    accelerator, local_rank = get_accelerator(), int(os.environ["LOCAL_RANK"])
+    device = torch.device(accelerator.device_name(local_rank))
     if dist.is_initialized():
         return device
     if device.type != "cpu":
-        accelerator.set_device(rank)
+        accelerator.set_device(local_rank)
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    timeout = datetime.timedelta(seconds=max(settings.timeouts.step_s, settings.timeouts.load_s))
+    store = _store(os.environ["OARLOCK_GANG_STORE"], rank, size, timeout)
     dist.init_process_group(
-        accelerator.communication_backend_name(),
-        init_method=os.environ["OARLOCK_GANG_STORE"],
-        rank=rank,
-        world_size=int(os.environ["WORLD_SIZE"]),
-        timeout=datetime.timedelta(seconds=max(settings.timeouts.step_s, settings.timeouts.load_s)),
+        accelerator.communication_backend_name(), store=store, rank=rank, world_size=size, timeout=timeout
     )
     # On a CPU, DeepSpeed would compile this op, which only inference uses. That needs a compiler, and a
     # build that is interrupted leaves a lock on which every later start waits for ever.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(accelerator.communication_backend_name(), auto_mpi_discovery=False)
     return device
+
+
+def _store(url: str, rank: int, size: int, timeout: datetime.timedelta) -> dist.Store:
+    if url.startswith("file://"):
+        store = dist.FileStore(url.removeprefix("file://"), size)
+        store.set_timeout(timeout)
+        return store
+    host, _, port = url.removeprefix("tcp://").rpartition(":")
+    # Left to itself, torch would listen on every interface.
+    listener = socket.create_server((host, int(port))).detach() if rank == 0 else None
+    return dist.TCPStore(host, int(port), size, rank == 0, timeout, master_listen_fd=listener, use_libuv=False)
 
 
 def deepspeed_config(learner: LearnerSettings) -> dict[str, Any]:
@@ -90,6 +103,7 @@ class ZeroTrainer:
         self.policy, self.device = policy, device
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         self.update_time = Stopwatch(self.clock)
+        self._can_offload, self._is_aside = learner.stage > 0 and not learner.offload_optimizer, False
         self._partitioned = learner.stage == 3
         self._has_frozen = any(not parameter.requires_grad for parameter in policy.parameters())
         unwrapped = learner.stage == 0 and learner.dtype != "bf16"
@@ -112,6 +126,18 @@ class ZeroTrainer:
         if self.device.type != "cpu":
             get_accelerator().synchronize()
         return time.monotonic()
+
+    def step_aside(self) -> None:
+        """Leaves on the device only the model's weights, which are enough for passes with no gradient."""
+        if self._can_offload and not self._is_aside:
+            self._engine.offload_states(include=_OFFLOADED, pin_memory=False)
+            self._is_aside = True
+        get_accelerator().empty_cache()
+
+    def come_back(self) -> None:
+        if self._is_aside:
+            self._engine.reload_states()
+            self._is_aside = False
 
     def configure(self, lr: float, train: TrainSettings, skip: Sequence[int] = ()) -> None:
         """For one step. Its updates in `skip`, counted from 0, get a gradient that is not finite."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from oarlock_common.settings import JobSettings
-from oarlock_protos.v1.common_pb2 import TensorSpec
+from oarlock_protos.v1.common_pb2 import NcclGroup, TensorSpec
 from oarlock_protos.v1.rollout_pb2 import GenerateRequest
 from oarlock_rollout.answer import Answer
 
@@ -20,8 +20,16 @@ class Engine(Protocol):
     async def load_weights(self, path: str, tensors: Sequence[TensorSpec]) -> None:
         """Replaces the weights with those in a staged file, and forgets all that it computed with the old."""
 
+    async def receive_weights(self, group: NcclGroup, tensors: Sequence[TensorSpec]) -> None:
+        """The same, from the learner's broadcasts."""
+
     async def load_adapter(self, path: str, tensors: Sequence[TensorSpec], config_json: str) -> None:
         """Likewise replaces the LoRA adapter, on the weights last loaded or else on the model folder's."""
+
+    async def sleep(self) -> None:
+        """Frees its devices. Nothing else is called until `wake`, after which it is as it was."""
+
+    async def wake(self) -> None: ...
 
     async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         """The log-probability, at temperature 1, of each token after the first."""

@@ -1,9 +1,11 @@
 """The engine's process. It generates only with whole weights that have been checked against the learner."""
 
 import asyncio
+import functools
 import os
 import statistics
 import time
+from collections.abc import Awaitable, Callable
 
 from oarlock_common import rpc
 from oarlock_common.engine_process import engine_class, serve_parent
@@ -30,6 +32,7 @@ class Replica(RolloutServicer):
         self._gate = asyncio.Lock()
         self._sampling: set[asyncio.Task[None]] = set()
         self._silent_s = self._checked = 0.0
+        self._asleep = False
 
     @rpc.handler
     async def Load(self, request: pb.LoadRolloutRequest) -> pb.LoadRolloutReply:
@@ -62,6 +65,7 @@ class Replica(RolloutServicer):
         async with self._gate:
             if self._version is None or self._version.step < request.min_version:
                 raise RefusedError(f"It has no verified weights of step {request.min_version} or later.")
+            await self._set_asleep(False)
             for answer in answers:
                 answer.version = self._version
             task = asyncio.create_task(self._engine.generate(request, answers))
@@ -88,6 +92,9 @@ class Replica(RolloutServicer):
     @rpc.handler
     async def ReceiveWeights(self, request: pb.ReceiveWeightsRequest) -> pb.ReceiveWeightsReply:
         manifest, receiver = request.weights, self._receiver
+        if request.HasField("nccl"):
+            receive = functools.partial(self._engine.receive_weights, request.nccl, manifest.tensors)
+            return pb.ReceiveWeightsReply(probe_gap=await to_the_end(self._change_weights(receive, manifest)))
         source = (
             in_learners_memory(manifest)
             if request.from_shared_memory
@@ -97,23 +104,42 @@ class Replica(RolloutServicer):
         async with self._receiving, source as path:
             if path is None:
                 return pb.ReceiveWeightsReply(out_of_reach=True)
-            gap = await to_the_end(self._change_weights(path, manifest))
+            gap = await to_the_end(self._change_weights(lambda: self._load(path, manifest), manifest))
             return pb.ReceiveWeightsReply(probe_gap=gap, kept_hash=receiver.kept_hash)
 
-    async def _change_weights(self, path: str, manifest: WeightsManifest) -> float:
+    async def _change_weights(self, load: Callable[[], Awaitable[None]], manifest: WeightsManifest) -> float:
         """Returns the gap from the learner on the probe text."""
         async with self._gate:
             self._version = None
-            for task in self._sampling:
-                task.cancel()
-            await asyncio.gather(*self._sampling, return_exceptions=True)
-            await self._load(path, manifest)
+            await self._interrupt()
+            await self._set_asleep(False)
+            await load()
             if not manifest.probe_token_ids:  # A quantised base, which is checked with the adapter that follows it.
                 return 0
             gap = await self._probe(manifest)
             self._version = manifest.version
             self._note_progress()
         return gap
+
+    @rpc.handler
+    async def Sleep(self, request: pb.SleepRequest) -> pb.SleepReply:
+        async with self._gate:
+            await self._interrupt()
+            await self._set_asleep(True)
+        return pb.SleepReply()
+
+    async def _set_asleep(self, asleep: bool) -> None:
+        async def change() -> None:
+            await (self._engine.sleep() if asleep else self._engine.wake())
+            self._asleep = asleep
+
+        if asleep != self._asleep:
+            await to_the_end(change())
+
+    async def _interrupt(self) -> None:
+        for task in self._sampling:
+            task.cancel()
+        await asyncio.gather(*self._sampling, return_exceptions=True)
 
     async def _load(self, path: str, manifest: WeightsManifest) -> None:
         if not manifest.adapter_config_json:

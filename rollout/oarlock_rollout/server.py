@@ -1,10 +1,13 @@
 """The Rollout contract. This light process starts the engine's and relays calls to it."""
 
+import os
+
 from prometheus_client import Counter, Gauge, Histogram
 
 from oarlock_common import devices, rpc, weights
 from oarlock_common.engine_process import EngineProcess
 from oarlock_common.environment import cpu_engine_environment
+from oarlock_common.network import interface_of
 from oarlock_common.service import SECONDS_BUCKETS, ServiceOptions, bind_address
 from oarlock_common.settings import JobSettings
 from oarlock_common.worker import WorkerService
@@ -44,6 +47,8 @@ class RolloutService(WorkerService, RolloutServicer):
         environment = {"OARLOCK_WEIGHTS_HOST": bind_address(self.options)}
         if self.info.devices[0].kind == "cpu":
             environment |= cpu_engine_environment()
+        if JobSettings.model_validate_json(request.job.settings_json).rollout.weight_transfer == "nccl":
+            environment["NCCL_SOCKET_IFNAME"] = os.environ.get("NCCL_SOCKET_IFNAME") or interface_of(self.options.host)
         engine = await EngineProcess.start("the engine", "oarlock_rollout.replica", RolloutStub, environment)
         self._engine, self._job = engine, request.job
         self._loaded: pb.LoadRolloutReply = await engine.call(engine.stub.Load(request, wait_for_ready=True))
@@ -71,6 +76,11 @@ class RolloutService(WorkerService, RolloutServicer):
         self._tokens.inc(sum(len(completion.token_ids) for completion in reply.completions))
         self._cut_off.inc(sum(completion.cut_off for completion in reply.completions))
         return reply
+
+    @rpc.handler
+    async def Sleep(self, request: pb.SleepRequest) -> pb.SleepReply:
+        engine = self._engine_for(request.job_id)
+        return await engine.call(engine.stub.Sleep(request))
 
     def _engine_for(self, job_id: str) -> EngineProcess:
         self.require_job(job_id)

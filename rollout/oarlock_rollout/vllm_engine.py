@@ -14,7 +14,7 @@ from oarlock_common.errors import OarlockError
 from oarlock_common.settings import JobSettings
 from oarlock_common.shared_file import path_of
 from oarlock_common.tasks import all_of
-from oarlock_protos.v1.common_pb2 import TensorSpec
+from oarlock_protos.v1.common_pb2 import NcclGroup, TensorSpec
 from oarlock_protos.v1.rollout_pb2 import GenerateRequest
 from oarlock_rollout import environment
 from oarlock_rollout.answer import Answer
@@ -30,12 +30,14 @@ class VllmEngine:
         rollout = settings.rollout
         on_cpu = environment.prepare(devices.cpu_cores() // (rollout.replicas * rollout.tensor_parallel_size))
         from vllm import AsyncEngineArgs
+        from vllm.config.weight_transfer import WeightTransferConfig
         from vllm.platforms import current_platform
         from vllm.v1.engine.async_llm import AsyncLLM
 
         memory = {}
         if on_cpu:
             memory = {"kv_cache_memory_bytes": cpu_cache_bytes(settings, model_dir), "block_size": _CPU_BLOCK_TOKENS}
+        nccl = rollout.weight_transfer == "nccl"
         arguments = AsyncEngineArgs(
             model=model_dir,
             dtype={"fp32": "float32", "bf16": "bfloat16", "auto": "auto"}[rollout.dtype],
@@ -45,6 +47,8 @@ class VllmEngine:
             gpu_memory_utilization=0.01 if on_cpu else rollout.memory_share,
             enforce_eager=on_cpu if rollout.enforce_eager is None else rollout.enforce_eager,
             enable_prefix_caching=True,
+            weight_transfer_config=WeightTransferConfig(backend="nccl") if nccl else None,
+            enable_sleep_mode=rollout.take_turns and not on_cpu,
             logprobs_mode="processed_logprobs",  # After the temperature.
             generation_config="vllm",  # The model's own sampling defaults play no part.
             skip_tokenizer_init=True,
@@ -56,7 +60,9 @@ class VllmEngine:
         self._merges = bool(settings.lora) and not (
             (on_cpu or rollout.dtype == "bf16") and _enable_lora(arguments, settings)
         )
+        self._can_sleep = arguments.enable_sleep_mode  # On a CPU there is nowhere to move the weights to.
         self._adapter: Any = None
+        self._group: NcclGroup | None = None
         self._base: tuple[BinaryIO, Specs] | None = None  # Kept only to merge adapters into.
         self._llm = AsyncLLM.from_engine_args(arguments)
         self._load_timeout_s = settings.timeouts.push_s
@@ -86,6 +92,14 @@ class VllmEngine:
                 logprobs = [top[token].logprob for token, top in zip(new.token_ids, new.logprobs or (), strict=True)]
                 answer.add(new.token_ids, logprobs, new.finish_reason)
 
+    async def sleep(self) -> None:
+        if self._can_sleep:
+            await self._llm.sleep(level=1)  # The weights go to host memory, and the cache is dropped.
+
+    async def wake(self) -> None:
+        if self._can_sleep:
+            await self._llm.wake_up()
+
     async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         async with self._stream(token_ids, temperature=0, max_tokens=1, prompt_logprobs=0) as results:
             [found] = [result.prompt_logprobs async for result in results if result.prompt_logprobs]
@@ -104,6 +118,22 @@ class VllmEngine:
             self._base = (open(path, "rb"), plain_specs(tensors))  # noqa: SIM115
         else:
             await self._reload("load_staged_weights", path, plain_specs(tensors))
+
+    async def receive_weights(self, group: NcclGroup, tensors: Sequence[TensorSpec]) -> None:
+        from vllm.distributed.weight_transfer.base import WeightTransferInitRequest, WeightTransferUpdateRequest
+
+        await self._llm.pause_generation(mode="abort", clear_cache=True)
+        if group != self._group:
+            meeting = {"master_address": group.host, "master_port": group.port, "world_size": group.size}
+            await self._llm.shutdown_weight_transfer_engine()
+            await self._llm.init_weight_transfer_engine(WeightTransferInitRequest({**meeting, "rank_offset": 1}))
+            self._group = group
+        names, dtypes, shapes, _ = map(list, zip(*plain_specs(tensors), strict=True))
+        update = {"names": names, "dtype_names": dtypes, "shapes": shapes}
+        await self._llm.start_weight_update()
+        await self._llm.update_weights(WeightTransferUpdateRequest(update))
+        await self._llm.finish_weight_update()
+        await self._llm.resume_generation()
 
     async def load_adapter(self, path: str, tensors: Sequence[TensorSpec], config_json: str) -> None:
         if self._merges:

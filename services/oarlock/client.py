@@ -125,7 +125,7 @@ class Client:
         """What `oarlock status --json` prints."""
         reply = self._call("Status", pb.StatusRequest())
         return {
-            "jobs": [_as_dict(job, JOB_FIELDS) for job in reply.jobs],
+            "jobs": [_as_dict(job, (*JOB_FIELDS, "limited_by")) for job in reply.jobs],
             "services": [_as_dict(service, SERVICE_FIELDS) for service in reply.services],
         }
 

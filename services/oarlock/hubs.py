@@ -34,12 +34,12 @@ def download_model(name: str, hub: str, weights: bool) -> Path:
     # The first is asked for twice, since a snapshot can come back without its largest file.
     for wanted in [[pattern] for pattern in (WEIGHT_PATTERNS[0], *WEIGHT_PATTERNS)] if weights else [[]]:
         try:
-            path = client.download([*_SMALL_FILES, *wanted], ["*/*"], cached=_offline())
+            path = client.download([*_SMALL_FILES, *wanted], ["*/*"], cached=is_offline())
         except Exception as error:
             raise _not_fetched(f"model: {name} is not a folder here, and", client, error) from None
         if not weights or weight_files(path):
             return path
-    if _offline():
+    if is_offline():
         raise _not_fetched(f"model: the file with the weights of {name}", client, None)
     return path
 
@@ -48,7 +48,7 @@ class HubDataset:
     """A dataset's list of files, from which only those that are needed are fetched."""
 
     def __init__(self, name: str, hub: str) -> None:
-        self.name, self._client, self._cached = name, _client(hub, name, "dataset"), _offline()
+        self.name, self._client, self._cached = name, _client(hub, name, "dataset"), is_offline()
         self._failure: Exception | None = None
         try:
             self.files = self._cached_files() if self._cached else self._client.files()
@@ -155,13 +155,13 @@ def _client(hub: str, name: str, kind: Kind) -> _Client:
     return client
 
 
-def _offline() -> bool:
+def is_offline() -> bool:
     variables = ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
     return any(os.environ.get(name, "").lower() in ("1", "on", "yes", "true") for name in variables)
 
 
 def _not_fetched(subject: str, client: _Client, error: Exception | None) -> InputError:
-    if error is None or _offline():
+    if error is None or is_offline():
         return InputError(
             f"{subject} is not in the cache, while offline mode is on. Run once without HF_HUB_OFFLINE and "
             "TRANSFORMERS_OFFLINE, or give a local path."

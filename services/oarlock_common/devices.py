@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+import re
 import socket
 import subprocess
 from collections.abc import Sequence
@@ -43,12 +44,22 @@ def _major(compute_capability: str) -> int:
     return int(major) if major.isdigit() else 0
 
 
-def _listing() -> str:
-    query = ["nvidia-smi", "--query-gpu=index,uuid,compute_cap", "--format=csv,noheader"]
+def _listing(columns: str = "index,uuid,compute_cap") -> str:
+    query = ["nvidia-smi", f"--query-gpu={columns}", "--format=csv,noheader"]
     try:
         return subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout
     except (OSError, subprocess.SubprocessError):
         return ""
+
+
+def all_gpus() -> list[Device]:
+    """Whether this process may use them or not."""
+    return parse_gpus(_listing(), None)
+
+
+def gpu_memory_bytes() -> dict[str, int]:
+    """By id."""
+    return {uuid: int(size) << 20 for uuid, size in re.findall(r"(\S+), (\d+) MiB", _listing("uuid,memory.total"))}
 
 
 def _npus() -> list[Device]:
@@ -67,7 +78,7 @@ def detect() -> list[Device]:
 
 def visibility(gpu_ids: Sequence[str]) -> dict[str, str]:
     """The environment in which a process sees just these GPUs. It numbers them, as not every library takes UUIDs."""
-    numbers = {gpu.id: str(number) for number, gpu in enumerate(parse_gpus(_listing(), None))}
+    numbers = {gpu.id: str(number) for number, gpu in enumerate(all_gpus())}
     visible = ",".join(numbers.get(gpu_id, gpu_id) for gpu_id in gpu_ids)
     return {"CUDA_VISIBLE_DEVICES": visible, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # nvidia-smi's order.
 

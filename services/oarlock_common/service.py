@@ -9,17 +9,18 @@ import socket
 import sys
 import uuid
 from collections.abc import AsyncIterator, Callable, Coroutine
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 from pydantic import BaseModel
 
 from oarlock_common import rpc, trust
-from oarlock_common.errors import InputError, OarlockError
-from oarlock_common.metrics_server import MetricsServer
+from oarlock_common.errors import DeadlineError, InputError, OarlockError
+from oarlock_common.metrics_server import READER_TIMEOUT_S, MetricsServer
 from oarlock_protos.v1.orchestrator_pb2 import ServiceInfo
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 # prometheus-client's own buckets end at 10 seconds.
@@ -31,11 +32,13 @@ class ServiceOptions(BaseModel, extra="forbid", frozen=True):
 
     id: str = ""
     cluster: str = ""  # With none, a service registers nowhere and takes anyone's calls.
-    host: str = "127.0.0.1"
+    host: str = "127.0.0.1"  # Empty for OARLOCK_HOST, which a launcher sets once it knows the machine.
     port: int = 0
     metrics_port: int = 0
     insecure: bool = False
     quiet: bool = False  # Logs only what goes wrong.
+    nodes: int = 1  # A learner's. Each further one is a service too, with the first's id as its `leader`.
+    leader: str = ""
 
 
 class Service:
@@ -44,7 +47,7 @@ class Service:
     name: str  # As in the .proto file.
 
     def __init__(self, options: ServiceOptions) -> None:
-        self.options = options
+        self.options = options = options.model_copy(update={"host": options.host or os.environ["OARLOCK_HOST"]})
         if options.quiet:
             logging.disable(logging.INFO)
         role, host, pid = self.name.lower(), socket.gethostname(), os.getpid()
@@ -54,11 +57,32 @@ class Service:
         self.metrics = CollectorRegistry()
         ProcessCollector(namespace="oarlock", registry=self.metrics)
 
+    def on_loop(self, read: Callable[[], T]) -> T:
+        """For an HTTP reader's thread, which may not touch the service's state itself."""
+
+        async def reading() -> T:
+            return read()
+
+        try:
+            return asyncio.run_coroutine_threadsafe(reading(), self._loop).result(READER_TIMEOUT_S)
+        except TimeoutError:
+            raise DeadlineError(f"{self.info.id} is too busy to answer.") from None
+
+    def _is_alive(self) -> bool:
+        with contextlib.suppress(DeadlineError):
+            return self.on_loop(lambda: True)
+        return False
+
+    def is_ready(self) -> bool:
+        return bool(self.info.address)
+
     @contextlib.asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
         options = self.options
-        host = bind_address(options)
-        self.metrics_port = MetricsServer(host, options.metrics_port, self.metrics, self.credentials).server_port
+        host, self._loop = bind_address(options), asyncio.get_running_loop()
+        self.http = MetricsServer(host, options.metrics_port, self.metrics, self.credentials)
+        self.http.probes = {"/healthz": self._is_alive, "/readyz": self.is_ready}
+        self.metrics_port = self.http.server_port
         self.server = await rpc.start_server(self.name, self, f"{host}:{options.port}", self.credentials)
         self.info.address = f"{public_name(host)}:{self.server.port}"
         scheme = "https" if self.credentials else "http"

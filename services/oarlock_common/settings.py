@@ -111,12 +111,20 @@ class RolloutSettings(Section):
         default=None,
         gt=0,
         lt=1,
-        description="On a GPU, a replica's share of its memory (unset: 0.85, or 0.35 beside the learner, divided "
-        "among the replicas there). On a CPU, the share of RAM for its attention cache (unset: what a batch needs, "
-        "up to 2 GiB).",
+        description="On a GPU, a replica's share of its memory (unset: 0.85; beside the learner 0.35, or 0.6 with "
+        "`take_turns`; divided among the replicas there). On a CPU, the share of RAM for its attention cache (unset: "
+        "what a batch needs, up to 2 GiB).",
     )
     enforce_eager: bool | None = Field(
         default=None, description="Run vLLM without compiling. Unset: true on a CPU, false on a GPU."
+    )
+    take_turns: bool = Field(
+        default=False,
+        description="On GPUs that they share, replicas sleep while the learner works, and its optimiser waits in host "
+        "memory while they do. It needs a `max_staleness` of 0.",
+    )
+    weight_transfer: Literal["host", "nccl"] = Field(
+        default="host", description="Through host memory, or from GPU to GPU with vLLM's NCCL engine."
     )
     shared_memory: bool = Field(
         default=True, description="A replica on the learner's machine reads the weights from the learner's memory."
@@ -377,6 +385,10 @@ class JobSettings(Section):
                 )
             if self.rollout.group_size < 2:
                 raise ValueError("rollout.replace_tied needs a rollout.group_size of at least 2")
+        if self.rollout.take_turns and self.rollout.max_staleness:
+            raise ValueError("with rollout.take_turns nothing overlaps, so rollout.max_staleness must be 0")
+        if self.rollout.weight_transfer == "nccl" and (self.lora or self.rollout.take_turns):
+            raise ValueError("rollout.weight_transfer=nccl is for full training, with replicas on GPUs of their own")
         if self.lora and self.lora.dropout and self.samples_answers:
             raise ValueError("lora.dropout must be 0 for GRPO, or the learner would differ from the sampler")
         if self.lora and self.lora.quantize != "none" and self.learner.zero_stage == 3:

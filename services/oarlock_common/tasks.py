@@ -78,6 +78,10 @@ class StopSignals:
         self.status = self.status or 128 + number
         self.asked.set()
 
+    @property
+    def is_hangup(self) -> bool:
+        return self.status == 128 + signal.SIGHUP
+
     async def wait(self) -> int:
         await self.asked.wait()
         return self.status

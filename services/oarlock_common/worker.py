@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from oarlock_common import rpc
@@ -13,7 +13,7 @@ from oarlock_common.errors import DeniedError, OarlockError, RefusedError, descr
 from oarlock_common.service import Service, ServiceOptions
 from oarlock_common.tasks import StopSignals, first_of, nap
 from oarlock_protos.v1.common_pb2 import UnloadReply, UnloadRequest
-from oarlock_protos.v1.orchestrator_pb2 import RegisterRequest, ServiceInfo, Term
+from oarlock_protos.v1.orchestrator_pb2 import RegisterRequest, ServiceInfo, StatusRequest, Term
 from oarlock_protos.v1.orchestrator_pb2_grpc import OrchestratorStub
 
 log = logging.getLogger(__name__)
@@ -164,6 +164,17 @@ class WorkerService(Service):
             if self._in_touch:
                 async with self._orchestrator() as channel:
                     await self._register(OrchestratorStub(channel), self.info, timeout_s=1)
+
+    def is_ready(self) -> bool:
+        return self._in_touch and not self.info.draining
+
+    async def registered(self) -> Sequence[ServiceInfo]:
+        """The services that the orchestrator knows of. None, if it does not answer."""
+        with contextlib.suppress(OarlockError):
+            async with self._orchestrator() as channel:
+                asking = OrchestratorStub(channel).Status(StatusRequest(), metadata=rpc.bearer(self.credentials))
+                return (await rpc.call(asking, timeout_s=_REGISTER_TIMEOUT_S)).services
+        return []
 
     def _orchestrator(self) -> Any:
         return rpc.channel(orchestrator_address(self.options.cluster), self.credentials)

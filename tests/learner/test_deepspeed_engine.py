@@ -157,6 +157,24 @@ def test_s6_f14_f25_neither_a_nan_on_one_rank_nor_a_checkpoint_changes_what_foll
     assert np.isfinite(after_skip).all() and not np.array_equal(after_skip, saved)
 
 
+@pytest.mark.parametrize(
+    "learner", [{"zero_stage": 0}, {"zero_stage": 2, "dtype": "bf16"}, {"zero_stage": 3}], ids=name
+)
+def test_stepping_aside_between_steps_changes_no_bit(gang, tiny_model, learner, tmp_path):
+    ranks, model, results = gang(2), oracle.load(tiny_model()), []
+    for turns in (False, True):
+        settings = make_settings(learner=learner | {"ranks": 2}, rollout={"take_turns": turns})
+        ranks.start(settings, tiny_model())
+        for step in (1, 2, 3):
+            ranks.train(step, 0.01, settings, oracle.random_examples(model, step))
+            if step == 2:
+                ranks.save(tmp_path / str(turns))
+                ranks.start(settings, tiny_model())
+                ranks.restore(tmp_path / str(turns))
+        results.append((flat(ranks.weights()).tolist(), ranks.logprobs(PROBE)))
+    assert results[0] == results[1]
+
+
 def test_f9_the_first_micro_batch_counts(gang, tiny_model):
     settings, results = make_settings(learner={"micro_batch_tokens": 1}, train=TRAIN), []
     examples = oracle.random_examples(oracle.load(tiny_model()), 1)

@@ -11,6 +11,7 @@ import math
 import os
 import random
 import time
+from collections import Counter
 from pathlib import Path
 
 from oarlock_common import shared_file
@@ -81,6 +82,9 @@ class FakeLearner:
             for name, data in parts.items()
         ]
 
+    def broadcast(self, tensors, group):
+        note("broadcast", group=[group.replica, group.port, group.incarnation], weights=tensors[0].data.hex())
+
     def logprobs(self, token_ids):
         return probe(self.weights, token_ids)
 
@@ -104,7 +108,7 @@ class FakeRollout:
     description = "a fake replica"
 
     def __init__(self, settings, model_dir):
-        self.weights, self.calls = b"", 0
+        self.weights, self.calls, self.received = b"", 0, Counter()
         self.slots = asyncio.Semaphore(SCRIPT.get("slots", 10_000))
         note("engine")
         if SCRIPT.get("on_another_machine"):
@@ -155,8 +159,25 @@ class FakeRollout:
         if not (any(weights) and SCRIPT.get("ignore_pushes")):
             self.weights = weights
 
+    async def receive_weights(self, group, tensors):
+        """The journal stands in for NCCL."""
+        while True:
+            entries = map(json.loads, Path(os.environ["FAKE_JOURNAL"]).read_text().split("\n")[:-1])
+            sent = [each for each in entries if each.get("group") == [group.replica, group.port, group.incarnation]]
+            if len(sent) > self.received[group.port]:
+                break
+            await asyncio.sleep(0.01)
+        self.received[group.port] += 1
+        self.weights = bytes.fromhex(sent[-1]["weights"])
+
     async def load_adapter(self, path, tensors, config_json):
         self.weights = Path(path).read_bytes()
+
+    async def sleep(self):
+        note("sleep")
+
+    async def wake(self):
+        note("wake")
 
     async def logprobs(self, token_ids):
         return probe(self.weights, token_ids)

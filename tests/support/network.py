@@ -27,6 +27,8 @@ class Network(contextlib.ExitStack):
             _ip("-n", self._prefix + host, "address", "add", f"{self.address(host)}/24", "dev", "eth0")
             for device in ("lo", "eth0"):
                 _ip("-n", self._prefix + host, "link", "set", device, "up")
+            # By this a program finds its own address. It leads only to the bridge.
+            _ip("-n", self._prefix + host, "route", "add", "default", "dev", "eth0")
             self.connect(host)
 
     def _switch(self, *arguments):

@@ -23,4 +23,4 @@ def start_service(processes, role, folder, script=None, real=False, env=None):
 def read_journal(folder, event):
     path = folder / "journal"
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
-    return [entry for entry in map(json.loads, lines) if entry["event"] == event]
+    return [entry for entry in map(json.loads, lines) if event in (None, entry["event"])]

@@ -52,6 +52,20 @@ class TensorSpec(_message.Message):
     size_bytes: int
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., size_bytes: _Optional[int] = ...) -> None: ...
 
+class NcclGroup(_message.Message):
+    __slots__ = ("host", "port", "size", "replica", "incarnation")
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    REPLICA_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    host: str
+    port: int
+    size: int
+    replica: str
+    incarnation: str
+    def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ..., size: _Optional[int] = ..., replica: _Optional[str] = ..., incarnation: _Optional[str] = ...) -> None: ...
+
 class SharedMemory(_message.Message):
     __slots__ = ("pid", "descriptor", "name")
     PID_FIELD_NUMBER: _ClassVar[int]

@@ -8,20 +8,34 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class LoadLearnerRequest(_message.Message):
-    __slots__ = ("job", "checkpoint_dir", "checkpoint_step", "probe_token_ids", "incarnation", "keep_incarnation")
+    __slots__ = ("job", "checkpoint_dir", "checkpoint_step", "probe_token_ids", "incarnation", "keep_incarnation", "place")
     JOB_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_DIR_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_STEP_FIELD_NUMBER: _ClassVar[int]
     PROBE_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     KEEP_INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
     job: _common_pb2.Job
     checkpoint_dir: str
     checkpoint_step: int
     probe_token_ids: _containers.RepeatedScalarFieldContainer[int]
     incarnation: str
     keep_incarnation: str
-    def __init__(self, job: _Optional[_Union[_common_pb2.Job, _Mapping]] = ..., checkpoint_dir: _Optional[str] = ..., checkpoint_step: _Optional[int] = ..., probe_token_ids: _Optional[_Iterable[int]] = ..., incarnation: _Optional[str] = ..., keep_incarnation: _Optional[str] = ...) -> None: ...
+    place: GangPlace
+    def __init__(self, job: _Optional[_Union[_common_pb2.Job, _Mapping]] = ..., checkpoint_dir: _Optional[str] = ..., checkpoint_step: _Optional[int] = ..., probe_token_ids: _Optional[_Iterable[int]] = ..., incarnation: _Optional[str] = ..., keep_incarnation: _Optional[str] = ..., place: _Optional[_Union[GangPlace, _Mapping]] = ...) -> None: ...
+
+class GangPlace(_message.Message):
+    __slots__ = ("first_rank", "ranks", "world_size", "store")
+    FIRST_RANK_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    STORE_FIELD_NUMBER: _ClassVar[int]
+    first_rank: int
+    ranks: int
+    world_size: int
+    store: str
+    def __init__(self, first_rank: _Optional[int] = ..., ranks: _Optional[int] = ..., world_size: _Optional[int] = ..., store: _Optional[str] = ...) -> None: ...
 
 class LoadLearnerReply(_message.Message):
     __slots__ = ("description", "weights", "base", "incarnation")
@@ -113,18 +127,20 @@ class EvaluateReply(_message.Message):
     def __init__(self, groups: _Optional[_Iterable[_Union[GroupLoss, _Mapping]]] = ...) -> None: ...
 
 class PublishRequest(_message.Message):
-    __slots__ = ("job_id", "version", "endpoint", "transfer_id", "kept_hash")
+    __slots__ = ("job_id", "version", "endpoint", "transfer_id", "kept_hash", "nccl")
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ENDPOINT_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
     KEPT_HASH_FIELD_NUMBER: _ClassVar[int]
+    NCCL_FIELD_NUMBER: _ClassVar[int]
     job_id: str
     version: _common_pb2.WeightsVersion
     endpoint: str
     transfer_id: str
     kept_hash: str
-    def __init__(self, job_id: _Optional[str] = ..., version: _Optional[_Union[_common_pb2.WeightsVersion, _Mapping]] = ..., endpoint: _Optional[str] = ..., transfer_id: _Optional[str] = ..., kept_hash: _Optional[str] = ...) -> None: ...
+    nccl: _common_pb2.NcclGroup
+    def __init__(self, job_id: _Optional[str] = ..., version: _Optional[_Union[_common_pb2.WeightsVersion, _Mapping]] = ..., endpoint: _Optional[str] = ..., transfer_id: _Optional[str] = ..., kept_hash: _Optional[str] = ..., nccl: _Optional[_Union[_common_pb2.NcclGroup, _Mapping]] = ...) -> None: ...
 
 class PublishReply(_message.Message):
     __slots__ = ("sent_bytes",)

@@ -61,6 +61,11 @@ class LearnerStub:
                 request_serializer=oarlock__protos_dot_v1_dot_learner__pb2.PublishRequest.SerializeToString,
                 response_deserializer=oarlock__protos_dot_v1_dot_learner__pb2.PublishReply.FromString,
                 _registered_method=True)
+        self.OpenNccl = channel.unary_unary(
+                '/oarlock.v1.Learner/OpenNccl',
+                request_serializer=oarlock__protos_dot_v1_dot_common__pb2.NcclGroup.SerializeToString,
+                response_deserializer=oarlock__protos_dot_v1_dot_common__pb2.NcclGroup.FromString,
+                _registered_method=True)
         self.Save = channel.unary_unary(
                 '/oarlock.v1.Learner/Save',
                 request_serializer=oarlock__protos_dot_v1_dot_learner__pb2.WriteRequest.SerializeToString,
@@ -112,6 +117,13 @@ class LearnerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def OpenNccl(self, request, context):
+        """Names a new group for a replica. Only its `replica` is given.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Save(self, request, context):
         """Writes a checkpoint. The folder appears whole or not at all.
         """
@@ -153,6 +165,11 @@ def add_LearnerServicer_to_server(servicer, server):
                     servicer.Publish,
                     request_deserializer=oarlock__protos_dot_v1_dot_learner__pb2.PublishRequest.FromString,
                     response_serializer=oarlock__protos_dot_v1_dot_learner__pb2.PublishReply.SerializeToString,
+            ),
+            'OpenNccl': grpc.unary_unary_rpc_method_handler(
+                    servicer.OpenNccl,
+                    request_deserializer=oarlock__protos_dot_v1_dot_common__pb2.NcclGroup.FromString,
+                    response_serializer=oarlock__protos_dot_v1_dot_common__pb2.NcclGroup.SerializeToString,
             ),
             'Save': grpc.unary_unary_rpc_method_handler(
                     servicer.Save,
@@ -301,6 +318,33 @@ class Learner:
             '/oarlock.v1.Learner/Publish',
             oarlock__protos_dot_v1_dot_learner__pb2.PublishRequest.SerializeToString,
             oarlock__protos_dot_v1_dot_learner__pb2.PublishReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def OpenNccl(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/oarlock.v1.Learner/OpenNccl',
+            oarlock__protos_dot_v1_dot_common__pb2.NcclGroup.SerializeToString,
+            oarlock__protos_dot_v1_dot_common__pb2.NcclGroup.FromString,
             options,
             channel_credentials,
             insecure,

@@ -26,7 +26,7 @@ class Term(_message.Message):
     def __init__(self, cluster: _Optional[str] = ..., number: _Optional[int] = ...) -> None: ...
 
 class ServiceInfo(_message.Message):
-    __slots__ = ("role", "id", "job", "host", "pid", "state", "version", "address", "metrics_url", "devices", "instance", "term", "claim", "draining", "problem")
+    __slots__ = ("role", "id", "job", "host", "pid", "state", "version", "address", "metrics_url", "devices", "instance", "term", "claim", "draining", "problem", "leader")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
@@ -42,6 +42,7 @@ class ServiceInfo(_message.Message):
     CLAIM_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    LEADER_FIELD_NUMBER: _ClassVar[int]
     role: str
     id: str
     job: str
@@ -57,7 +58,8 @@ class ServiceInfo(_message.Message):
     claim: int
     draining: bool
     problem: str
-    def __init__(self, role: _Optional[str] = ..., id: _Optional[str] = ..., job: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., state: _Optional[str] = ..., version: _Optional[str] = ..., address: _Optional[str] = ..., metrics_url: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., instance: _Optional[str] = ..., term: _Optional[_Union[Term, _Mapping]] = ..., claim: _Optional[int] = ..., draining: _Optional[bool] = ..., problem: _Optional[str] = ...) -> None: ...
+    leader: str
+    def __init__(self, role: _Optional[str] = ..., id: _Optional[str] = ..., job: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., state: _Optional[str] = ..., version: _Optional[str] = ..., address: _Optional[str] = ..., metrics_url: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., instance: _Optional[str] = ..., term: _Optional[_Union[Term, _Mapping]] = ..., claim: _Optional[int] = ..., draining: _Optional[bool] = ..., problem: _Optional[str] = ..., leader: _Optional[str] = ...) -> None: ...
 
 class RegisterRequest(_message.Message):
     __slots__ = ("service",)
@@ -76,7 +78,7 @@ class RegisterReply(_message.Message):
     def __init__(self, term: _Optional[_Union[Term, _Mapping]] = ..., unload: _Optional[bool] = ..., lease_s: _Optional[float] = ...) -> None: ...
 
 class JobStatus(_message.Message):
-    __slots__ = ("id", "state", "step", "waiting_for", "output_dir", "error", "exit_status")
+    __slots__ = ("id", "state", "step", "waiting_for", "output_dir", "error", "exit_status", "limited_by", "learner_idle_share", "replicas_idle_share")
     ID_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +86,9 @@ class JobStatus(_message.Message):
     OUTPUT_DIR_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     EXIT_STATUS_FIELD_NUMBER: _ClassVar[int]
+    LIMITED_BY_FIELD_NUMBER: _ClassVar[int]
+    LEARNER_IDLE_SHARE_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_IDLE_SHARE_FIELD_NUMBER: _ClassVar[int]
     id: str
     state: str
     step: int
@@ -91,7 +96,10 @@ class JobStatus(_message.Message):
     output_dir: str
     error: str
     exit_status: int
-    def __init__(self, id: _Optional[str] = ..., state: _Optional[str] = ..., step: _Optional[int] = ..., waiting_for: _Optional[str] = ..., output_dir: _Optional[str] = ..., error: _Optional[str] = ..., exit_status: _Optional[int] = ...) -> None: ...
+    limited_by: str
+    learner_idle_share: float
+    replicas_idle_share: float
+    def __init__(self, id: _Optional[str] = ..., state: _Optional[str] = ..., step: _Optional[int] = ..., waiting_for: _Optional[str] = ..., output_dir: _Optional[str] = ..., error: _Optional[str] = ..., exit_status: _Optional[int] = ..., limited_by: _Optional[str] = ..., learner_idle_share: _Optional[float] = ..., replicas_idle_share: _Optional[float] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
     __slots__ = ()

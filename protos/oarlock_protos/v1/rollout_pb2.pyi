@@ -7,6 +7,16 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class SleepRequest(_message.Message):
+    __slots__ = ("job_id",)
+    JOB_ID_FIELD_NUMBER: _ClassVar[int]
+    job_id: str
+    def __init__(self, job_id: _Optional[str] = ...) -> None: ...
+
+class SleepReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class LoadRolloutRequest(_message.Message):
     __slots__ = ("job", "restart")
     JOB_FIELD_NUMBER: _ClassVar[int]
@@ -24,16 +34,18 @@ class LoadRolloutReply(_message.Message):
     def __init__(self, description: _Optional[str] = ..., weights_endpoint: _Optional[str] = ...) -> None: ...
 
 class ReceiveWeightsRequest(_message.Message):
-    __slots__ = ("job_id", "weights", "transfer_id", "from_shared_memory")
+    __slots__ = ("job_id", "weights", "transfer_id", "from_shared_memory", "nccl")
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
     FROM_SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    NCCL_FIELD_NUMBER: _ClassVar[int]
     job_id: str
     weights: _common_pb2.WeightsManifest
     transfer_id: str
     from_shared_memory: bool
-    def __init__(self, job_id: _Optional[str] = ..., weights: _Optional[_Union[_common_pb2.WeightsManifest, _Mapping]] = ..., transfer_id: _Optional[str] = ..., from_shared_memory: _Optional[bool] = ...) -> None: ...
+    nccl: _common_pb2.NcclGroup
+    def __init__(self, job_id: _Optional[str] = ..., weights: _Optional[_Union[_common_pb2.WeightsManifest, _Mapping]] = ..., transfer_id: _Optional[str] = ..., from_shared_memory: _Optional[bool] = ..., nccl: _Optional[_Union[_common_pb2.NcclGroup, _Mapping]] = ...) -> None: ...
 
 class ReceiveWeightsReply(_message.Message):
     __slots__ = ("probe_gap", "out_of_reach", "kept_hash")

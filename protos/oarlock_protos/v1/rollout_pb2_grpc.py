@@ -56,6 +56,11 @@ class RolloutStub:
                 request_serializer=oarlock__protos_dot_v1_dot_rollout__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=oarlock__protos_dot_v1_dot_rollout__pb2.GenerateReply.FromString,
                 _registered_method=True)
+        self.Sleep = channel.unary_unary(
+                '/oarlock.v1.Rollout/Sleep',
+                request_serializer=oarlock__protos_dot_v1_dot_rollout__pb2.SleepRequest.SerializeToString,
+                response_deserializer=oarlock__protos_dot_v1_dot_rollout__pb2.SleepReply.FromString,
+                _registered_method=True)
 
 
 class RolloutServicer:
@@ -90,6 +95,13 @@ class RolloutServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Sleep(self, request, context):
+        """Frees the engine's devices for the learner, until the next call that needs them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RolloutServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -112,6 +124,11 @@ def add_RolloutServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=oarlock__protos_dot_v1_dot_rollout__pb2.GenerateRequest.FromString,
                     response_serializer=oarlock__protos_dot_v1_dot_rollout__pb2.GenerateReply.SerializeToString,
+            ),
+            'Sleep': grpc.unary_unary_rpc_method_handler(
+                    servicer.Sleep,
+                    request_deserializer=oarlock__protos_dot_v1_dot_rollout__pb2.SleepRequest.FromString,
+                    response_serializer=oarlock__protos_dot_v1_dot_rollout__pb2.SleepReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -223,6 +240,33 @@ class Rollout:
             '/oarlock.v1.Rollout/Generate',
             oarlock__protos_dot_v1_dot_rollout__pb2.GenerateRequest.SerializeToString,
             oarlock__protos_dot_v1_dot_rollout__pb2.GenerateReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Sleep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/oarlock.v1.Rollout/Sleep',
+            oarlock__protos_dot_v1_dot_rollout__pb2.SleepRequest.SerializeToString,
+            oarlock__protos_dot_v1_dot_rollout__pb2.SleepReply.FromString,
             options,
             channel_credentials,
             insecure,

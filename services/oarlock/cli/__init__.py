@@ -10,7 +10,21 @@ from oarlock_common.errors import OarlockError
 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Read when gRPC is imported.
-    from oarlock.cli import cluster, evaluate, export, jobs, preview, records, reward, run, serve, service, status
+    from oarlock.cli import (
+        cluster,
+        doctor,
+        evaluate,
+        export,
+        jobs,
+        page,
+        preview,
+        records,
+        reward,
+        run,
+        serve,
+        service,
+        status,
+    )
 
     app = typer.Typer(
         help="Post-training for language models.",
@@ -23,6 +37,7 @@ def main() -> None:
         *(run.run, preview.preview, cluster.up, cluster.down, cluster.scale, status.status),
         *(jobs.submit, jobs.jobs, jobs.logs, jobs.pause, jobs.resume, jobs.cancel),
         *(records.audit, records.fork, export.export, serve.serve, service.service),
+        *(doctor.doctor, page.page),
     ):
         app.command()(command)
     app.command("eval")(evaluate.evaluate)

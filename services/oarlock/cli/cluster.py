@@ -8,10 +8,12 @@ from typing import Annotated, Literal
 
 import typer
 
-from oarlock.cli.options import Cluster, Credentials, use_credentials
+from oarlock.cli.options import Cluster, Credentials, Ray, use_credentials
 from oarlock.client import Client
 from oarlock.launch import standing
 from oarlock.launch.cluster_file import load_cluster
+from oarlock.launch.ray_cluster.plan import Record
+from oarlock.launch.roles import on_ray
 from oarlock_common.cluster import default_folder, is_address, orchestrator_address
 from oarlock_common.errors import DeniedError, InputError, UnavailableError
 from oarlock_common.service import run_process
@@ -24,20 +26,24 @@ def up(
         str | None, typer.Option(envvar="OARLOCK_CLUSTER", metavar="FOLDER", help="For its queue and logs.")
     ] = None,
     credentials: Credentials = None,
+    ray: Ray = None,
 ) -> None:
-    """Start a standing cluster on this machine, and print its address. Unfinished jobs in its queue go on."""
-    settings = load_cluster(file)
+    """Start a standing cluster, here or on Ray, and print its address. Unfinished jobs in its queue go on."""
+    settings = load_cluster(file, ray)
     if not settings.state_dir and cluster and is_address(cluster):
         raise InputError(f"`oarlock up` needs a folder, and --cluster or OARLOCK_CLUSTER is the address {cluster}.")
     folder = Path(settings.state_dir or cluster or default_folder()).absolute()
     settings = settings.model_copy(update={"state_dir": str(folder)})
     use_credentials(settings.credentials or credentials)
+    if foreground and settings.ray:
+        raise InputError("--foreground is for a cluster on this machine. On Ray, it is Ray that keeps the services.")
     if foreground:
         run_process(lambda: standing.supervise(settings))
-    if standing.supervisor_pid(folder):
+    if standing.supervisor_pid(folder) or (settings.ray and not on_ray().up(settings)):
         print(f"A cluster is already up in {folder}. To change it, run `oarlock down` first.", file=sys.stderr)
     else:
-        standing.start(settings)
+        if not settings.ray:
+            standing.start(settings)
         how = "" if folder == default_folder() else f" Reach it with --cluster {folder}."
         print(f"The cluster is up, with its queue and logs in {folder}.{how}", file=sys.stderr)
     print(orchestrator_address(str(folder)))
@@ -50,14 +56,18 @@ def down(cluster: Cluster = None, credentials: Credentials = None) -> None:
     supervised_here = not is_address(client.cluster) and standing.supervisor_pid(folder)
     try:
         client.shutdown()
-    except (UnavailableError, DeniedError):
-        if not supervised_here:
+    except (UnavailableError, DeniedError) as error:
+        if isinstance(error, UnavailableError) and Record(folder).address:
+            on_ray().remove(folder)
+        elif not supervised_here:
             raise
     if supervised_here:  # Its owner needs no token, and no orchestrator that answers.
         standing.stop(folder)
     with contextlib.suppress(UnavailableError):
         while not supervised_here and client.services():
             time.sleep(0.2)
+    while Record(folder).address:
+        time.sleep(0.2)
     print("The cluster is down.", file=sys.stderr)
 
 

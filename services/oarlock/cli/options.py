@@ -26,6 +26,7 @@ Cluster = Annotated[
 Credentials = Annotated[
     Path | None, typer.Option(envvar=trust.VARIABLE, metavar="FOLDER", help="A folder from `oarlock credentials`.")
 ]
+Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster: `auto`, or its HOST:PORT.")]
 JobFile = Annotated[Path, typer.Argument(metavar="JOB.yaml", help="The job file.")]
 JobId = Annotated[str | None, typer.Argument(metavar="[JOB]", help="Needed if more than one job could be meant.")]
 JobOption = Annotated[str | None, typer.Option("--job", metavar="JOB", help="The same as the argument.")]

@@ -4,15 +4,25 @@ from typing import Annotated
 
 import typer
 
-from oarlock.cli.options import AllowChanges, Overrides
+from oarlock.cli.options import AllowChanges, Overrides, Ray, use_credentials
 from oarlock.job_file import load_job
+from oarlock.launch.cluster_file import load_cluster
 from oarlock.launch.local import run_locally
+from oarlock.launch.roles import on_ray
 
 
 def run(
     job: Annotated[Path, typer.Argument(metavar="JOB.yaml", help="The job file.")],
     overrides: Overrides = None,
     allow_changes: AllowChanges = False,
+    ray: Ray = None,
+    cluster_file: Annotated[
+        Path | None, typer.Option(metavar="CLUSTER.yaml", help="For addresses, credentials, Ray and autoscaling.")
+    ] = None,
 ) -> None:
     """Start the services that a job needs, run it, and stop them. The same command again resumes it."""
-    raise typer.Exit(asyncio.run(run_locally(load_job(job, overrides or []), allow_changes)))
+    settings, cluster = load_job(job, overrides or []), load_cluster(cluster_file, ray)
+    use_credentials(cluster.credentials)
+    if cluster.ray:
+        raise typer.Exit(on_ray().run(settings, allow_changes, cluster))
+    raise typer.Exit(asyncio.run(run_locally(settings, allow_changes, cluster=cluster)))

@@ -28,9 +28,14 @@ def service(
     state_dir: Annotated[Path | None, typer.Option(help="For the queue of an orchestrator with no job file.")] = None,
     lease_s: Annotated[float, typer.Option(min=1, help="The lease that such an orchestrator gives.")] = 30,
     allow_changes: AllowChanges = False,
+    nodes: Annotated[int, typer.Option(min=1, help="A learner's nodes. Start each further one with --leader.")] = 1,
+    leader: Annotated[str, typer.Option(metavar="ID", help="Be a further node of the learner with this --id.")] = "",
 ) -> None:
     """Run one service in the foreground."""
     options = ServiceOptions(id=name, host=host, port=port, metrics_port=metrics_port, insecure=insecure)
+    if (nodes > 1 or leader) and (role != "learner" or (nodes > 1 and (leader or not name))):
+        raise InputError("A learner's first node takes --nodes and --id, and each of its others --leader with that id.")
+    options = options.model_copy(update={"nodes": nodes, "leader": leader})
     use_credentials(credentials)
     if role == "orchestrator":
         own = OrchestratorOptions(

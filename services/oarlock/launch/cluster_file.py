@@ -2,10 +2,13 @@
 
 import os
 from pathlib import Path
+from typing import Self
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, model_validator
 
 from oarlock.job_file import read_tree
+from oarlock.launch.autoscale import Autoscaler
+from oarlock.orchestrator.options import OrchestratorOptions
 from oarlock_common.errors import InputError
 from oarlock_common.settings import Float, Int, Section
 
@@ -19,13 +22,44 @@ class ClusterSettings(Section):
     gpus_per_replica: Int = Field(default=1, ge=1, description="The most `rollout.tensor_parallel_size`, likewise.")
     host: str = Field(default="127.0.0.1", description="The IPv4 address on which the services listen.")
     port: Int = Field(default=0, ge=0, le=65535, description="The orchestrator's. 0 takes a free one.")
+    metrics_port: Int = Field(default=0, ge=0, le=65535, description="The orchestrator's, for HTTP. Likewise.")
     credentials: str | None = Field(default=None, description="A folder from `oarlock credentials`.")
     insecure: bool = Field(default=False, description="Listen beyond loopback without credentials.")
     lease_s: Float = Field(default=30, ge=1, description="A service that is silent for so long is lost.")
     log_mb: Float = Field(default=50, gt=0, description="Past this size, a log starts again. One older part is kept.")
+    max_rollout: Int | None = Field(default=None, ge=1, le=4095, description="Scale replicas by need, up to so many.")
+    min_rollout: Int = Field(default=1, ge=1, description="And down to so many.")
+    ray: str | None = Field(default=None, description="A Ray cluster to run on: `auto`, or HOST:PORT.")
+    learner_nodes: Int = Field(default=1, ge=1, description="On Ray, each learner's nodes.")
+    gpus: bool | None = Field(default=None, description="On Ray, whether learners and replicas ask for GPUs.")
+    cpus_per_learner: Float = Field(default=1, gt=0, description="What it asks of Ray, on each of its nodes.")
+    cpus_per_replica: Float = Field(default=1, ge=0, description="Likewise.")
+    cpus_per_reward: Float = Field(default=1, ge=0, description="Likewise.")
+
+    @model_validator(mode="after")
+    def _bounds_agree(self) -> Self:
+        if self.max_rollout and self.max_rollout < self.min_rollout:
+            raise ValueError("max_rollout is less than min_rollout")
+        return self
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {"learner": self.learners, "rollout": self.rollout, "reward": self.reward}
+
+    @property
+    def services(self) -> dict[str, int]:
+        """By role. Each of a learner's nodes is one."""
+        return self.counts | {"learner": self.learners * self.learner_nodes}
+
+    def orchestrator_options(self) -> OrchestratorOptions:
+        shared = {"state_dir", "host", "port", "metrics_port", "insecure", "lease_s"}
+        return OrchestratorOptions(**self.model_dump(include=shared, exclude_none=True))
+
+    def autoscaler(self) -> Autoscaler | None:
+        return Autoscaler(self.min_rollout, self.max_rollout) if self.max_rollout else None
 
 
-def load_cluster(path: Path | None) -> ClusterSettings:
+def load_cluster(path: Path | None, ray: str | None = None) -> ClusterSettings:
     """Paths in the result are absolute, taken from the working directory."""
     try:
         settings = ClusterSettings.model_validate(read_tree(path) if path else {})
@@ -36,6 +70,10 @@ def load_cluster(path: Path | None) -> ClusterSettings:
             known = ", ".join(ClusterSettings.model_fields)
             raise InputError(f"{path}: {name} is not a cluster setting. They are: {known}.") from None
         reason = problem["msg"].removeprefix("Input ").removeprefix("Value error, ").partition(", unable")[0]
-        raise InputError(f"{path}: {name} {reason}; got {problem['input']!r:.80}.") from None
+        detail = f"{name} {reason}; got {problem['input']!r:.80}" if name else reason
+        raise InputError(f"{path}: {detail}.") from None
+    settings = settings.model_copy(update={"ray": ray or settings.ray})
+    if settings.learner_nodes > 1 and not settings.ray:
+        raise InputError(f"{path}: learner_nodes needs Ray. Set `ray`, or start the nodes with `oarlock service`.")
     paths = settings.model_dump(include={"state_dir", "credentials"}, exclude_none=True)
     return settings.model_copy(update={k: os.path.abspath(os.path.expanduser(v)) for k, v in paths.items()})

@@ -4,19 +4,24 @@ import logging
 import os
 from typing import TextIO
 
+from oarlock.launch.cluster_file import ClusterSettings
+from oarlock.launch.local_workers import LocalWorkers
 from oarlock.launch.placement import Layout
 from oarlock.launch.supervisor import Supervisor
-from oarlock.orchestrator.options import OrchestratorOptions
 from oarlock_common import trust
 from oarlock_common.service import PlainHandler
 from oarlock_common.settings import JobSettings
 
 
-async def run_locally(settings: JobSettings, allow_changes: bool, stdout: TextIO | None = None) -> int:
+async def run_locally(
+    settings: JobSettings, allow_changes: bool, stdout: TextIO | None = None, cluster: ClusterSettings | None = None
+) -> int:
     """Returns the exit status. The orchestrator shares this process's output, and reports the job's progress."""
     logging.basicConfig(handlers=[PlainHandler()])
     if (credentials := trust.credentials()) and credentials.is_a_clients:  # Those are for some other cluster.
         del os.environ[trust.VARIABLE]
     layout = Layout(settings.services_needed(), settings.learner.ranks, settings.rollout.tensor_parallel_size)
-    options = OrchestratorOptions(job=settings, allow_changes=allow_changes)
-    return await Supervisor(options, layout, settings.storage.log_mb, stdout).run()
+    cluster = cluster or ClusterSettings()
+    options = cluster.orchestrator_options().model_copy(update={"job": settings, "allow_changes": allow_changes})
+    autoscaler = cluster.autoscaler() if settings.samples_answers else None
+    return await Supervisor(options, LocalWorkers(options, layout), settings.storage.log_mb, stdout, autoscaler).run()

@@ -37,6 +37,13 @@ async def run_in_foreground(
         await child.stop(grace_s=15)
 
 
+def on_ray() -> Any:
+    """The module with the commands for Ray, which is imported only if it is wanted."""
+    if importlib.util.find_spec("ray") is None:
+        raise InputError("Ray is not installed. Install Oarlock with the `ray` extra, on every node.")
+    return importlib.import_module("oarlock.launch.ray_cluster.control")
+
+
 def require_libraries(role: str) -> None:
     for library in _NEEDS.get(role, ()):
         if importlib.util.find_spec(library) is None:

@@ -3,22 +3,23 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 
 from oarlock.client import Client
 from oarlock.launch import roles
 from oarlock.launch.cluster_file import ClusterSettings
+from oarlock.launch.local_workers import LocalWorkers
 from oarlock.launch.placement import Layout
 from oarlock.launch.supervisor import Supervisor
-from oarlock.orchestrator.options import OrchestratorOptions
 from oarlock_common.environment import child_environment, python_module
 from oarlock_common.errors import InputError, OarlockError, UnavailableError
 from oarlock_common.files import Lock, writing
+from oarlock_common.network import free_port
 from oarlock_common.service import bind_address, run_process
 
 # Starts the supervisor again if a signal kills it, once its services have had the time to end.
@@ -34,24 +35,22 @@ def _lock_file(folder: Path) -> Path:
     return folder / "state" / "supervisor.lock"
 
 
-def _counts(settings: ClusterSettings) -> dict[str, int]:
-    return {"learner": settings.learners, "rollout": settings.rollout, "reward": settings.reward}
+def make_folders(home: Path) -> None:
+    for name in ("state", "logs"):
+        try:
+            (home / name).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"Cannot write to {home}: {error.strerror}. Choose another folder.") from None
 
 
 def _plan(settings: ClusterSettings) -> Supervisor:
     """Refuses what it can before anything starts."""
-    options = OrchestratorOptions(**settings.model_dump(include={"state_dir", "host", "port", "insecure", "lease_s"}))
+    options = settings.orchestrator_options()
     bind_address(options)
-    for role, count in {"orchestrator": 1, **_counts(settings)}.items():
-        if count:
-            roles.require_libraries(role)
-    for name in ("state", "logs"):
-        try:
-            (options.home / name).mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"Cannot write to {options.home}: {error.strerror}. Choose another folder.") from None
-    layout = Layout(_counts(settings), settings.gpus_per_learner, settings.gpus_per_replica)
-    return Supervisor(options, layout, settings.log_mb)
+    roles.require_libraries("orchestrator")
+    workers = LocalWorkers(options, Layout(settings.counts, settings.gpus_per_learner, settings.gpus_per_replica))
+    make_folders(options.home)
+    return Supervisor(options, workers, settings.log_mb, autoscaler=settings.autoscaler())
 
 
 async def supervise(settings: ClusterSettings) -> int:
@@ -70,32 +69,34 @@ def start(settings: ClusterSettings) -> None:
     folder = Path(settings.state_dir or "")
     logs = folder / "logs"
     if not settings.port:  # Chosen here, so that the address outlasts a restart of the supervisor.
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            settings = settings.model_copy(update={"port": probe.getsockname()[1]})
+        settings = settings.model_copy(update={"port": free_port("127.0.0.1")})
     command = ["/bin/sh", "-c", _KEEPER, "oarlock-keeper", *python_module(__spec__.name, settings.model_dump_json())]
     with writing(logs), (logs / "supervisor.log").open("ab") as log:
         streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
         keeper = subprocess.Popen(command, env=child_environment(), start_new_session=True, **streams)  # type: ignore[call-overload]
     deadline = time.monotonic() + _START_S
-    while not _is_up(folder, _counts(settings)):
+    while missing_services(folder, settings.services) != [] or not supervisor_pid(folder):
         if keeper.poll() is not None:
-            kind = InputError if keeper.returncode == 2 else OarlockError
-            raise kind(f"The cluster did not start. {_last_error(logs)}\nIts logs are in {logs}.")
+            raise failure_to_start(folder, keeper.returncode)
         if time.monotonic() > deadline:
             raise OarlockError(f"Not all of the cluster's services have come up. See {logs}, or run `oarlock down`.")
         time.sleep(0.1)
 
 
-def _is_up(folder: Path, counts: dict[str, int]) -> bool:
+def missing_services(folder: Path, counts: Mapping[str, int]) -> list[str] | None:
+    """A role for each that has not registered. None if the orchestrator does not answer."""
     with contextlib.suppress(UnavailableError), Client(folder, timeout_s=2, patience_s=0) as client:
-        found = Counter(service.role for service in client.services())
-        return bool(supervisor_pid(folder)) and Counter(counts | client.replica_counts()) <= found
-    return False
+        found = Counter[str](service.role for service in client.services())
+        return list((Counter({**counts, **client.replica_counts()}) - found).elements())
+    return None
 
 
-def _last_error(logs: Path) -> str:
+def failure_to_start(folder: Path, exit_status: int) -> OarlockError:
+    logs = folder / "logs"
     lines = [line for path in logs.glob("*.log") for line in path.read_text(errors="replace").splitlines()[-3:]]
-    return max((line for line in lines if " ERROR " in line), default="").partition(" ERROR ")[2]
+    reason = max((line for line in lines if " ERROR " in line), default="").partition(" ERROR ")[2]
+    kind = InputError if exit_status == 2 else OarlockError
+    return kind(f"The cluster did not start. {reason}\nIts logs are in {logs}.")
 
 
 def stop(folder: Path) -> None:

@@ -4,11 +4,14 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections import deque
 from collections.abc import Iterator
 from typing import NoReturn
 
-from prometheus_client import CollectorRegistry, Histogram
+from prometheus_client import CollectorRegistry, Gauge, Histogram
 
+from oarlock.orchestrator import bottleneck
+from oarlock.orchestrator.ledger import Metrics
 from oarlock_common.service import SECONDS_BUCKETS
 from oarlock_protos.v1.orchestrator_pb2 import JobStatus
 
@@ -24,6 +27,11 @@ class Activity:
         self._holds: dict[str, str] = {}
         self.seconds: dict[str, float] = {}  # How long each phase last took.
         self._waiting_for, self._since = "", time.monotonic()
+        self._recent: deque[Metrics] = deque(maxlen=bottleneck.RECENT_STEPS)
+        self._overlapped, self._committed_at = False, time.monotonic()
+        Gauge("oarlock_seconds_since_commit", "Or since the job's start.", registry=metrics).set_function(
+            lambda: time.monotonic() - self._committed_at
+        )
         self._histogram = Histogram(
             "oarlock_phase_seconds", "Time that the job waited.", ["phase"], buckets=SECONDS_BUCKETS, registry=metrics
         )
@@ -38,13 +46,25 @@ class Activity:
         self.seconds[name] = time.monotonic() - self._since
         self._histogram.labels(name).observe(self.seconds[name])
 
+    def note_commit(self, metrics: Metrics, overlapped: bool) -> None:
+        if self.commits:  # The first step has waited for the engines to start.
+            self._recent.append(metrics)
+        self.step, self.commits = metrics["step"], self.commits + 1
+        self._overlapped, self._committed_at = overlapped, time.monotonic()
+
     def hold(self, name: str, waiting_for: str) -> None:
         """Notes what work in the background is waiting for, or with "" that it no longer is."""
         self._holds[name] = waiting_for
 
     def status(self) -> JobStatus:
         waiting_for = "; ".join(filter(None, [self._waiting_for, *self._holds.values()]))
-        return JobStatus(id=self.job_id, state=self.state, step=self.step, waiting_for=waiting_for)
+        status = JobStatus(id=self.job_id, state=self.state, step=self.step, waiting_for=waiting_for)
+        if steps := list(self._recent):
+            status.limited_by = bottleneck.limit(steps, self._overlapped)
+            status.learner_idle_share = bottleneck.learner_idle_share(steps)
+            if (idle := bottleneck.replicas_idle_share(steps)) is not None:
+                status.replicas_idle_share = idle
+        return status
 
     async def report_long_waits(self) -> NoReturn:
         while True:

@@ -58,6 +58,7 @@ class Checkpoints:
         name, version = self._learner.remote.name if self._learner.remote else "", reply.weights.version
         if reply.incarnation == keep:
             log.info("%s still holds step %d, and goes on from there.", name, version.step)
+            self._ledger.record_event("kept", version.step, keep)
             return reply
         if (saved := self._ledger.intent(step)) and saved.weights_hash != version.hash:
             raise OarlockError(f"The checkpoint of step {step} does not hold the weights that the ledger records.")

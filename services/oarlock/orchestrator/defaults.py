@@ -26,6 +26,9 @@ def for_devices(settings: JobSettings, learner: ServiceInfo, replicas: Sequence[
     sampling = [device for replica in replicas for device in replica.devices[: rollout.tensor_parallel_size]]
     shared = bool({device.id for device in training} & {device.id for device in sampling})
 
+    if rollout.weight_transfer == "nccl" and shared and training[0].kind != "cpu":
+        raise InputError("NCCL cannot join two processes on one GPU. Set rollout.weight_transfer=host.")
+
     dtype = settings.learner.dtype
     if dtype == "auto":
         dtype = "bf16" if all(device.fast_bf16 for device in training) else "fp32"
@@ -35,10 +38,12 @@ def for_devices(settings: JobSettings, learner: ServiceInfo, replicas: Sequence[
         return settings
     memory_share = rollout.memory_share
     if memory_share is None and (on_gpus := Counter(device.id for device in sampling if device.kind != "cpu")):
-        memory_share = round((0.35 if shared else 0.85) / max(on_gpus.values()), 3)
+        memory_share = round((0.6 if rollout.take_turns else 0.35 if shared else 0.85) / max(on_gpus.values()), 3)
     return settings.replace(
         "rollout",
         dtype=dtype if rollout.dtype == "auto" else rollout.dtype,
-        max_staleness=(0 if shared else 1) if rollout.max_staleness is None else rollout.max_staleness,
+        max_staleness=(0 if shared or rollout.take_turns else 1)
+        if rollout.max_staleness is None
+        else rollout.max_staleness,
         memory_share=memory_share,
     )

@@ -34,7 +34,6 @@ class Work:
 class Replica:
     remote: Remote
     version: int = -1  # The step of its verified weights; -1 while it has none.
-    kept_hash: str = ""  # Of the version to which it can apply patches.
     works: set[Work] = field(default_factory=set)
     expected_until: float = 0  # Its push should have ended by then, and its share of the work is kept for it.
     token_s: float = math.inf  # Its recent worst time for a group, for each token of the longest answer.

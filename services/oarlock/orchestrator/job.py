@@ -57,6 +57,7 @@ class Job:
         self.activity = Activity(queued.id, metrics)
         self.stop = asyncio.Event()  # Set to have it take a checkpoint and return.
         self._metrics, self._learner = JobMetrics(metrics), Learner(registry, queued.id, self._given)
+        self._metrics.replicas_wanted.set(self._given.services_needed()["rollout"])
         self._source: BatchSource | None = None  # Once the job has passed its checks.
         self._has_ended = False
 

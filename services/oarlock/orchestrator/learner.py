@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import re
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from oarlock_common.files import move_into_place, remove, writing
 from oarlock_common.points import reached
 from oarlock_common.settings import JobSettings
 from oarlock_protos.v1 import learner_pb2 as pb
-from oarlock_protos.v1.common_pb2 import Job, WeightsVersion
+from oarlock_protos.v1.common_pb2 import Job, NcclGroup, WeightsVersion
 
 CHUNK_BYTES = 2 << 20
 
@@ -42,6 +42,8 @@ class Learner:
         self.step_reached: int | None = None  # None until it has loaded.
         self.micro_batch_tokens = settings.learner.micro_batch_tokens
         self.replays_as_logged = True
+        # Entered for work on its devices, which others may have to leave first.
+        self.turn: Callable[[], contextlib.AbstractAsyncContextManager[None]] = contextlib.nullcontext
 
     async def acquire(self) -> Remote:
         registry = self._registry
@@ -88,9 +90,10 @@ class Learner:
             incarnation=uuid.uuid4().hex[:12],
             keep_incarnation=keep,
         )
-        async with self._registry.turn_to_load(await self.acquire()):
+        remote = await self.acquire()
+        async with self.turn(), self._registry.turn_to_load(remote):
             reply = await self._call("Load", request, self._timeouts.load_s, "loading")
-        self.step_reached, self._incarnation = reply.weights.version.step, reply.incarnation
+        self.step_reached, self.incarnation = reply.weights.version.step, reply.incarnation
         return reply
 
     async def step(self, intent: Intent, examples: Sequence[pb.Example]) -> pb.StepReply:
@@ -109,7 +112,8 @@ class Learner:
             skip_updates=intent.skipped_updates,
         )
         work = (f"step {intent.step}", intent.step, examples, tokens)
-        reply = await self._call("Step", step_chunks(header, examples), self._timeouts.step_s, *work)
+        async with self.turn():
+            reply = await self._call("Step", step_chunks(header, examples), self._timeouts.step_s, *work)
         self.step_reached = intent.step
         return reply
 
@@ -119,23 +123,24 @@ class Learner:
         work = (f"the evaluation of step {step}", 0, examples, self.micro_batch_tokens)
         return (await self._call("Evaluate", step_chunks(header, examples), self._timeouts.step_s, *work)).groups
 
-    async def publish(
-        self, version: WeightsVersion, endpoint: str, transfer_id: str, kept_hash: str
-    ) -> pb.PublishReply:
-        request = pb.PublishRequest(
-            job_id=self.job_id, version=version, endpoint=endpoint, transfer_id=transfer_id, kept_hash=kept_hash
-        )
+    async def publish(self, version: WeightsVersion, **destination: Any) -> pb.PublishReply:
+        request = pb.PublishRequest(job_id=self.job_id, version=version, **destination)
         return await self._call("Publish", request, self._timeouts.push_s, "a push")
 
+    async def open_nccl(self, replica: str) -> NcclGroup:
+        return await self._call("OpenNccl", NcclGroup(replica=replica), self._timeouts.push_s, "a push")
+
     async def save(self, step: int, folder: Path) -> None:
-        await self._write("Save", step, folder)
+        async with self.turn():
+            await self._write("Save", step, folder)
 
     async def export(self, step: int, folder: Path) -> None:
-        await self._write("Export", step, folder)
+        async with self.turn():
+            await self._write("Export", step, folder)
 
     async def _write(self, method: str, step: int, folder: Path) -> None:
         """The learner writes under its incarnation's name, so that one that has been replaced can overwrite nothing."""
-        own = folder.with_name(f".{folder.name}.{self._incarnation}")
+        own = folder.with_name(f".{folder.name}.{self.incarnation}")
         request = pb.WriteRequest(job_id=self.job_id, step=step, folder=str(own))
         await self._call(method, request, self._timeouts.save_s, f"writing {folder}")
         with writing(folder):

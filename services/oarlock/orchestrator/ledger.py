@@ -38,7 +38,8 @@ CREATE TABLE steps (
 CREATE TABLE skipped_rows (data TEXT, row INTEGER, reason TEXT NOT NULL, PRIMARY KEY (data, row));
 CREATE TABLE checkpoints (step INTEGER PRIMARY KEY);
 CREATE TABLE evaluations (step INTEGER PRIMARY KEY, metrics TEXT NOT NULL);
--- "loaded": a learner's incarnation. "weights": a hash that the step's weights have had. "learner failed": why.
+-- "loaded", or "kept" with no load: a learner's incarnation. "weights": a hash that the step's weights have had.
+-- "learner failed": why.
 CREATE TABLE events (id INTEGER PRIMARY KEY, kind TEXT NOT NULL, step INTEGER NOT NULL, detail TEXT NOT NULL);
 CREATE TABLE exports (step INTEGER PRIMARY KEY);
 {reward_history.SCHEMA}

@@ -31,6 +31,7 @@ class StepLoop:
         self._store, self._ledger = store, store.ledger
         self._source, self._checkpoints, self._progress = source, checkpoints, progress
         self._skipped_in_a_row, self._last_commit = 0, 0.0
+        context.metrics.watch_disk(store.folder.root, self._room_needed)
 
     async def run(self, loaded: LoadLearnerReply) -> None:
         """The learner holds any step up to the last logged. This may be cancelled at any point, and run again."""
@@ -94,8 +95,7 @@ class StepLoop:
         if not metrics["tokens"]:  # Every row was dropped.
             metrics["loss"] = None
         self._progress.step(self._store.commit(intent.step, reply.weights.version.hash, metrics))
-        self._activity.step = intent.step
-        self._activity.commits += 1
+        self._activity.note_commit(metrics, overlapped=bool(self._settings.rollout.max_staleness))
         self._check_skips(metrics)
 
     def _check_skips(self, metrics: Metrics) -> None:

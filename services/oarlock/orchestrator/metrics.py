@@ -1,6 +1,9 @@
 """A job's figures, for Prometheus."""
 
-from collections.abc import Iterable
+import contextlib
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 from prometheus_client.registry import Collector
@@ -67,10 +70,24 @@ class JobMetrics:
         self._weight_seconds = Histogram(
             "oarlock_weight_seconds", "Time to update one replica.", buckets=SECONDS_BUCKETS, registry=registry
         )
+        self.replicas_wanted = Gauge("oarlock_replicas_wanted", "0 in a job that needs none.", registry=registry)
+        self._step_seconds = Gauge("oarlock_step_seconds", "The last step's wall time.", registry=registry)
+        self._disk_free = Gauge("oarlock_disk_free_bytes", "Where the run folder is.", registry=registry)
+        self._disk_needed = Gauge("oarlock_disk_needed_bytes", "With less free, the job pauses.", registry=registry)
         for gauge in (*self._step.values(), *self._eval.values(), *self._shadow.values()):
             gauge.set(_UNKNOWN)
 
+    def watch_disk(self, folder: Path, needed_bytes: Callable[[], float]) -> None:
+        def free_bytes() -> float:
+            with contextlib.suppress(OSError):
+                return shutil.disk_usage(folder).free
+            return _UNKNOWN
+
+        self._disk_free.set_function(free_bytes)
+        self._disk_needed.set_function(needed_bytes)
+
     def record_step(self, metrics: Metrics) -> None:
+        self._step_seconds.set(metrics["seconds"])
         _set(self._step, metrics)
         self._tokens.inc(metrics["tokens"])
         self._samples.inc(metrics["samples"])

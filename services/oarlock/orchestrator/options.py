@@ -16,5 +16,10 @@ class OrchestratorOptions(ServiceOptions, frozen=True):
     restarted: bool = False  # By that supervisor, so the one job goes on as it was submitted.
 
     @property
+    def lease(self) -> float:
+        """In seconds."""
+        return self.job.timeouts.lease_s if self.job else self.lease_s
+
+    @property
     def home(self) -> Path:
         return Path(self.job.output_dir if self.job else self.state_dir)

@@ -101,7 +101,7 @@ class Recovery:
             more = f" and {len(rows) - _ROWS_NAMED} more" if len(rows) > _ROWS_NAMED else ""
             text += f"\nThe step's rows, from 0: {', '.join(map(str, rows[:_ROWS_NAMED]))}{more}."
         if no_memory:
-            text += "\nSmaller micro-batches cannot help. Try learner.gradient_checkpointing, more ranks or LoRA."
+            text += "\nSmaller micro-batches cannot help. Try learner.gradient_checkpointing, LoRA or more ZeRO ranks."
         return text
 
 

@@ -83,6 +83,9 @@ class Registry:
             # A call under way will bring the error itself, with its kind.
             if info.state == "failed" and info.claim == holder.claim and not holder.is_called:
                 holder.lose(UnavailableError(f"{info.id}: {info.problem}"))
+        if info.leader:
+            leader = self._entries.get(info.leader)
+            return not info.job or bool(leader and leader.holder) or info.job in self.active_jobs
         return not info.job or bool(entry.holder) or self._may_be_taken_back(info)
 
     def _may_be_taken_back(self, info: ServiceInfo) -> bool:
@@ -124,7 +127,7 @@ class Registry:
         return services
 
     def _usable(self, role: str) -> list[_Entry]:
-        entries = (entry for entry in self._entries.values() if entry.info.role == role)
+        entries = (entry for entry in self._entries.values() if entry.info.role == role and not entry.info.leader)
         return [e for e in entries if self._is_live(e) and not e.info.draining and e.info.term == self.term]
 
     def usable(self, role: str) -> list[ServiceInfo]:

@@ -3,18 +3,18 @@
 import asyncio
 import logging
 import time
-import uuid
-from collections.abc import Awaitable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from oarlock.orchestrator.activity import Activity
 from oarlock.orchestrator.dispatch import Dispatcher, Replica, Work
 from oarlock.orchestrator.learner import Learner, LearnerFailure
 from oarlock.orchestrator.metrics import JobMetrics
 from oarlock.orchestrator.pool import Pool
+from oarlock.orchestrator.pushes import Pusher
 from oarlock.orchestrator.registry import TICK_S, Registry
 from oarlock.orchestrator.remote import Remote
 from oarlock.orchestrator.rollout_meter import RolloutMeter
+from oarlock.orchestrator.turns import Turns
 from oarlock_common.errors import (
     DeadlineError,
     InputError,
@@ -54,6 +54,8 @@ class ReplicaPool(Pool):
         self._pushing: dict[Replica, tuple[int, float]] = {}  # The step, and since when.
         self._push_s = 0.5  # The quickest recent push.
         self._to_restart: set[str] = set()  # Services whose engine is alive but not to be trusted.
+        self._turns = Turns(settings.rollout.take_turns, self._sleep)
+        learner.turn = self._turns.learner
         metrics.queue_depth.set_function(dispatcher.depth)
         metrics.replicas.set_function(lambda: sum(replica.version >= 0 for replica in dispatcher.replicas))
 
@@ -63,6 +65,15 @@ class ReplicaPool(Pool):
         self._push_s *= 1.5
         for news in self._news.values():
             news.set()
+
+    async def _sleep(self) -> None:
+        async def one(remote: Remote) -> None:
+            try:
+                await remote.call("Sleep", pb.SleepRequest(job_id=self.job.id), self._timeouts.push_s)
+            except OarlockError as error:
+                remote.lose(error)
+
+        await all_of(one(replica.remote) for replica in self._dispatcher.replicas)
 
     async def employ(self, remote: Remote) -> None:
         try:
@@ -80,19 +91,19 @@ class ReplicaPool(Pool):
 
     async def _load_and_follow(self, remote: Remote) -> NoReturn:
         request = pb.LoadRolloutRequest(job=self.job, restart=remote.name in self._to_restart)
-        async with self._registry.turn_to_load(remote):
+        async with self._turns.replica(), self._registry.turn_to_load(remote):
             loaded = await remote.call("Load", request, self._timeouts.load_s)
         self._to_restart.discard(remote.name)
         log.info("%s: %s", remote.name, loaded.description)
         self._dispatcher.replicas.append(replica := Replica(remote))
         self._news[replica] = asyncio.Event()
         try:
-            await self._follow(replica, loaded.weights_endpoint)
+            await self._follow(replica, Pusher(self._learner, remote, loaded.weights_endpoint, self._settings))
         finally:
             self._dispatcher.replicas.remove(replica)
             del self._news[replica]
 
-    async def _follow(self, replica: Replica, endpoint: str) -> NoReturn:
+    async def _follow(self, replica: Replica, pusher: Pusher) -> NoReturn:
         news, held, failures = self._news[replica], WeightsVersion(), 0
         while True:
             news.clear()
@@ -100,7 +111,8 @@ class ReplicaPool(Pool):
                 await news.wait()
                 continue
             try:
-                await self._update(replica, endpoint, weights)
+                async with self._turns.replica():
+                    await self._update(replica, pusher, weights := self._latest or weights)
             except LearnerFailure as failure:
                 if type(failure.cause) not in (SupersededError, RefusedError, UnavailableError):
                     raise failure.cause from None
@@ -116,35 +128,20 @@ class ReplicaPool(Pool):
                 self.prove(replica.remote)
                 self._dispatcher.dispatch()
 
-    async def _update(self, replica: Replica, endpoint: str, weights: WeightsManifest) -> None:
+    async def _update(self, replica: Replica, pusher: Pusher, weights: WeightsManifest) -> None:
         started, sent_bytes = time.monotonic(), 0
         self._pushing[replica] = weights.version.step, started
         replica.expected_until = self._registry.clock() + 2 * self._push_s + TICK_S
         try:
             for each in [self._base, weights] if weights.base_hash and replica.version < 0 else [weights]:
                 with self.meter.pushing():
-                    sent_bytes += await self._push(replica, endpoint, each)
+                    sent_bytes += await pusher.push(each)
         finally:
             del self._pushing[replica]
             replica.expected_until, replica.remote.note = 0, ""
         self._push_s = min(self._push_s, seconds := time.monotonic() - started)
         self._metrics.record_push(sent_bytes, seconds)
         self.meter.sent_bytes += sent_bytes
-
-    async def _push(self, replica: Replica, endpoint: str, weights: WeightsManifest) -> int:
-        """By the cheapest way that is open. Returns the bytes that crossed the weight channel."""
-
-        def receive(**source: Any) -> Awaitable[Any]:
-            request = pb.ReceiveWeightsRequest(job_id=self.job.id, weights=weights, **source)
-            return replica.remote.call("ReceiveWeights", request, self._timeouts.push_s)
-
-        if self._settings.rollout.shared_memory and not (await receive(from_shared_memory=True)).out_of_reach:
-            return 0
-        transfer_id, kept_hash, replica.kept_hash = uuid.uuid4().hex, replica.kept_hash, ""
-        sending = self._learner.publish(weights.version, endpoint, transfer_id, kept_hash)
-        sent, received = await all_of([sending, receive(transfer_id=transfer_id)])
-        replica.kept_hash = received.kept_hash
-        return sent.sent_bytes
 
     def tick(self) -> None:
         self._dispatcher.move_slow_work(self._timeouts.slow_s)
@@ -183,7 +180,7 @@ class ReplicaPool(Pool):
 
     async def _try(self, replica: Replica, work: Work, request: pb.GenerateRequest) -> pb.GenerateReply:
         try:
-            async with asyncio.timeout(self._timeouts.generate_s) as work.patience:
+            async with self._turns.replica(), asyncio.timeout(self._timeouts.generate_s) as work.patience:
                 with self.meter.generating():
                     reply = await replica.remote.call("Generate", request, None)
         finally:

@@ -5,7 +5,7 @@ import contextlib
 import json
 import logging
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from pydantic import ValidationError
 
@@ -17,6 +17,7 @@ from oarlock.orchestrator.scheduler import Scheduler
 from oarlock.reward_history import read_report
 from oarlock.run_folder import RunFolder
 from oarlock.scorers import scorer_of
+from oarlock.web import site
 from oarlock_common import rpc
 from oarlock_common.cluster import ADDRESS_FILE, Announcement, announced
 from oarlock_common.errors import InputError, OarlockError
@@ -44,8 +45,7 @@ class OrchestratorService(Service, OrchestratorServicer):
         self._queue = JobQueue(self._home / "state" / "queue.sqlite")
         if job and not options.restarted:
             self._queue.forget()
-        lease_s = job.timeouts.lease_s if job else options.lease_s
-        self._registry = Registry(self._queue.term, lease_s, self.credentials)
+        self._registry = Registry(self._queue.term, options.lease, self.credentials)
         self._scheduler = Scheduler(self._queue, self._registry, self._home, standing=not job)
         self._shutdown = asyncio.Event()
         self._targets = ""
@@ -60,6 +60,9 @@ class OrchestratorService(Service, OrchestratorServicer):
 
     @rpc.handler
     async def Status(self, request: pb.StatusRequest) -> pb.StatusReply:
+        return self._status()
+
+    def _status(self) -> pb.StatusReply:
         jobs = map(self._scheduler.status, self._queue.jobs.values())
         return pb.StatusReply(
             jobs=jobs, services=[self.info, *self._registry.everyone()], replicas=self._queue.replicas
@@ -149,6 +152,8 @@ class OrchestratorService(Service, OrchestratorServicer):
         async with self.listening():
             here = Announcement(self.info.address, self.info.pid, self.metrics_port, tls=bool(self.credentials))
             scheduler.announcement = here
+            discovery = site.as_json(lambda query: self.on_loop(self._scrape_targets))
+            self.http.routes = {**site.routes(lambda: self.on_loop(self._status)), "/targets": discovery}
             try:
                 self._begin(here)
                 await first_of(self._until_over(signals), self._keep_house())
@@ -196,14 +201,16 @@ class OrchestratorService(Service, OrchestratorServicer):
         log.info("Run the same command to resume.")
         return signals.status or 1
 
-    def _write_targets(self) -> None:
-        """A file for Prometheus's `file_sd_configs`, since services come and go."""
-        targets = [
+    def _scrape_targets(self) -> list[dict[str, Any]]:
+        """For Prometheus's `http_sd_configs` and `file_sd_configs`, since services come and go."""
+        return [
             {"targets": [info.metrics_url.split("/")[2]], "labels": {"role": info.role, "service": info.id}}
             for info in (self.info, *self._registry.everyone())
             if info.metrics_url.startswith(("http://", "https://"))
         ]
-        if (text := json.dumps(targets, indent=1)) != self._targets:
+
+    def _write_targets(self) -> None:
+        if (text := json.dumps(self._scrape_targets(), indent=1)) != self._targets:
             with contextlib.suppress(OarlockError):  # A full disk is for the job to report.
                 write_text(self._home / TARGETS_FILE, text)
                 self._targets = text

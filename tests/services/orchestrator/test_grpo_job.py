@@ -127,7 +127,8 @@ def test_status_health_reflection_and_metrics_of_a_running_job(job):
     wait_until(lambda: [s["version"] for s in job.status()["services"]].count("1") == 3)
 
     report = json.loads(job.command("status", "--json", "--cluster", "run").finish().stdout)
-    assert report["jobs"] == [{"id": "run", "state": "running", "step": 1, "waiting_for": "the learner, on step 2"}]
+    waiting = {"waiting_for": "the learner, on step 2", "limited_by": None}
+    assert report["jobs"] == [{"id": "run", "state": "running", "step": 1, **waiting}]
     assert Counter(s["role"] for s in report["services"]) == {
         "orchestrator": 1,
         "learner": 1,

@@ -1,0 +1,152 @@
+"""What `up`, `run` and `down` do on Ray. The command may end at any time, and the services go on."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import math
+import os
+import socket
+import sys
+import time
+from pathlib import Path
+
+import ray
+
+from oarlock.client import Client
+from oarlock.launch import standing
+from oarlock.launch.cluster_file import ClusterSettings
+from oarlock.launch.ray_cluster import keeper
+from oarlock.launch.ray_cluster.plan import RUNTIME_ENV, SUPERVISOR, Plan, Record, namespace
+from oarlock.launch.ray_cluster.workers import remove_workers
+from oarlock.orchestrator.job_log import read_page
+from oarlock.orchestrator.options import OrchestratorOptions
+from oarlock.run_folder import RunFolder
+from oarlock_common import devices, trust
+from oarlock_common.cluster import is_address
+from oarlock_common.errors import InputError, OarlockError, UnavailableError, describe
+from oarlock_common.service import bind_address
+from oarlock_common.settings import JobSettings
+from oarlock_common.tasks import StopSignals
+
+_HEAD = "node:__internal_head__"
+_POLL_S, _START_S, _PLACE_S = 0.25, 600, 60
+
+
+def _connect(address: str, home: Path) -> str:
+    """Returns the address that `address` stands for. It never starts a Ray of its own, as `local` would."""
+    if address != "auto" and not is_address(address):
+        raise InputError(f"Ray's address must be `auto` or HOST:PORT, as for `ray start --address`; got {address!r}.")
+    try:
+        if address != "auto":  # Ray would try for a quarter of an hour.
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host, int(port)), timeout=10).close()
+        ray.init(address, namespace=namespace(home), logging_level=logging.ERROR, log_to_driver=False)
+    except (OSError, ray.exceptions.RayError) as error:
+        raise InputError(
+            f"Cannot join a Ray cluster at {address}. Run this on one of its nodes, or through `ray job submit`. "
+            f"({describe(error).splitlines()[0]})"
+        ) from None
+    return ray.get_runtime_context().gcs_address
+
+
+def _launch(cluster: ClusterSettings, options: OrchestratorOptions) -> bool:
+    """Returns False if it is there already."""
+    home = options.home
+    if "runtime_resources" in home.parts:
+        raise InputError(
+            f"{home} is in a Ray job's working_dir, of which each node has its own copy. Give a folder that all share."
+        )
+    address = _connect(cluster.ray or "auto", home)
+    if SUPERVISOR in keeper.running():
+        return False
+    head = next(node for node in ray.nodes() if node["Alive"] and _HEAD in node["Resources"])
+    bind_address(options.model_copy(update={"host": head["NodeManagerAddress"]}))
+    if options.job:
+        RunFolder(home).claim().close()
+    else:
+        standing.make_folders(home)
+    # The workers' group may be scaled to nothing, and the head has no GPU; so go by what is installed, too.
+    gpus = bool(ray.cluster_resources().get("GPU")) or not devices.torch_is_cpu_only()
+    plan = Plan(
+        cluster=cluster, orchestrator=options, gpus=gpus if cluster.gpus is None else cluster.gpus, gcs_address=address
+    )
+    environment = {
+        RUNTIME_ENV: json.dumps(dict(ray.get_runtime_context().runtime_env)),
+        trust.VARIABLE: os.environ.get(trust.VARIABLE, ""),
+    }
+    Record(home).begin(address)
+    module, on_the_head = f"{__package__}.supervise", {"num_cpus": 0, "resources": {_HEAD: 0.001}}
+    keeper.start(SUPERVISOR, module, plan.model_dump_json(), environment, home / "logs", **on_the_head)
+    return True
+
+
+def up(cluster: ClusterSettings) -> bool:
+    """Returns False if it was up already. Services that Ray has no room for yet are not waited for."""
+    options = cluster.orchestrator_options()
+    if not _launch(cluster, options):
+        return False
+    home, deadline = options.home, time.monotonic() + _START_S
+    while (missing := standing.missing_services(home, cluster.services)) != []:
+        if (status := Record(home).exit_status) is not None:
+            raise standing.failure_to_start(home, status)
+        if missing:
+            deadline = min(deadline, time.monotonic() + _PLACE_S)
+        if time.monotonic() > deadline:
+            if not missing:
+                raise OarlockError(f"The orchestrator has not come up. See {home / 'logs'}, and `ray status`.")
+            print(f"Ray has yet to start: {', '.join(missing)}. `ray status` shows what it lacks.", file=sys.stderr)
+            break
+        time.sleep(_POLL_S)
+    return True
+
+
+def run(job: JobSettings, allow_changes: bool, cluster: ClusterSettings) -> int:
+    """Shows the job's progress until it ends, and returns its exit status."""
+    nodes, needed = min(cluster.learner_nodes, job.learner.ranks), job.services_needed()
+    for_the_job = {
+        "learners": 1,
+        "rollout": needed["rollout"],
+        "reward": needed["reward"],
+        "learner_nodes": nodes,
+        "gpus_per_learner": math.ceil(job.learner.ranks / nodes),
+        "gpus_per_replica": job.rollout.tensor_parallel_size,
+        "log_mb": job.storage.log_mb,
+        "max_rollout": cluster.max_rollout if job.samples_answers else None,
+    }
+    options = cluster.orchestrator_options().model_copy(update={"job": job, "allow_changes": allow_changes})
+    log = options.home / "logs" / f"{SUPERVISOR}.log"
+    offset = log.stat().st_size if log.exists() else 0
+    if not _launch(cluster.model_copy(update=for_the_job), options):
+        print("The job is already running on Ray, with the settings that it was started with.", file=sys.stderr)
+    return asyncio.run(_follow(options.home, log, offset))
+
+
+async def _follow(home: Path, log: Path, offset: int) -> int:
+    record, signals, stopping = Record(home), StopSignals(), False
+    while True:
+        status = record.exit_status
+        text, offset = read_page(log, offset)
+        print(text.decode(errors="replace"), end="", file=sys.stderr, flush=True)
+        if text:
+            continue
+        if status is not None:
+            print(record.results.read_text(), end="")
+            return status and (signals.status or status)
+        if signals.is_hangup:  # The terminal was closed, which is no reason to stop.
+            return signals.status
+        if signals.asked.is_set() and not stopping:
+            with contextlib.suppress(UnavailableError), Client(home) as client:
+                client.shutdown()
+                stopping = True
+        await asyncio.sleep(_POLL_S)
+
+
+def remove(home: Path) -> None:
+    """For a cluster whose orchestrator does not answer."""
+    record = Record(home)
+    _connect(record.address, home)
+    with contextlib.suppress(ValueError):
+        ray.kill(ray.get_actor(SUPERVISOR))
+    remove_workers(home)
+    record.end(1)

@@ -1,0 +1,40 @@
+"""The supervisor's process, on Ray's head: it runs the orchestrator there, and asks Ray for the rest."""
+
+import json
+import logging
+import os
+import sys
+
+import ray
+
+from oarlock.launch.ray_cluster.plan import RUNTIME_ENV, SUPERVISOR, Plan, Record, namespace
+from oarlock.launch.ray_cluster.workers import RayWorkers
+from oarlock.launch.supervisor import Supervisor
+from oarlock_common.errors import OarlockError
+from oarlock_common.service import PlainHandler, run_process
+
+log = logging.getLogger(__name__)
+
+
+async def supervise(plan: Plan) -> int:
+    home, host = plan.orchestrator.home, os.environ["OARLOCK_HOST"]
+    runtime_env, record = json.loads(os.environ.pop(RUNTIME_ENV)), Record(home)
+    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
+    ray.init(plan.gcs_address, namespace=namespace(home), runtime_env=runtime_env, _node_ip_address=host, **quiet)
+    options = plan.orchestrator.model_copy(update={"host": host})
+    with record.results.open("w") as results:
+        supervisor = Supervisor(options, RayWorkers(plan), plan.cluster.log_mb, results, plan.cluster.autoscaler())
+        try:
+            status = await supervisor.run()
+        except OarlockError as error:
+            log.error("%s", error)
+            status = error.exit_status
+    if not supervisor.was_interrupted:
+        record.end(status)
+        ray.kill(ray.get_actor(SUPERVISOR), no_restart=True)
+    return status
+
+
+if __name__ == "__main__":
+    given = Plan.model_validate_json(sys.argv[1])
+    run_process(lambda: supervise(given), PlainHandler() if given.orchestrator.job else None)

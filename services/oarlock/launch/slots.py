@@ -1,0 +1,62 @@
+"""Places for processes on this machine, which are filled again when the process ends."""
+
+import contextlib
+import signal
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TextIO
+
+from oarlock_common.children import Child
+from oarlock_common.files import writing
+
+# A service that lived this long is started again at once. After each shorter life the wait doubles.
+SETTLED_S = 20
+_FIRST_WAIT_S, _LONGEST_WAIT_S = 0.25, 30
+_MAX_FALSE_STARTS = 5
+
+
+@dataclass
+class Slot:
+    """A place for one service, and the process that now fills it."""
+
+    name: str
+    child: Child | None = None
+    started: float = 0
+    short_lives: int = 0
+    not_before: float = 0
+    heard_from: bool = False  # Some process in it has got as far as serving.
+    absent_s: float = 0  # For which the orchestrator has not known of it.
+    draining: bool = False
+
+    @property
+    def is_hopeless(self) -> bool:
+        return not self.heard_from and self.short_lives >= _MAX_FALSE_STARTS
+
+    async def start(
+        self, command: list[str], environment: dict[str, str], log: Path | None, stdout: TextIO | None = None
+    ) -> Child:
+        with contextlib.ExitStack() as held:
+            streams: dict[str, Any] = {"stdout": stdout}
+            if log:
+                with writing(log.parent):
+                    file = held.enter_context(log.open("ab"))
+                streams = {"stdout": file, "stderr": file}
+            self.child = await Child.start(self.name, command, environment, **streams)
+        self.started, self.absent_s, self.draining = time.monotonic(), 0, False
+        return self.child
+
+    async def bury(self) -> str:
+        """Clears up after a child that has ended, sets the wait before the next, and says what happened."""
+        child, self.child = self.child, None
+        assert child
+        await child.stop(grace_s=0)
+        self.short_lives = self.short_lives + 1 if time.monotonic() - self.started < SETTLED_S else 0
+        wait_s = min(_LONGEST_WAIT_S, _FIRST_WAIT_S * (2 ** min(self.short_lives, 10) - 1))
+        self.not_before = time.monotonic() + wait_s
+        return f"{await child.obituary()}. It is started again{f' in {wait_s:g} s' if wait_s else ''}."
+
+    async def end(self) -> None:
+        if child := self.child:
+            child.signal(signal.SIGINT)
+            await child.stop(grace_s=15)

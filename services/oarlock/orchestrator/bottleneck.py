@@ -1,0 +1,43 @@
+"""Where a job's time goes, and so what limits it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+RECENT_STEPS = 5
+_WAITING, _OTHER = 0.3, 0.3  # Shares of the time that are worth acting on.
+
+Steps = Sequence[Mapping[str, Any]]  # Lines of metrics.jsonl.
+
+
+def _share(steps: Steps, name: str) -> float:
+    return min(1.0, sum(step.get(name) or 0 for step in steps) / (sum(step["seconds"] for step in steps) or 1))
+
+
+def learner_idle_share(steps: Steps) -> float:
+    """In which it waited for a batch."""
+    return _share(steps, "batch_seconds")
+
+
+def replicas_idle_share(steps: Steps) -> float | None:
+    """In which none was sampling. None in a job that has no replicas."""
+    return 1 - _share(steps, "generation_seconds") if "generation_seconds" in steps[-1] else None
+
+
+def limit(steps: Steps, overlapped: bool) -> str:
+    """In words, with what to do about it."""
+    waiting, training = learner_idle_share(steps), _share(steps, "learner_seconds")
+    if (other := 1 - waiting - training) > max(_OTHER, waiting):
+        return f"saving, evaluating and recovering take {other:.0%} of the time: raise checkpoint.every or eval.every"
+    if waiting <= _WAITING:
+        return f"the learner is busy {training:.0%} of the time: give it more ranks"
+    if (idle := replicas_idle_share(steps)) is None:
+        return f"the learner waits for data {waiting:.0%} of the time: put the data on a faster disk"
+    sampling, pushing = 1 - idle, _share(steps, "push_seconds")
+    if sampling >= max(pushing, waiting - sampling - pushing):
+        advice = "add replicas" if overlapped else "add replicas, or on separate devices set rollout.max_staleness=1"
+        return f"the learner waits for rollouts {waiting:.0%} of the time: {advice}"
+    if pushing >= waiting - sampling - pushing:
+        return f"pushing weights takes {pushing:.0%} of the time: use bf16, LoRA or a faster network"
+    return (
+        f"the learner waits for rewards {waiting - sampling - pushing:.0%} of the time: add reward replicas or workers"
+    )

@@ -1,0 +1,34 @@
+"""Lets the learner and the replicas take turns on devices that they share."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+
+class Turns:
+    """Replicas work side by side, and the learner alone. Once the learner has asked, no replica starts anything."""
+
+    def __init__(self, enabled: bool, put_replicas_to_sleep: Callable[[], Awaitable[None]]) -> None:
+        self._enabled, self._put_to_sleep = enabled, put_replicas_to_sleep
+        self._door, self._quiet, self._working = asyncio.Lock(), asyncio.Event(), 0
+        self._quiet.set()
+
+    @contextlib.asynccontextmanager
+    async def replica(self) -> AsyncIterator[None]:
+        async with self._door:
+            self._working += 1
+            self._quiet.clear()
+        try:
+            yield
+        finally:
+            self._working -= 1
+            if not self._working:
+                self._quiet.set()
+
+    @contextlib.asynccontextmanager
+    async def learner(self) -> AsyncIterator[None]:
+        async with self._door if self._enabled else contextlib.nullcontext():
+            if self._enabled:
+                await self._quiet.wait()
+                await self._put_to_sleep()
+            yield
