@@ -6,7 +6,7 @@ GSM8K ?= ../shared/data/gsm8k
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-quick test-long test-faults test-install bench bench-learning bench-push bench-overlap bench-data bench-chaos bench-scale bench-soak bench-reward lint protos docs
+.PHONY: setup demo test test-quick test-long test-faults test-ray test-gpu test-install bench bench-learning bench-push bench-overlap bench-data bench-chaos bench-scale bench-soak bench-reward lint protos docs
 
 setup: $(READY)
 
@@ -23,7 +23,7 @@ test: lint
 	$(BIN)/pytest -rs
 
 test-quick: lint
-	$(BIN)/pytest -m "not slow and not long and not install and not faults"
+	$(BIN)/pytest -m "not slow and not long and not install and not faults and not ray and not gpu"
 
 test-long: $(READY)
 	$(BIN)/pytest -rsP -m long
@@ -61,6 +61,12 @@ bench-reward: $(READY)
 
 bench-data: $(READY)
 	$(BIN)/python benchmarks/data_scale.py
+
+test-ray: $(READY)
+	$(BIN)/pytest -rsP -m ray
+
+test-gpu: $(READY)
+	$(BIN)/pytest -rsP -m gpu
 
 test-install: $(READY)
 	$(BIN)/pytest -m install

@@ -1,0 +1,16 @@
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: oarlock}
+data:
+  OARLOCK_CLUSTER: orchestrator:7400
+  OARLOCK_CREDENTIALS: /credentials
+  HF_HOME: /shared/huggingface
+  OARLOCK_CACHE: /shared/cache
+---
+# Data, models and run folders. Its file system must have working locks.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {name: oarlock-shared}
+spec:
+  accessModes: [ReadWriteMany]
+  resources: {requests: {storage: 500Gi}}
