@@ -3,7 +3,8 @@
 rule_files: [alerts.yml]
 evaluation_interval: 1m
 tests:
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'up{job="oarlock", role="orchestrator"}', values: '1x9 0x9'}
     alert_rule_test:
       - {alertname: OarlockOrchestratorDown, eval_time: 11m}
@@ -13,7 +14,8 @@ tests:
           - exp_labels: {job: oarlock, role: orchestrator, severity: critical}
             exp_annotations: {summary: "The orchestrator does not answer."}
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'oarlock_seconds_since_commit{job_id="bad"}', values: '0+60x40'}
       - {series: 'oarlock_seconds_since_commit{job_id="slow"}', values: '0+60x40'}
       - {series: 'oarlock_seconds_since_commit{job_id="good"}', values: '5x40'}
@@ -28,7 +30,8 @@ tests:
           - exp_labels: {job_id: bad, severity: critical}
             exp_annotations: {summary: "Job bad has stopped taking steps."}
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'oarlock_tokens_total{job_id="bad"}', values: '0+100x239 23910+10x60'}
       - {series: 'oarlock_tokens_total{job_id="good"}', values: '0+100x300'}
     alert_rule_test:
@@ -39,7 +42,8 @@ tests:
           - exp_labels: {job_id: bad, severity: warning}
             exp_annotations: {summary: "Job bad trains under half as many tokens as it did."}
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'oarlock_replicas{job_id="bad"}', values: '1x5 0x15'}
       - {series: 'oarlock_replicas{job_id="good"}', values: '1x20'}
       - {series: 'oarlock_replicas{job_id="sft"}', values: '0x20'}
@@ -54,7 +58,8 @@ tests:
           - exp_labels: {job_id: bad, severity: critical}
             exp_annotations: {summary: "Job bad has no rollout replica."}
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'oarlock_logprob_gap{job_id="bad"}', values: '0.02x5 0.2x15'}
       - {series: 'oarlock_logprob_gap{job_id="good"}', values: '0.02x20'}
     alert_rule_test:
@@ -65,7 +70,8 @@ tests:
           - exp_labels: {job_id: bad, severity: warning}
             exp_annotations: {summary: "In job bad, the sampler has drifted from the learner."}
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'oarlock_logprob_gap_with_lag{job_id="bad"}', values: '0.05x5 0.5x15'}
       - {series: 'oarlock_logprob_gap_with_lag{job_id="good"}', values: '0.2x20'}
     alert_rule_test:
@@ -76,7 +82,8 @@ tests:
           - exp_labels: {job_id: bad, severity: warning}
             exp_annotations: {summary: "In job bad, the sampler has drifted from the learner."}
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'oarlock_reward_samples_total{outcome="scored"}', values: '0+100x40'}
       - {series: 'oarlock_reward_samples_total{outcome="no_verdict"}', values: '0+1x19 50+30x20'}
     alert_rule_test:
@@ -87,7 +94,8 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations: {summary: "Over 5% of the samples get no verdict from their reward."}
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'oarlock_tied_groups{job_id="bad"}', values: '1x40'}
       - {series: 'oarlock_tied_groups{job_id="good"}', values: '1x19 0.75 1x20'}
     alert_rule_test:
@@ -98,7 +106,8 @@ tests:
           - exp_labels: {job_id: bad, severity: warning}
             exp_annotations: {summary: "Job bad learns nothing: all of its groups are tied."}
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'oarlock_disk_free_bytes{job_id="bad"}', values: '100-5x20'}
       - {series: 'oarlock_disk_free_bytes{job_id="good"}', values: '100x20'}
       - {series: 'oarlock_disk_needed_bytes{job_id="bad"}', values: '20x20'}

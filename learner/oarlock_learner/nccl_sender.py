@@ -19,10 +19,10 @@ class NcclSender:
         from vllm.distributed.weight_transfer.nccl_common import trainer_init
 
         torch.cuda.set_device(self._device)
-        known, communicator = self._joined.get(group.replica, (None, None))
-        if known != group:
+        if group.replica not in self._joined or self._joined[group.replica][0] != group:
             meeting = {"master_address": group.host, "master_port": group.port, "world_size": group.size}
-            self._joined[group.replica] = group, (communicator := trainer_init(meeting))
+            self._joined[group.replica] = group, trainer_init(meeting)
+        _, communicator = self._joined[group.replica]
         with torch.cuda.stream(stream := torch.cuda.Stream()):
             for tensor in tensors:
                 values = torch.frombuffer(tensor.data, dtype=getattr(torch, tensor.spec.dtype)).to(self._device)

@@ -46,7 +46,8 @@ def install(tmp_path, monkeypatch):
 @pytest.fixture
 def two_gpus(tmp_path, monkeypatch):
     (tool := tmp_path / "nvidia-smi").write_text(
-        '#!/bin/sh\ncase "$1" in *memory*) printf "GPU-%s, 24576 MiB\\n" a b;; *) echo 0, GPU-a, 8.9; echo 1, GPU-b, 8.9; esac'
+        '#!/bin/sh\ncase "$1" in *memory*) printf "GPU-%s, 24576 MiB\\n" a b;; '
+        "*) echo 0, GPU-a, 8.9; echo 1, GPU-b, 8.9; esac"
     )
     tool.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")

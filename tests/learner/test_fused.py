@@ -1,6 +1,7 @@
 """Each hand-written backward pass, against autograd on the plain formula."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from oarlock_learner.fused import head, layers
+from oarlock_learner.fused import head, layers, products
 from oarlock_learner.fused.attention import block_attention
 from oarlock_learner.fused.gradients import accumulate_in_place
 from oarlock_learner.loading import load_policy
@@ -20,6 +21,12 @@ from tests.support.settings import make_settings
 CPU = torch.device("cpu")
 LENGTHS = st.lists(st.sampled_from([1, 2, 5, 5, 40]), min_size=1, max_size=4)
 TREES = st.lists(st.tuples(st.integers(0, 6), LENGTHS), min_size=1, max_size=4)
+
+
+@pytest.fixture(params=[False, True], ids=["MKL", "oneDNN"])
+def either_library(request, monkeypatch):
+    monkeypatch.setattr(products, "PREFERS_ONEDNN", request.param)
+    monkeypatch.setattr(products, "_BLOCK_ROWS", 130)
 
 
 def make_pack(stem, trees):
@@ -52,6 +59,20 @@ def test_block_attention_equals_a_dense_mask(stem, trees, key_heads):
     torch.testing.assert_close(found, with_gradients(dense, *inputs), atol=1e-9, rtol=1e-6)
 
 
+@pytest.mark.usefixtures("either_library")
+@pytest.mark.parametrize("rows, inner, columns", [(1, 1, 1), (1, 9, 5), (9, 1, 5), (9, 5, 1), (0, 3, 2), (300, 70, 60)])
+def test_products_take_any_strides(rows, inner, columns):
+    def layouts(m, n):
+        return [torch.randn(m, n), torch.randn(n, m).T, torch.randn(m, 2 * n)[:, ::2], torch.randn(n).expand(m, n)]
+
+    torch.manual_seed(0)
+    for a, b in itertools.product(layouts(rows, inner), layouts(inner, columns)):
+        found = [products.product(a, b), products.add_product(None, a, b)]
+        found.append(products.add_product(torch.ones(rows, columns), a, b) - 1)
+        torch.testing.assert_close(found, [(a.double() @ b.double()).float()] * 3, atol=1e-4, rtol=0)
+
+
+@pytest.mark.usefixtures("either_library")
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("chunk_tokens", [1, 7, 23, 100])
 @pytest.mark.parametrize("temperature", [1.0, 0.05, 1.7])
@@ -90,6 +111,7 @@ def test_the_norm_and_the_gate_equal_their_formulas(shape):
     )
 
 
+@pytest.mark.usefixtures("either_library")
 def test_accumulating_in_place_equals_autograd():
     torch.manual_seed(0)
     plain = nn.Sequential(nn.Embedding(9, 6, padding_idx=2), nn.Linear(6, 6), nn.ReLU(inplace=True), nn.Linear(6, 9))
@@ -101,6 +123,8 @@ def test_accumulating_in_place_equals_autograd():
     torch.testing.assert_close([p.grad for p in fused.parameters()], [p.grad for p in plain.parameters()])
 
 
+@pytest.mark.usefixtures("either_library")
+@pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize(
     "architecture, config, fused",
     [
@@ -111,11 +135,12 @@ def test_accumulating_in_place_equals_autograd():
         ("olmo2", {}, {"Olmo2MLP"}),  # Its norm rounds in another order.
     ],
 )
-def test_all_shortcuts_together_give_the_plain_log_probabilities_and_gradients(tiny_model, architecture, config, fused):
+def test_all_shortcuts_together_give_the_plain_log_probabilities_and_gradients(tiny_model, architecture, config, fused, in_place):
     folder = tiny_model(architecture, **config)
     policy, plain = load_policy(make_settings(), str(folder), PROBE, CPU), oracle.load(folder)
-    assert {type(layer).__name__ for layer in policy.modules() if "forward" in vars(layer)} == fused
-    accumulate_in_place(policy)
+    assert {type(layer).__name__ for layer in policy.modules() if "forward" in vars(layer)} - {"Linear"} == fused
+    if in_place:
+        accumulate_in_place(policy)
     torch.manual_seed(0)
     for ours, theirs in zip(policy.model.parameters(), plain.parameters(), strict=True):
         ours.data = theirs.data = ours.data + 0.05 * torch.randn_like(ours)  # Norms start as all ones.

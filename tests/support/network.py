@@ -1,4 +1,4 @@
-"""Hosts in network namespaces of the test's own, joined by a bridge in one more. None has a route out."""
+"""Hosts in network namespaces of the test's own, joined by a bridge in one more. No packet can leave them."""
 
 import contextlib
 import shutil
@@ -23,7 +23,8 @@ class Network(contextlib.ExitStack):
             self.callback(_ip, "netns", "delete", self._prefix + name)
         self._switch("add", "bridge0", "up", "type", "bridge")
         for host in hosts:
-            self._switch("add", host, "up", "type", "veth", "peer", "name", "eth0", "netns", self._prefix + host)
+            other_end = ("peer", "name", "eth0", "netns", self._prefix + host)
+            self._switch("add", "name", host, "up", "type", "veth", *other_end)
             _ip("-n", self._prefix + host, "address", "add", f"{self.address(host)}/24", "dev", "eth0")
             for device in ("lo", "eth0"):
                 _ip("-n", self._prefix + host, "link", "set", device, "up")
@@ -42,8 +43,8 @@ class Network(contextlib.ExitStack):
         return "ip", "netns", "exec", self._prefix + host
 
     def connect(self, host):
-        self._switch("set", host, "master", "bridge0")
+        self._switch("set", "dev", host, "master", "bridge0")
 
     def cut_off(self, host):
         """Its packets vanish, and no connection is closed."""
-        self._switch("set", host, "nomaster")
+        self._switch("set", "dev", host, "nomaster")

@@ -11,31 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from oarlock_learner.fused.head import ChunkedHead
-from oarlock_learner.fused.products import add_product
-
-# MKL takes half the time over so few, as in the probe text, with the factors the other way round.
-_FEW_ROWS = 48
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.weight = weight
-        out = x.new_empty(*x.shape[:-1], len(weight))  # Not a view, which a model could not change in place.
-        rows, results = x.reshape(-1, x.shape[-1]), out.view(-1, len(weight))
-        if len(rows) <= _FEW_ROWS and x.device.type == "cpu":
-            results.copy_((weight @ rows.T).T)
-        else:
-            torch.mm(rows, weight.T, out=results)
-        return out if bias is None else out.add_(bias)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), weight, rows = ctx.saved_tensors, ctx.weight, gradient.reshape(-1, gradient.shape[-1])
-        weight.grad = add_product(weight.grad, rows.T, x.reshape(-1, x.shape[-1]))
-        wants_x, _, wants_bias = ctx.needs_input_grad
-        return gradient @ weight if wants_x else None, None, rows.sum(0) if wants_bias else None
+from oarlock_learner.fused.linear import replace_forward
 
 
 class _Embedding(torch.autograd.Function):
@@ -55,10 +31,6 @@ class _Embedding(torch.autograd.Function):
         return None, None, None
 
 
-def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
-    return _Linear.apply(x, layer.weight, layer.bias)
-
-
 def _embedding(layer: nn.Embedding, ids: Tensor) -> Tensor:
     return _Embedding.apply(ids, layer.weight, layer.padding_idx)
 
@@ -68,7 +40,7 @@ def accumulate_in_place(model: nn.Module) -> None:
         if not getattr(getattr(layer, "weight", None), "requires_grad", False):
             continue
         if type(layer) is nn.Linear:
-            layer.forward = functools.partial(_linear, layer)  # type: ignore[method-assign]
+            replace_forward(layer, in_place=True)
         elif type(layer) is nn.Embedding and layer.max_norm is None and not layer.scale_grad_by_freq:
             layer.forward = functools.partial(_embedding, layer)  # type: ignore[method-assign]
         elif isinstance(layer, ChunkedHead):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from oarlock_learner.fused.products import add_product
+from oarlock_learner.fused.products import add_product, product
 
 # Logits in one chunk: 128 MiB in fp32. The last chunk is kept for the backward pass, which makes the others again.
 CHUNK_LOGITS = 1 << 25
@@ -20,7 +20,7 @@ def _softmax_parts(hidden: Tensor, targets: Tensor, weight: Tensor, scale: float
 
     The gradient of a token's log-probability with respect to its scaled logits is -slopes / totals.
     """
-    logits, pieces = (hidden @ weight.T).float(), []
+    logits, pieces = product(hidden, weight.T).float(), []
     rows = max(2, _CPU_PIECE_LOGITS // len(weight)) if logits.device.type == "cpu" else max(1, len(logits))
     for z, ids in zip(logits.split(rows), targets[:, None].split(rows), strict=True):
         if scale != 1:
@@ -65,7 +65,7 @@ class _FusedHead(torch.autograd.Function):
             slopes, totals = ctx.kept or _softmax_parts(hidden[chunk], targets[chunk], weight, ctx.scale)[:2]
             # Each token's factor goes on the narrow side of the products, and not on its row of `slopes`.
             factors, ctx.kept = (gradient[chunk] * -ctx.scale / totals)[:, None], None
-            for_hidden[chunk] = (slopes @ weight) * factors
+            for_hidden[chunk] = product(slopes, weight) * factors
             if ctx.needs_input_grad[2]:
                 for_weight = add_product(for_weight, slopes.T, (hidden[chunk] * factors).to(slopes.dtype))
             del slopes

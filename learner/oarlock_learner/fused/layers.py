@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from oarlock_learner.fused import linear, products
+
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
@@ -69,5 +71,7 @@ def fuse_layers(model: nn.Module) -> None:
             fused = _rms_norm
         elif _is_like(layer, LlamaMLP) and isinstance(layer.act_fn, silu):
             fused = _feed_forward
+        elif type(layer) is nn.Linear and products.PREFERS_ONEDNN and layer.weight.device.type == "cpu":
+            linear.replace_forward(layer, in_place=False)
         if fused:
             layer.forward = functools.partial(fused, layer)

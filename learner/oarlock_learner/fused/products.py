@@ -1,8 +1,52 @@
-"""Matrix products that are summed as they are made."""
+"""Matrix products, in the faster of torch's two libraries for the CPU at hand."""
 
+import contextlib
+from pathlib import Path
+
+import torch
 from torch import Tensor
+
+# MKL takes half the time over so few, as in the probe text, with the factors the other way round.
+_FEW_ROWS = 48
+_BLOCK_ROWS = 2048  # oneDNN cannot add to a tensor, so it makes blocks that are added while they are in the cache.
+
+
+def _is_amd() -> bool:
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as info:
+        return "AuthenticAMD" in info.read(1000)
+    return False
+
+
+# There MKL runs at under half the rate. It goes by the maker and not by a trial, so that a replay rounds alike.
+PREFERS_ONEDNN = _is_amd() and torch.backends.mkldnn.is_available()
+
+
+def _suits_onednn(a: Tensor, b: Tensor) -> bool:
+    """In bf16, torch uses it anyway."""
+    return PREFERS_ONEDNN and a.device.type == "cpu" and a.dtype == torch.float32 and a.numel() * b.numel() > 0
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """a: [..., k]. b: [k, n]. With no gradient. The result is no view, so a model may change it in place."""
+    if _suits_onednn(a, b):
+        dense = b if b.T.is_contiguous() else b.contiguous()
+        return torch.ops.mkldnn._linear_pointwise(a, dense.T, None, "none", [], "").detach()
+    out = a.new_empty(*a.shape[:-1], b.shape[1])
+    rows, results = a.reshape(-1, a.shape[-1]), out.view(-1, b.shape[1])
+    if len(rows) <= _FEW_ROWS and a.device.type == "cpu":
+        results.copy_((b.T @ rows.T).T)
+    else:
+        torch.mm(rows, b, out=results)
+    return out
 
 
 def add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     """total + a @ b, in place. None counts as zero."""
-    return a @ b if total is None else total.addmm_(a, b)
+    if not _suits_onednn(a, b):
+        return a @ b if total is None else total.addmm_(a, b)
+    if total is None and len(a) <= _BLOCK_ROWS:
+        return product(a, b)
+    total = a.new_zeros(len(a), b.shape[1]) if total is None else total
+    for block, rows in zip(total.split(_BLOCK_ROWS), a.split(_BLOCK_ROWS), strict=True):
+        block.add_(product(rows, b))
+    return total
