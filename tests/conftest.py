@@ -53,6 +53,14 @@ def job(tmp_path, tiny_model, processes):
 
 
 @pytest.fixture
+def real_job(tmp_path, processes):
+    """Returns a function that makes a job for a model, to run on real vLLM and DeepSpeed."""
+    from tests.support.jobs import Job
+
+    return lambda model: Job(tmp_path, model, processes, fake=False)
+
+
+@pytest.fixture
 def http_server():
     from tests.support.rewards import HttpServer
 

@@ -135,7 +135,9 @@ def test_accumulating_in_place_equals_autograd():
         ("olmo2", {}, {"Olmo2MLP"}),  # Its norm rounds in another order.
     ],
 )
-def test_all_shortcuts_together_give_the_plain_log_probabilities_and_gradients(tiny_model, architecture, config, fused, in_place):
+def test_all_shortcuts_together_give_the_plain_log_probabilities_and_gradients(
+    tiny_model, architecture, config, fused, in_place
+):
     folder = tiny_model(architecture, **config)
     policy, plain = load_policy(make_settings(), str(folder), PROBE, CPU), oracle.load(folder)
     assert {type(layer).__name__ for layer in policy.modules() if "forward" in vars(layer)} - {"Linear"} == fused

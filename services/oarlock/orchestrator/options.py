@@ -5,6 +5,8 @@ from pathlib import Path
 from oarlock_common.service import ServiceOptions
 from oarlock_common.settings import JobSettings
 
+ORCHESTRATOR_LOCK = "orchestrator.lock"  # In the state folder.
+
 
 class OrchestratorOptions(ServiceOptions, frozen=True):
     # A standing cluster's folder; or else one job, whose run folder serves as that.

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from oarlock.orchestrator.job_log import read_page
 from oarlock.orchestrator.job_queue import JobQueue
-from oarlock.orchestrator.options import OrchestratorOptions
+from oarlock.orchestrator.options import ORCHESTRATOR_LOCK, OrchestratorOptions
 from oarlock.orchestrator.registry import MAX_SERVICES, TICK_S, Registry
 from oarlock.orchestrator.scheduler import Scheduler
 from oarlock.reward_history import read_report
@@ -30,7 +30,6 @@ from oarlock_protos.v1.orchestrator_pb2_grpc import OrchestratorServicer
 
 log = logging.getLogger(__name__)
 
-LOCK = "orchestrator.lock"
 TARGETS_FILE = "prometheus-targets.json"
 
 
@@ -41,7 +40,7 @@ class OrchestratorService(Service, OrchestratorServicer):
     def __init__(self, options: OrchestratorOptions) -> None:
         super().__init__(options)
         self._home, job = options.home, options.job
-        self._lock = RunFolder(self._home).claim(LOCK) if job else _claim_cluster(self._home)
+        self._lock = RunFolder(self._home).claim(ORCHESTRATOR_LOCK) if job else _claim_cluster(self._home)
         self._queue = JobQueue(self._home / "state" / "queue.sqlite")
         if job and not options.restarted:
             self._queue.forget()
@@ -219,9 +218,9 @@ class OrchestratorService(Service, OrchestratorServicer):
 def _claim_cluster(folder: Path) -> Lock:
     try:
         (folder / "state").mkdir(parents=True, exist_ok=True)
-        return Lock(folder / "state" / LOCK)
+        return Lock(folder / "state" / ORCHESTRATOR_LOCK)
     except BlockingIOError:
-        owner = Lock.owner(folder / "state" / LOCK)
+        owner = Lock.owner(folder / "state" / ORCHESTRATOR_LOCK)
         raise InputError(
             f"An orchestrator already runs in {folder} (process {owner}). Choose another folder."
         ) from None

@@ -3,7 +3,9 @@
 import asyncio
 import os
 import signal
+import threading
 import time
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -12,42 +14,46 @@ import ray
 from oarlock.launch.slots import SETTLED_S, Slot
 from oarlock_common.environment import python_module
 
-_RETRY_S = 3
+_POLL_S, _RETRY_S = 0.2, 3
 
 
 class Keeper:
     def __init__(self, module: str, argument: str, environment: dict[str, str], log: str) -> None:
         """A restart runs only this. The process finds its node's address in OARLOCK_HOST."""
-        self._slot, self._leaving = Slot(Path(log).stem), False
+        self._slot = Slot(Path(log).stem)
+        self._leave_by = self._frozen = 0  # A signal, and a process id.
         environment = {**environment, "OARLOCK_HOST": ray.util.get_node_ip_address()}
-        self._name = ray.get_runtime_context().current_actor
-        # Ray builds an actor with async methods on the event loop that runs them.
-        self._keeping = asyncio.ensure_future(self._keep(python_module(module, argument), environment, Path(log)))
+        self._itself = ray.get_runtime_context().current_actor
+        asyncio.set_event_loop_policy(None)  # Ray may have installed uvloop, which cannot start a process in a group.
+        keeping = self._keep(python_module(module, argument), environment, Path(log))
+        threading.Thread(target=asyncio.run, args=[keeping], daemon=True).start()
 
     async def _keep(self, command: list[str], environment: dict[str, str], log: Path) -> None:
         try:
             # Ray has given the process its GPUs. It gives it threads by its CPUs, which are only bookkeeping.
             os.environ.pop("OMP_NUM_THREADS", None)
             child = await self._slot.start(command, environment, log)
-            await child.wait()
+            sent = 0
+            while not child.has_ended:
+                if (wanted := signal.SIGKILL if self._frozen == child.pid else self._leave_by) != sent:
+                    child.signal(sent := wanted)
+                await asyncio.sleep(_POLL_S)
             await child.stop(grace_s=0)
-        finally:
-            if self._leaving:
-                ray.kill(self._name, no_restart=True)
-            await asyncio.sleep(_RETRY_S if self._leaving or time.monotonic() - self._slot.started < SETTLED_S else 0)
-            os._exit(1)
+        except Exception:
+            traceback.print_exc()  # Into Ray's log of this actor.
+        if self._leave_by:
+            ray.kill(self._itself, no_restart=True)
+        settled = self._slot.child and time.monotonic() - self._slot.started > SETTLED_S
+        await asyncio.sleep(0 if settled and not self._leave_by else _RETRY_S)
+        os._exit(1)
 
-    async def leave(self, at_once: bool = False) -> None:
+    def leave(self, at_once: bool = False) -> None:
         """The process finishes its work, unless `at_once`, and the actor is not started again."""
-        self._leaving = True
-        while not self._slot.child:
-            await asyncio.sleep(0.05)
-        self._slot.child.signal(signal.SIGINT if at_once else signal.SIGTERM)
+        self._leave_by = signal.SIGINT if at_once else self._leave_by or signal.SIGTERM
 
-    async def kill(self, pid: int) -> None:
+    def kill(self, pid: int) -> None:
         """For a process that is frozen."""
-        if self._slot.child and self._slot.child.pid == pid:
-            self._slot.child.signal(signal.SIGKILL)
+        self._frozen = pid
 
 
 def start(name: str, module: str, argument: str, environment: dict[str, str], logs: Path, **options: Any) -> Any:

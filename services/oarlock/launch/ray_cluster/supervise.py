@@ -1,19 +1,35 @@
 """The supervisor's process, on Ray's head: it runs the orchestrator there, and asks Ray for the rest."""
 
+import asyncio
+import contextlib
 import json
 import logging
 import os
 import sys
+import time
+from pathlib import Path
 
 import ray
 
 from oarlock.launch.ray_cluster.plan import RUNTIME_ENV, SUPERVISOR, Plan, Record, namespace
 from oarlock.launch.ray_cluster.workers import RayWorkers
 from oarlock.launch.supervisor import Supervisor
+from oarlock.orchestrator.options import ORCHESTRATOR_LOCK
+from oarlock_common.children import ORPHAN_S
 from oarlock_common.errors import OarlockError
+from oarlock_common.files import Lock
 from oarlock_common.service import PlainHandler, run_process
 
 log = logging.getLogger(__name__)
+
+
+async def _after_the_last_orchestrator(home: Path) -> None:
+    """That of a supervisor that was killed has a few seconds left."""
+    deadline = time.monotonic() + 3 * ORPHAN_S
+    while time.monotonic() < deadline:
+        with contextlib.suppress(BlockingIOError):
+            return Lock(home / "state" / ORCHESTRATOR_LOCK).close()
+        await asyncio.sleep(0.1)
 
 
 async def supervise(plan: Plan) -> int:
@@ -22,6 +38,7 @@ async def supervise(plan: Plan) -> int:
     quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
     ray.init(plan.gcs_address, namespace=namespace(home), runtime_env=runtime_env, _node_ip_address=host, **quiet)
     options = plan.orchestrator.model_copy(update={"host": host})
+    await _after_the_last_orchestrator(home)
     with record.results.open("w") as results:
         supervisor = Supervisor(options, RayWorkers(plan), plan.cluster.log_mb, results, plan.cluster.autoscaler())
         try:
