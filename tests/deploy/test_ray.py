@@ -7,6 +7,7 @@ import signal
 import pytest
 import yaml
 
+from oarlock_common.devices import cpu_cores
 from tests.support.processes import FAKE_ENGINES, free_port, wait_until
 from tests.support.ray_nodes import RAY, RayNodes
 from tests.support.soundness import assert_records_sound, assert_sound, has_unbroken_weights
@@ -71,7 +72,9 @@ def test_an_address_that_is_no_ray_cluster_is_refused(job):
 
 @pytest.mark.ray
 @pytest.mark.parametrize("as_ray_job", [False, True], ids=["from the head", "through ray job submit"])
-def test_sft_then_grpo_on_two_nodes_through_a_new_node_and_a_dead_one(real_job, tiny_model, processes, as_ray_job):
+def test_sft_then_grpo_on_two_nodes_through_a_new_node_and_a_dead_one(
+    real_job, tiny_model, processes, monkeypatch, as_ray_job
+):
     job = real_job(tiny_model())
     (job.folder / "grpo.yaml").write_text((job.folder / "job.yaml").read_text())
     job.as_sft()
@@ -120,4 +123,5 @@ def test_sft_then_grpo_on_two_nodes_through_a_new_node_and_a_dead_one(real_job, 
     assert_records_sound(job, 7)
     assert max(line["logprob_gap"] for line in job.metrics()) < 1e-3
     assert "rollout-1" in {sample["replica"] for step in (5, 6, 7) for sample in job.samples(step)}
+    monkeypatch.setenv("OMP_NUM_THREADS", str(cpu_cores()))  # As each rank had on its own node, so as to round alike.
     assert has_unbroken_weights(processes, job.output)
