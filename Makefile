@@ -6,7 +6,7 @@ GSM8K ?= ../shared/data/gsm8k
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-quick test-long test-faults test-ray test-gpu test-install bench bench-learning bench-push bench-overlap bench-data bench-chaos bench-scale bench-soak bench-reward lint protos docs
+.PHONY: setup demo test test-quick test-long test-faults test-ray test-gpu test-install bench bench-learning bench-push bench-overlap bench-likelihood bench-sequence bench-data bench-chaos bench-scale bench-soak bench-reward lint protos docs
 
 setup: $(READY)
 
@@ -46,6 +46,12 @@ bench-push: $(READY)
 
 bench-overlap: $(READY)
 	$(BIN)/python -m benchmarks.overlap
+
+bench-likelihood: $(READY)
+	$(BIN)/python -m benchmarks.likelihood $(GSM8K)
+
+bench-sequence: $(READY)
+	$(BIN)/python -m benchmarks.sequence_memory
 
 bench-chaos: $(READY)
 	$(BIN)/python -m benchmarks.chaos --seed $(SEED)

@@ -17,8 +17,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from oarlock_common.errors import InputError
-from oarlock_learner.fused.attention import block_attention
+from oarlock_learner.fused.attention import block_attention, equal_runs
 from oarlock_learner.micro_batch import Layout
+from oarlock_learner.sequence_split import SequenceSplit
 
 Segment = tuple[Tensor, Tensor, Tensor]
 # Takes a pack's queries, keys and values, and the scale of the scores. Returns [1, P, heads, size].
@@ -39,6 +40,8 @@ def _segments(pack: Segment, layout: Layout) -> list[Segment]:
 def _for_every_head(segment: Segment) -> Segment:
     q, k, v = segment
     repeats = q.shape[1] // k.shape[1]
+    if repeats == 1:
+        return segment
     return q, k.repeat_interleave(repeats, dim=1), v.repeat_interleave(repeats, dim=1)
 
 
@@ -73,7 +76,18 @@ def _flash(pack: Segment, layout: Layout, scale: float) -> Tensor:
     return flash_attn_varlen_func(q, k, v, *edges, *map(max, lengths), softmax_scale=scale, causal=True)[None]
 
 
-KERNELS: dict[str, Kernel] = {"eager": _eager, "sdpa": _sdpa, "flash": _flash}
+def _bidirectional(pack: Segment, layout: Layout, scale: float) -> Tensor:
+    """For an encoder, whose nodes have no ancestors. Neighbours of one length make one batch."""
+    runs = list(equal_runs(layout))
+    parts = (tensor[0].split([place.stop - place.start for place, _ in runs], 1) for tensor in _for_every_head(pack))
+    outputs = []
+    for (_, count), *qkv in zip(runs, *parts, strict=True):
+        q, k, v = (each.unflatten(1, (count, -1)).transpose(0, 1) for each in qkv)
+        outputs.append(scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs)[None]
+
+
+KERNELS: dict[str, Kernel] = {"eager": _eager, "sdpa": _sdpa, "flash": _flash, "bidirectional": _bidirectional}
 
 
 def choose_kernel(wanted: str, device: torch.device, dtype: torch.dtype) -> str:
@@ -99,6 +113,7 @@ def packed_attention(
     attention_mask: Tensor | None,
     *,
     pack_layout: Layout,
+    sequence_split: SequenceSplit | None = None,
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
@@ -107,7 +122,11 @@ def packed_attention(
     if extras or attention_mask is not None:
         raise NotImplementedError(f"its attention uses {extras[0] if extras else 'a mask of its own'}")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return kernel((query, key, value), pack_layout, scale).contiguous(), None
+    if not sequence_split:
+        return kernel((query, key, value), pack_layout, scale).contiguous(), None
+    pack = (query, key, value) if key.shape[1] % sequence_split.size == 0 else _for_every_head((query, key, value))
+    q, k, v = map(sequence_split.by_heads, pack)
+    return sequence_split.by_positions(kernel((q, k, v), pack_layout, scale), query.shape[1]), None
 
 
 def implementation(kernel: str) -> str:

@@ -12,7 +12,6 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
 from oarlock_common import checkpoints
 from oarlock_common.errors import InputError, OarlockError
@@ -20,9 +19,10 @@ from oarlock_common.files import written_aside
 from oarlock_common.model_files import weights_fingerprint
 from oarlock_common.service import PlainHandler, run_process
 from oarlock_learner.export import write_model
-from oarlock_learner.loading import load_policy, plain_logprobs, within_rounding
+from oarlock_learner.loading import fast_scores, load_policy, plain_scores, within_rounding
 from oarlock_learner.lora import Adapter
-from oarlock_learner.micro_batch import collate, sequence
+from oarlock_learner.micro_batch import sequence
+from oarlock_learner.model_heads import read_policy
 from oarlock_learner.sender import hash_tensors
 from oarlock_learner.weights import Weights, as_host_tensors
 from oarlock_learner.zero import TAG
@@ -43,7 +43,8 @@ def convert(folder: Path, output: Path, model_dir: str | None = None) -> None:
     # 4-bit weights must be made by the same kernels as in training. Anything else needs no accelerator.
     quantised = settings.lora and settings.lora.quantize != "none"
     device = torch.device(get_accelerator().device_name(0) if quantised else "cpu")
-    policy = load_policy(settings.replace("learner", attention="auto"), str(source), saved.probe_token_ids, device)
+    alone = settings.replace("learner", attention="auto", sequence_parallel=1)
+    policy = load_policy(alone, str(source), saved.probe_token_ids, device)
     adapter = Adapter(policy.model, settings) if settings.lora else None
     state = _trained_state(folder, settings.learner.stage)
     for name, tensor in policy.state_dict(keep_vars=True).items():
@@ -54,13 +55,14 @@ def convert(folder: Path, output: Path, model_dir: str | None = None) -> None:
     if hash_tensors(as_host_tensors(weights.trained())) != saved.weights_hash:
         raise OarlockError(f"The weights put together from {folder} are not those that the learner saved.")
     probe = [[sequence(saved.probe_token_ids[:1], saved.probe_token_ids[1:])]]
-    expected = policy(collate(probe, device)).logprobs.cpu()
+    expected = fast_scores(policy, probe).cpu()
     with written_aside(output) as aside:
-        write_model(aside, weights, source, saved.stop_token_ids)
+        write_model(aside, weights, source, saved.stop_token_ids, settings)
         dtype = policy.model.dtype
         del policy, weights, adapter, state
-        reloaded = AutoModelForCausalLM.from_pretrained(aside, attn_implementation="eager")
-        if not within_rounding(plain_logprobs(reloaded, probe, torch.device("cpu")), expected, dtype):
+        as_exported = settings.model_copy(update={"lora": None}).replace("learner", attention="eager", dtype="auto")
+        reloaded, _ = read_policy(as_exported, settings.traits.head, str(aside), torch.device("cpu"))
+        if not within_rounding(plain_scores(reloaded, probe), expected, dtype):
             raise OarlockError("Reloaded with transformers, the export differs from the checkpoint. It was not kept.")
     log.info("Step %d is exported, and gives the checkpoint's log-probabilities when reloaded.", saved.step)
 

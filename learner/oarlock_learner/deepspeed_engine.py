@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -11,18 +10,18 @@ from oarlock_common.devices import installed_version
 from oarlock_common.errors import InputError
 from oarlock_common.seeds import derive_seed
 from oarlock_common.settings import JobSettings
-from oarlock_learner import export, grpo_step, supervised_step
-from oarlock_learner.loading import load_policy
-from oarlock_learner.lora import Adapter
-from oarlock_learner.micro_batch import MicroBatch, collate, sequence
+from oarlock_learner import export
+from oarlock_learner.companion_engine import annotations
+from oarlock_learner.companions import Critic, Reference
+from oarlock_learner.micro_batch import collate, sequence
 from oarlock_learner.nccl_sender import NcclSender
-from oarlock_learner.policy import Policy, TokenScores
 from oarlock_learner.sender import HostTensor
-from oarlock_learner.weights import Weights, as_host_tensors
-from oarlock_learner.zero import ZeroTrainer, join_gang
-from oarlock_protos.v1.learner_pb2 import Example, GroupLoss
-
-_STEPS = {"grpo": grpo_step.train_step, "sft": supervised_step.train_step, "pretrain": supervised_step.train_step}
+from oarlock_learner.steps import reinforcement, supervised
+from oarlock_learner.steps.step import Models, Step
+from oarlock_learner.trainee import Trainee
+from oarlock_learner.weights import as_host_tensors
+from oarlock_learner.zero import join_gang
+from oarlock_protos.v1.learner_pb2 import Annotation, Example, GroupLoss
 
 
 class DeepSpeedEngine:
@@ -32,17 +31,17 @@ class DeepSpeedEngine:
             raise InputError("rollout.weight_transfer=nccl needs a learner on NVIDIA GPUs, with vllm. Set it to host.")
         self.broadcast = NcclSender(device).send
         self._settings, self._model_dir = settings, model_dir
-        self._load = lambda: load_policy(settings, model_dir, probe_ids, device)
-        self.policy = self._load()
-        self._adapter = Adapter(self.policy.model, settings) if settings.lora else None
-        self.adapter_config_json = self._adapter.config_json if self._adapter else ""
-        if settings.learner.gradient_checkpointing:
-            self.policy.model.gradient_checkpointing_enable({"use_reentrant": False})
-        self.trainer = ZeroTrainer(self.policy, settings, device)
-        self._weights = Weights(self.policy.model, self._adapter, self.trainer.on_host)
-        if settings.samples_answers and settings.kl.coef and not settings.lora:
-            self.reference.eval()  # Now, so that a lack of memory shows before any generation.
+        actor, here = (
+            Trainee(settings, model_dir, probe_ids, device),
+            settings.companions.keys() - settings.companion_ranks,
+        )
+        self.policy, self.trainer, self._weights = actor.policy, actor.trainer, actor.weights
+        self.adapter_config_json = actor.adapter.config_json if actor.adapter else ""
         self._end_turn()
+        critic = Critic(settings, model_dir, probe_ids, device) if "critic" in here else None
+        self.models = Models(actor, Reference(settings, model_dir, probe_ids, device, of=actor), critic)
+        if "reference" in here and self.models.reference.is_a_model:
+            self.models.reference.policy.eval()  # Now, so that a lack of memory shows before any generation.
 
     @contextlib.contextmanager
     def _with_optimiser(self) -> Iterator[None]:
@@ -59,21 +58,12 @@ class DeepSpeedEngine:
         learner, lora, device = self._settings.learner, self._settings.lora, self.trainer.device
         parts = [f"DeepSpeed on {device.type.upper()}", learner.dtype, f"ZeRO-{learner.stage}"]
         parts += [f"{learner.ranks} rank(s)", f"{self.policy.attention} attention"]
+        if learner.sequence_parallel > 1:
+            parts.append(f"each pass shared by {learner.sequence_parallel}")
         if lora:
             parts.append(f"{'LoRA' if lora.quantize == 'none' else 'QLoRA'} of rank {lora.rank}")
         unpacked = "" if self.policy.packs else f"; one sequence in each pass, because {self.policy.unpacked_because}"
         return ", ".join(parts) + unpacked
-
-    @cached_property
-    def reference(self) -> Policy:
-        """The starting model, whole on every rank. A replayed step may need it although the job no longer does."""
-        return self._load().requires_grad_(False)
-
-    def _reference_scores(self, batch: MicroBatch, temperature: float) -> TokenScores:
-        if not self._adapter:
-            return self.reference(batch, temperature)
-        with self._adapter.switched_off():
-            return self.trainer.forward(batch, temperature)
 
     def train(
         self, step: int, lr: float, settings: JobSettings, examples: Sequence[Example], skip: Sequence[int] = ()
@@ -82,12 +72,21 @@ class DeepSpeedEngine:
         self.trainer.configure(lr, settings.train, skip)
         with self._with_optimiser():
             start = self.trainer.clock()
-            metrics = _STEPS[settings.kind](self.trainer, self._reference_scores, step, settings, examples)
+            train_step = (reinforcement if settings.samples_answers else supervised).train_step
+            metrics = train_step(self.models, Step(step, lr, skip, settings, examples))
             seconds, update_seconds = self.trainer.clock() - start, self.trainer.update_time.read()
         return {**metrics, "passes_seconds": seconds - update_seconds, "update_seconds": update_seconds}
 
     def evaluate(self, examples: Sequence[Example], settings: JobSettings | None = None) -> list[GroupLoss]:
-        return supervised_step.evaluate(self.trainer, settings or self._settings, examples)
+        return supervised.evaluate(self.models, settings or self._settings, examples)
+
+    def annotate(self, examples: Sequence[Example], settings: JobSettings) -> list[Annotation]:
+        own = annotations("logprobs", self.models.actor.scores, settings, examples)
+        if "reference" in settings.companions and "reference" not in self._settings.companion_ranks:
+            found = annotations("reference_logprobs", self.models.reference.logprobs, settings, examples)
+            for annotation, more in zip(own, found, strict=True):
+                annotation.MergeFrom(more)
+        return own
 
     def snapshot(self) -> list[HostTensor]:
         return as_host_tensors(self._weights.trained())
@@ -104,10 +103,14 @@ class DeepSpeedEngine:
     def save(self, folder: Path) -> None:
         with self._with_optimiser():
             self.trainer.save(folder)
+        if self.models.critic:
+            self.models.critic.save(folder)
 
     def restore(self, folder: Path) -> None:
         with self._with_optimiser():
             self.trainer.restore(folder)
+        if self.models.critic:
+            self.models.critic.restore(folder)
 
     def export(self, folder: Path, stop_ids: Sequence[int]) -> None:
-        export.write_model(folder, self._weights, Path(self._model_dir), stop_ids)
+        export.write_model(folder, self._weights, Path(self._model_dir), stop_ids, self._settings)

@@ -7,7 +7,7 @@ from typing import Protocol
 from oarlock_common.settings import JobSettings
 from oarlock_learner.sender import HostTensor
 from oarlock_protos.v1.common_pb2 import NcclGroup
-from oarlock_protos.v1.learner_pb2 import Example, GroupLoss
+from oarlock_protos.v1.learner_pb2 import Annotation, Example, GroupLoss
 
 
 class Engine(Protocol):
@@ -24,7 +24,10 @@ class Engine(Protocol):
         """Takes one step, and returns its metrics. The updates in `skip` are skipped as if they were not finite."""
 
     def evaluate(self, examples: Sequence[Example], settings: JobSettings | None = None) -> list[GroupLoss]:
-        """An entry for each example, in any order. `settings` may have smaller micro-batches than the job's."""
+        """At least one entry for each row, in any order. `settings` may have smaller micro-batches than the job's."""
+
+    def annotate(self, examples: Sequence[Example], settings: JobSettings) -> list[Annotation]:
+        """What a critic with a service of its own needs to know from this one."""
 
     def snapshot(self) -> list[HostTensor]:
         """On rank 0, the weights or the adapter, which the next step may change. Empty on the others."""

@@ -10,6 +10,8 @@ import torch
 from huggingface_hub import save_torch_state_dict
 from safetensors.torch import save_file
 
+from oarlock_common.judging import FORMAT_KEY, JudgeFormat
+from oarlock_common.settings import JobSettings
 from oarlock_learner.weights import Weights
 
 _COMPANIONS = (
@@ -18,7 +20,7 @@ _COMPANIONS = (
 )
 
 
-def write_model(folder: Path, weights: Weights, source: Path, stop_ids: Sequence[int]) -> None:
+def write_model(folder: Path, weights: Weights, source: Path, stop_ids: Sequence[int], settings: JobSettings) -> None:
     """Every rank calls this, and the one that gets the tensors writes them."""
     model, adapter = weights.model, weights.adapter
     tensors, adapter_tensors = weights.whole(), weights.trained() if adapter else {}
@@ -30,13 +32,13 @@ def write_model(folder: Path, weights: Weights, source: Path, stop_ids: Sequence
     # From the source's file, since the loaded configuration has had its dropout turned off.
     config = _read(source / "config.json")
     config["dtype"] = config["torch_dtype"] = str(max(tensors.values(), key=torch.numel).dtype).removeprefix("torch.")
-    config["tie_word_embeddings"] = model.get_output_embeddings().weight is model.get_input_embeddings().weight
-    _write(folder / "config.json", config)
-    generation = _read(source / "generation_config.json")
-    if stop_ids:
-        generation["eos_token_id"] = list(stop_ids) if len(stop_ids) > 1 else stop_ids[0]
-        generation.pop("_from_model_config", None)
-    _write(folder / "generation_config.json", generation)
+    _write(folder / "config.json", _with_head(config, model, settings))
+    if model.can_generate():
+        generation = _read(source / "generation_config.json")
+        if stop_ids:
+            generation["eos_token_id"] = list(stop_ids) if len(stop_ids) > 1 else stop_ids[0]
+            generation.pop("_from_model_config", None)
+        _write(folder / "generation_config.json", generation)
     for name, tensor in tensors.items():
         if tensor.nbytes != tensor.untyped_storage().nbytes():  # One expert's part of a fused tensor.
             tensors[name] = tensor.clone()
@@ -45,6 +47,17 @@ def write_model(folder: Path, weights: Weights, source: Path, stop_ids: Sequence
         (folder / "adapter").mkdir()
         (folder / "adapter" / "adapter_config.json").write_text(adapter.config_json, encoding="utf-8")
         save_file(adapter_tensors, folder / "adapter" / "adapter_model.safetensors", metadata={"format": "pt"})
+
+
+def _with_head(config: dict[str, Any], model: Any, settings: JobSettings) -> dict[str, Any]:
+    config = {name: value for name, value in config.items() if name not in (FORMAT_KEY, "num_labels")}
+    if settings.traits.head != "causal":
+        config["architectures"] = [type(model).__name__]
+    if settings.traits.head in ("score", "steps"):
+        config[FORMAT_KEY] = JudgeFormat.of(settings).model_dump(mode="json")
+    if output := model.get_output_embeddings():
+        return config | {"tie_word_embeddings": output.weight is model.get_input_embeddings().weight}
+    return config | {"id2label": model.config.id2label, "label2id": model.config.label2id}
 
 
 def _read(path: Path) -> dict[str, Any]:

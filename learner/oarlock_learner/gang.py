@@ -35,6 +35,7 @@ class Gang:
 
     def __init__(self) -> None:
         self._parts: list[EngineProcess | Member] = []
+        self.companions: dict[str, Member] = {}  # Those with services of their own. They end with the gang.
         self.busy = asyncio.Lock()  # Held for work in which all ranks take part.
         # On one node the ranks meet through a file, and need no port.
         self._meeting = tempfile.TemporaryDirectory(prefix="oarlock-gang-")
@@ -74,9 +75,12 @@ class Gang:
     async def first_rank(self, call: Call) -> Any:
         return await self._parts[0].call(call(self._parts[0].stub))
 
+    def _everyone(self) -> list[EngineProcess | Member]:
+        return [*self._parts, *self.companions.values()]
+
     async def watch(self, stall_s: float) -> None:
-        await all_of(part.watch(stall_s) for part in self._parts)
+        await all_of(part.watch(stall_s) for part in self._everyone())
 
     async def stop(self) -> None:
-        await all_of(part.stop() for part in self._parts)
+        await all_of(part.stop() for part in self._everyone())
         self._meeting.cleanup()

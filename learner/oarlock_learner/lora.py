@@ -14,8 +14,10 @@ from transformers.pytorch_utils import Conv1D
 from oarlock_common.errors import InputError
 from oarlock_common.seeds import derive_seed
 from oarlock_common.settings import JobSettings
+from oarlock_learner.policy import score_layer
 
 _NAME = "default"
+_TASKS = {"SequenceClassification": "SEQ_CLS", "TokenClassification": "TOKEN_CLS", "MaskedLM": None}
 
 
 def is_transposed(layer: nn.Module) -> bool:
@@ -25,10 +27,12 @@ def is_transposed(layer: nn.Module) -> bool:
 
 class Adapter:
     def __init__(self, model: Any, settings: JobSettings) -> None:
-        """Adds the adapter to `model`, and freezes everything else."""
+        """Adds the adapter to `model`, and freezes everything else but a classifier's head."""
         lora = settings.lora
         assert lora
-        head = model.get_output_embeddings()
+        score = score_layer(model)
+        self._head = {name: each for name, each in model.named_parameters() if name.partition(".")[0] == score}
+        head = model.get_submodule(score) if score else model.get_output_embeddings()
         layers = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D) and m is not head}
         kinds = sorted({name.rpartition(".")[2] for name in layers})
         if unknown := set(lora.target_modules or ()) - set(kinds):
@@ -38,7 +42,9 @@ class Adapter:
         # What PEFT and vLLM read from adapter_config.json.
         config = {
             "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
+            "task_type": next(
+                (task for end, task in _TASKS.items() if type(model).__name__.endswith(end)), "CAUSAL_LM"
+            ),
             "base_model_name_or_path": settings.model,
             "r": lora.rank,
             "lora_alpha": lora.alpha,
@@ -47,9 +53,11 @@ class Adapter:
             "fan_in_fan_out": self.transposed,
             "bias": "none",
         }
-        self.config_json = json.dumps(config, indent=2)
+        self.config_json = json.dumps(config | ({"modules_to_save": [score]} if score else {}), indent=2)
         torch.manual_seed(derive_seed(settings.seed, "lora"))
-        inject_adapter_in_model(LoraConfig(**config), model)
+        inject_adapter_in_model(LoraConfig(**config | {"task_type": None}), model)
+        for parameter in self._head.values():
+            parameter.requires_grad_()
         self.layers = {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
         for _, tensor in self.tensors():
             tensor.data = tensor.data.to(model.dtype)
@@ -59,6 +67,7 @@ class Adapter:
         for name, layer in self.layers.items():
             for half in ("lora_A", "lora_B"):
                 yield f"base_model.model.{name}.{half}.weight", getattr(layer, half)[_NAME].weight
+        yield from ((f"base_model.model.{name}", parameter) for name, parameter in self._head.items())
 
     @contextlib.contextmanager
     def switched_off(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""A learner's service on any node but its first. It runs that node's ranks, and takes its calls from the first."""
+"""A learner's service other than its first, from which it takes its calls. It runs more ranks, or a companion."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -51,6 +51,11 @@ class MemberService(WorkerService, LearnerServicer):
     async def Evaluate(self, stream: AsyncIterator[pb.StepChunk]) -> pb.EvaluateReply:
         chunks = [chunk async for chunk in stream]
         return await self._relay(lambda stub: stub.Evaluate(iter(chunks)))
+
+    @rpc.handler
+    async def Annotate(self, stream: AsyncIterator[pb.StepChunk]) -> pb.AnnotateReply:
+        chunks = [chunk async for chunk in stream]
+        return await self._relay(lambda stub: stub.Annotate(iter(chunks)))
 
     @rpc.handler
     async def Save(self, request: pb.WriteRequest) -> pb.WriteReply:

@@ -1,4 +1,4 @@
-"""A learner's other nodes, as its first node sees them. It finds them in the orchestrator's registry."""
+"""A learner's other services, as its first sees them. It finds them in the orchestrator's registry."""
 
 import asyncio
 import contextlib
@@ -84,20 +84,23 @@ def places(counts: Sequence[int], host: str) -> list[GangPlace]:
 
 
 async def gather(leader: WorkerService, job_id: str, wanted: Sequence[GangPlace]) -> list[Member]:
-    """Waits until enough of them answer. One that has died stays in the registry for a while."""
+    """One for each place. It waits until enough answer, since one that has died stays in the registry for a while."""
     while wanted:
         listed = [info for info in await leader.registered() if info.leader == leader.info.id and not info.draining]
-        found: list[Member] = []
-        for info in listed:
-            if len(found) < len(wanted):
-                found.append(Member(info, job_id, wanted[len(found)], leader.credentials))
-                if not await found[-1].health():
-                    await found.pop().close()
+        listed.sort(key=lambda info: len(info.devices))
+        found: dict[int, Member] = {}
+        for index, place in enumerate(wanted):
+            for info in [each for each in listed if each.devices[0].kind == "cpu" or len(each.devices) >= place.ranks]:
+                listed.remove(info)
+                if await (member := Member(info, job_id, place, leader.credentials)).health():
+                    found[index] = member
+                    break
+                await member.close()
         leader.info.problem = ""
         if len(found) == len(wanted):
-            return found
-        leader.info.problem = f"It waits for {len(wanted) - len(found)} more of its nodes."
-        for member in found:
+            return list(found.values())
+        leader.info.problem = f"It waits for {len(wanted) - len(found)} more of its nodes, or companions."
+        for member in found.values():
             await member.close()
         await asyncio.sleep(_PING_S)
     return []

@@ -39,11 +39,14 @@ class MicroBatch:
     trained_positions: Tensor  # [T], indices into P
     targets: Tensor  # [T]
     lengths: Tensor  # [S], which add up to T
-    groups: list[int]  # [S]
+    examples: list[Example]  # [S]
     advantages: Tensor  # [T]
     sampler_logprobs: Tensor  # [T], in RL
     versions: Tensor  # [T], in RL
     is_filler: bool  # Run only to keep the ranks in step, and given no weight.
+
+    def tensor(self, values: Iterable[float]) -> Tensor:
+        return torch.tensor(list(values), dtype=torch.float32, device=self.lengths.device)
 
 
 def sequence(prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> Example:
@@ -70,10 +73,12 @@ def _layout(trees: Pack, stem: int) -> Layout:
     return nodes
 
 
-def collate(pack: Pack, device: torch.device) -> MicroBatch:
-    trees = pack or [[sequence([0, 0], [0, 0])]]
+def collate(pack: Pack, device: torch.device, shares: bool = True, filler_size: int = 1) -> MicroBatch:
+    """Unless it `shares`, every sequence is laid out whole. An empty pack becomes `filler_size` short ones."""
+    trees = pack or [[sequence([0, 0], [0, 0])]] * filler_size
     examples = [example for tree in trees for example in tree]
-    stem = stem_length(trees)
+    trees = trees if shares else [[example] for example in examples]
+    stem = stem_length(trees) if shares else 0
     ids, positions = list(examples[0].prompt_ids[:stem]), list(range(stem))
     trained: list[int] = []
     for tree in trees:
@@ -94,9 +99,9 @@ def collate(pack: Pack, device: torch.device) -> MicroBatch:
         position_ids=tensor(positions),
         layout=_layout(trees, stem),
         trained_positions=tensor(trained),
-        targets=tensor([token for e in examples for token in _trained(e, e.completion_ids)]),
+        targets=tensor([token for e in examples for token in e.targets or _trained(e, e.completion_ids)]),
         lengths=tensor([trained_count(e) for e in examples]),
-        groups=[e.group for e in examples],
+        examples=examples,
         advantages=tensor([e.advantage for e in examples for _ in range(trained_count(e))], torch.float32),
         sampler_logprobs=tensor([value for e in examples for value in _trained(e, e.sampler_logprobs)], torch.float32),
         versions=tensor([version for e in examples for version in _trained(e, e.versions)]),

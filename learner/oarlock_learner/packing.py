@@ -1,6 +1,7 @@
 """Splits a step into updates, and an update into padding-free micro-batches for each rank."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
 from oarlock_common.seeds import derive_seed
@@ -41,36 +42,38 @@ def stem_length(trees: Sequence[Tree]) -> int:
 
 
 def pack_for_ranks(
-    examples: Sequence[Example], ranks: int, max_tokens: int, enough_tokens: int | None = None
+    examples: Sequence[Example], ranks: int, max_tokens: int, enough_tokens: int | None = None, in_pairs: bool = False
 ) -> list[list[Pack]]:
-    """Each rank's packs, of at most `max_tokens` unless one example alone is longer.
+    """Each rank's packs, of at most `max_tokens` unless one example alone is longer, or `in_pairs` one group.
 
     With `enough_tokens`, a pack's stem counts once, and trees are put together only up to so many tokens besides, or
     further if that saves repeating a long stem. Without, it counts for each tree: attention may copy its keys for each.
     ZeRO needs every rank to make as many passes as the others, so short ranks get empty packs.
     """
-    trees = _trees(examples, max_tokens)
+    trees = _trees(examples, math.inf if in_pairs else max_tokens)
+    groups = itertools.groupby(trees, key=lambda tree: tree[0].group)
+    units = [list(group) for _, group in groups] if in_pairs else [[tree] for tree in trees]
     stem = stem_length(trees) if enough_tokens else 0
     capacity = min(max_tokens - stem, max(enough_tokens or max_tokens, _STEMS_A_PACK * stem))
     shares: list[list[Pack]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     room: list[list[int]] = [[] for _ in range(ranks)]
-    for tree in sorted(trees, key=tree_tokens, reverse=True):
-        rank, tokens = loads.index(min(loads)), tree_tokens(tree) - stem
+    for unit in sorted(units, key=lambda unit: sum(map(tree_tokens, unit)), reverse=True):
+        rank, tokens = loads.index(min(loads)), sum(tree_tokens(tree) - stem for tree in unit)
         loads[rank] += tokens
         index = next((i for i, free in enumerate(room[rank]) if tokens <= free), len(room[rank]))
         if index == len(room[rank]):
             shares[rank].append([])
             room[rank].append(capacity)
-        shares[rank][index].append(tree)
+        shares[rank][index] += unit
         room[rank][index] -= tokens
     passes = max(map(len, shares))
     return [share + [[] for _ in range(passes - len(share))] for share in shares]
 
 
-def _trees(examples: Sequence[Example], max_tokens: int) -> list[Tree]:
+def _trees(examples: Sequence[Example], max_tokens: float) -> list[Tree]:
     trees: list[Tree] = []
-    for _, siblings in itertools.groupby(examples, key=lambda example: tuple(example.prompt_ids)):
+    for _, siblings in itertools.groupby(examples, key=lambda example: (example.group, tuple(example.prompt_ids))):
         trees.append([])
         for example in siblings:
             if trees[-1] and tree_tokens(trees[-1]) + len(example.completion_ids) > max_tokens:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import re
 from collections.abc import AsyncIterator, Callable
@@ -51,11 +52,16 @@ class Rank(LearnerServicer):
 
     def _load(self) -> pb.LoadLearnerReply:
         request = self._request
-        engine = engine_class("OARLOCK_LEARNER_ENGINE", "oarlock_learner.deepspeed_engine:DeepSpeedEngine")
+        if request.companion:
+            engine = engine_class("OARLOCK_COMPANION_ENGINE", "oarlock_learner.companion_engine:CompanionEngine")
+            engine = functools.partial(engine, name=request.companion)
+        else:
+            engine = engine_class("OARLOCK_LEARNER_ENGINE", "oarlock_learner.deepspeed_engine:DeepSpeedEngine")
+        self._has_replicas = self._settings.samples_answers and not request.companion
         self._engine: Engine = engine(self._settings, request.job.model_dir, list(request.probe_token_ids))
         if request.checkpoint_dir:
             self._engine.restore(Path(request.checkpoint_dir))
-        if self._settings.samples_answers and (base := self._engine.quantised_base()):
+        if self._has_replicas and (base := self._engine.quantised_base()):
             self._base = self._snapshots.take(0, base)
         return pb.LoadLearnerReply(
             description=self._engine.description,
@@ -78,9 +84,15 @@ class Rank(LearnerServicer):
         settings = JobSettings.model_validate_json(header.settings_json) if header.settings_json else None
         return pb.EvaluateReply(groups=await self._on_engine_thread(self._engine.evaluate, examples, settings))
 
+    @rpc.handler
+    async def Annotate(self, stream: AsyncIterator[pb.StepChunk]) -> pb.AnnotateReply:
+        header, examples = await _receive(stream)
+        settings = JobSettings.model_validate_json(header.settings_json) if header.settings_json else self._settings
+        return pb.AnnotateReply(annotations=await self._on_engine_thread(self._engine.annotate, examples, settings))
+
     def _version(self, step: int) -> WeightsManifest:
         """Takes a snapshot, if there are replicas to want one."""
-        if not self._settings.samples_answers:
+        if not self._has_replicas:
             return WeightsManifest(version=WeightsVersion(step=step))
         last = self._let_go()
         current = self._snapshots.take(step, self._engine.snapshot())

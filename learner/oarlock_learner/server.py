@@ -16,7 +16,7 @@ from oarlock_common.network import free_port, reachable_address
 from oarlock_common.service import SECONDS_BUCKETS, ServiceOptions
 from oarlock_common.settings import JobSettings
 from oarlock_common.worker import WorkerService
-from oarlock_learner import members
+from oarlock_learner import members, teamwork
 from oarlock_learner.gang import Gang, ranks_by_node
 from oarlock_learner.packing import trained_count
 from oarlock_protos.v1 import learner_pb2 as pb
@@ -70,9 +70,12 @@ class LearnerService(WorkerService, LearnerServicer):
         if request.checkpoint_dir:
             await asyncio.to_thread(checkpoints.verify, Path(request.checkpoint_dir), settings.learner)
         own, *others = members.places(counts, self.options.host)
-        found = await members.gather(self, request.job.id, others)
-        self._gang = Gang()
-        self._loaded = await self._gang.load(request, own, self.info.devices[0].kind, self.options.host, found)
+        apart = {name: pb.GangPlace(ranks=ranks, world_size=ranks) for name, ranks in settings.companion_ranks.items()}
+        found = await members.gather(self, request.job.id, [*others, *apart.values()])
+        self._gang = gang = Gang()
+        gang.companions = dict(zip(apart, found[len(others) :], strict=True))
+        loading = gang.load(request, own, self.info.devices[0].kind, self.options.host, found[: len(others)])
+        self._loaded = await teamwork.load(gang, request, loading)
         self._hold(self._loaded.weights)
         return self._state()
 
@@ -99,7 +102,7 @@ class LearnerService(WorkerService, LearnerServicer):
 
     async def _train(self, gang: Gang, chunks: list[pb.StepChunk]) -> pb.StepReply:
         header = chunks[0].header
-        reply = await gang.all_ranks(lambda stub: stub.Step(iter(chunks)))
+        reply = await teamwork.step(gang, chunks)
         # So that a replay can round as this step did.
         tokens = JobSettings.model_validate_json(header.settings_json).learner.micro_batch_tokens
         reply.metrics["micro_batch_tokens"] = tokens
@@ -115,7 +118,7 @@ class LearnerService(WorkerService, LearnerServicer):
         header, chunks = await self._receive(stream)
 
         async def evaluate(gang: Gang) -> pb.EvaluateReply:
-            return await gang.all_ranks(lambda stub: stub.Evaluate(iter(chunks)))
+            return await teamwork.evaluate(gang, chunks)
 
         return await asyncio.shield(self._on_ranks("evaluate", header.job_id, header.step, evaluate))
 
@@ -146,7 +149,7 @@ class LearnerService(WorkerService, LearnerServicer):
         async def save(gang: Gang) -> pb.WriteReply:
             loaded = self._request
             with written_aside(Path(request.folder)) as aside:
-                reply = await gang.all_ranks(lambda stub: stub.Save(pb.WriteRequest(folder=str(aside))))
+                reply = await teamwork.save(gang, pb.WriteRequest(folder=str(aside)))
                 await asyncio.to_thread(checkpoints.seal, aside, request.step, reply.weights_hash, loaded)
             return reply
 
@@ -221,7 +224,8 @@ def _check_examples(header: pb.StepHeader, chunks: list[pb.StepChunk], sampled: 
     for index, example in enumerate(examples):
         lengths = {len(example.completion_ids), len(example.trained or example.completion_ids)}
         lengths |= {len(example.sampler_logprobs), len(example.versions)} if sampled else set()
-        if not example.prompt_ids or len(lengths) > 1:
+        extras = {len(each) for each in (example.targets, example.labels) if each} - {trained_count(example)}
+        if not example.prompt_ids or len(lengths) > 1 or extras:
             raise InputError(
                 f"Example {index} of step {header.step} needs a prompt, a mask as long as its completion if it has "
                 "one, and in RL a log-probability and a version for each completion token."

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from oarlock_common.points import reached
 from oarlock_common.settings import JobSettings
-from oarlock_learner.micro_batch import MicroBatch, collate
+from oarlock_learner.micro_batch import MicroBatch
 from oarlock_learner.objectives.aggregation import UpdateSize, token_weights
 from oarlock_learner.packing import mini_batches, pack_for_ranks, trained_count
-from oarlock_learner.policy import TokenScores
+from oarlock_learner.policy import Policy
 from oarlock_learner.tally import Tally
 from oarlock_learner.zero import ZeroTrainer
 from oarlock_protos.v1.learner_pb2 import Example
@@ -19,23 +22,38 @@ from oarlock_protos.v1.learner_pb2 import Example
 ENOUGH_CPU_TOKENS = 768
 
 
-@dataclass(frozen=True, eq=False)
-class Pass:
-    batch: MicroBatch
-    weights: Tensor  # [T], each token's weight in its update's loss
-    share: float  # Of the update's trained tokens.
+@dataclass(frozen=True)
+class Update:
+    examples: list[Example]  # On all ranks.
+    batches: list[MicroBatch]  # This rank's.
+    size: UpdateSize
+    settings: JobSettings
+
+    def over_tokens(self, batch: MicroBatch, losses: Tensor) -> Tensor:
+        """From losses [T], the micro-batch's part of the update's loss."""
+        loss, longest = self.settings.loss, self.settings.rollout.max_new_tokens
+        return (losses * token_weights(batch.lengths, self.size, loss.aggregation, loss.scale_factor or longest)).sum()
 
 
-# Gives each token's loss, and figures whose means are worth reporting.
-TokenLosses = Callable[[Pass, TokenScores], tuple[Tensor, dict[str, Tensor]]]
+# Takes a micro-batch and the model's scores. Gives its part of the update's loss, and figures whose means are reported.
+Objective = Callable[[MicroBatch, Any], tuple[Tensor, dict[str, Tensor]]]
 
 
-def micro_batches(trainer: ZeroTrainer, settings: JobSettings, examples: Sequence[Example]) -> list[MicroBatch]:
-    """This rank's."""
-    max_tokens = settings.learner.micro_batch_tokens if trainer.policy.packs else 0
-    enough_tokens = ENOUGH_CPU_TOKENS if (trainer.device.type, trainer.policy.attention) == ("cpu", "sdpa") else None
-    packs = pack_for_ranks(examples, trainer.ranks, max_tokens, enough_tokens)[trainer.rank]
-    return [collate(pack, trainer.device) for pack in packs]
+def micro_batches(
+    policy: Policy, device: torch.device, settings: JobSettings, examples: Sequence[Example]
+) -> list[MicroBatch]:
+    """This rank's. Ranks that share their passes have the same ones."""
+    max_tokens, in_pairs = settings.learner.micro_batch_tokens if policy.packs else 0, settings.traits.in_pairs
+    on_cpu = device.type == "cpu" and policy.attention in ("sdpa", "bidirectional")
+    sharing = policy.split.size if policy.split else 1
+    enough_tokens = ENOUGH_CPU_TOKENS * sharing if on_cpu else None
+    shares = pack_for_ranks(examples, dist.get_world_size() // sharing, max_tokens, enough_tokens, in_pairs)
+    return [policy.collate(pack, device, 2 if in_pairs else 1) for pack in shares[dist.get_rank() // sharing]]
+
+
+def is_reported(policy: Policy, batch: MicroBatch) -> bool:
+    """Each real pass is, by one rank."""
+    return not (batch.is_filler or (policy.split and policy.split.place))
 
 
 def plan_updates(
@@ -44,47 +62,41 @@ def plan_updates(
     settings: JobSettings,
     examples: Sequence[Example],
     has_gradient: Callable[[Example], bool] = lambda example: True,
-) -> list[list[Pass]]:
+) -> list[Update]:
     """An example with no gradient gets no pass, but still counts in the loss's denominator."""
-    scale_factor = settings.loss.scale_factor or settings.rollout.max_new_tokens
     updates = []
-    for mini_batch in mini_batches(examples, settings.train.mini_batch_size, settings.seed, step):
-        size = UpdateSize(tokens=sum(map(trained_count, mini_batch)), sequences=len(mini_batch))
+    for chosen in mini_batches(examples, settings.train.mini_batch_size, settings.seed, step):
+        size = UpdateSize(sum(map(trained_count, chosen)), len(chosen), len({example.group for example in chosen}))
         # An update with no gradient still decays the weights and follows Adam's momentum, so it needs one pass.
-        needed = list(filter(has_gradient, mini_batch)) or [min(mini_batch, key=trained_count)]
-        passes = []
-        for batch in micro_batches(trainer, settings, needed):
-            weights = token_weights(batch.lengths, size, settings.loss.aggregation, scale_factor)
-            counts = not batch.is_filler
-            passes.append(Pass(batch, weights * counts, counts * len(weights) / size.tokens))
-        updates.append(passes)
+        needed = list(filter(has_gradient, chosen)) or [min(chosen, key=trained_count)]
+        updates.append(Update(needed, micro_batches(trainer.policy, trainer.device, settings, needed), size, settings))
     return updates
 
 
 def run_updates(
     trainer: ZeroTrainer,
     settings: JobSettings,
-    updates: list[list[Pass]],
-    token_losses: TokenLosses,
+    updates: list[Update],
+    objective_of: Callable[[Update], Objective],
     temperature: float = 1.0,
     train_entropy: bool = False,
 ) -> dict[str, float]:
+    """`objective_of` is called as each update begins, on every rank."""
     tally, norms, balance_coef = Tally(), [], settings.loss.moe_aux_coef
-    for passes in updates * settings.train.update_epochs:
-        for each in passes:
-            scores = trainer.forward(each.batch, temperature, train_entropy=train_entropy, balance=balance_coef > 0)
-            losses, figures = token_losses(each, scores)
-            loss = (losses * each.weights).sum()
-            if scores.balance_loss is not None:
-                loss = loss + balance_coef * each.share * scores.balance_loss
-                figures["moe_aux_loss"] = scores.balance_loss.expand(len(losses))
-            if not each.batch.is_filler:
+    for update in updates * settings.train.update_epochs:
+        objective = objective_of(update)
+        for batch in update.batches:
+            scores = trainer.forward(batch, temperature, train_entropy=train_entropy, balance=balance_coef > 0)
+            loss, figures = (0 * scores[0].sum(), {}) if batch.is_filler else objective(batch, scores)
+            if (balance_loss := getattr(scores, "balance_loss", None)) is not None and not batch.is_filler:
+                loss = loss + balance_coef * len(batch.targets) / update.size.tokens * balance_loss
+                figures["moe_aux_loss"] = balance_loss.expand(len(batch.targets))
+            if is_reported(trainer.policy, batch):
                 tally.add(loss=loss, **figures)
             reached("backward", rank=trainer.rank)
             trainer.backward(loss)
         norms.append(trainer.update())
         reached("updated", rank=trainer.rank, model=trainer.policy)
-
     applied = [norm for norm in norms if norm is not None]
     tally = tally.over_all_ranks()
     return {

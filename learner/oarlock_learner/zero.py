@@ -21,7 +21,7 @@ from oarlock_common.stopwatch import Stopwatch
 from oarlock_learner import reshard
 from oarlock_learner.fused.gradients import accumulate_in_place
 from oarlock_learner.micro_batch import MicroBatch
-from oarlock_learner.policy import Policy, TokenScores
+from oarlock_learner.policy import Policy
 
 TAG = "state"
 _OFFLOADED = [OffloadStateTypeEnum.optim_states, OffloadStateTypeEnum.hp_params]
@@ -127,17 +127,25 @@ class ZeroTrainer:
             get_accelerator().synchronize()
         return time.monotonic()
 
-    def step_aside(self) -> None:
-        """Leaves on the device only the model's weights, which are enough for passes with no gradient."""
+    def step_aside(self, with_weights: bool = False) -> None:
+        """Leaves on the device at most the model's weights, which are enough for passes with no gradient."""
         if self._can_offload and not self._is_aside:
-            self._engine.offload_states(include=_OFFLOADED, pin_memory=False)
+            # At stage 3, DeepSpeed moves only its own Adam's state, and the fp32 weights with it.
+            states = _OFFLOADED * (not self._partitioned) + [OffloadStateTypeEnum.lp_params] * with_weights
+            self._engine.offload_states(include=states, pin_memory=False)
+            self._move_moments(torch.device("cpu"))
             self._is_aside = True
         get_accelerator().empty_cache()
 
     def come_back(self) -> None:
         if self._is_aside:
             self._engine.reload_states()
+            self._move_moments(self.device)
             self._is_aside = False
+
+    def _move_moments(self, device: torch.device) -> None:
+        for state in self._engine.basic_optimizer.state.values() if self._partitioned else ():
+            state |= {name: state[name].to(device) for name in ("exp_avg", "exp_avg_sq")}
 
     def configure(self, lr: float, train: TrainSettings, skip: Sequence[int] = ()) -> None:
         """For one step. Its updates in `skip`, counted from 0, get a gradient that is not finite."""
@@ -146,7 +154,7 @@ class ZeroTrainer:
         for group in self._engine.basic_optimizer.param_groups:
             group.update(lr=lr, betas=train.betas, eps=train.eps, weight_decay=train.weight_decay)
 
-    def forward(self, batch: MicroBatch, temperature: float = 1.0, **options: bool) -> TokenScores:
+    def forward(self, batch: MicroBatch, temperature: float = 1.0, **options: bool) -> Any:
         """Without gradients, it is also without an adapter's dropout."""
         self._engine.train(torch.is_grad_enabled())
         return self._engine(batch, temperature, **options)

@@ -13,9 +13,11 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
+from oarlock.own_code import with_own_code
 from oarlock.run_folder import RunFolder
 from oarlock.text_files import read_text
 from oarlock_common.errors import InputError
+from oarlock_common.objective_settings import LossSettings
 from oarlock_common.reward_settings import RewardSettings, parse_spec
 from oarlock_common.settings import JobSettings, Source
 
@@ -77,12 +79,12 @@ def read_tree(path: Path) -> dict[str, Any]:
 def build_job(tree: dict[str, Any], overrides: Sequence[str], coming: Collection[str] = ()) -> JobSettings:
     """Paths in the result are absolute, taken from the working directory.
 
-    `coming` has the run folders of jobs that have yet to finish, whose results may be the model.
+    `coming` has the run folders of jobs that have yet to finish, whose results may be any of its models.
     """
     # A heading with nothing under it is the same as none.
     tree = {"data": {}} | {key: value for key, value in tree.items() if not (key in _SECTIONS and value is None)}
     settings = _checked(JobSettings, tree, overrides)
-    return _with_absolute_paths(settings if settings.samples_answers else _without_rl(settings), coming)
+    return _with_absolute_paths(_without_unused(settings), coming)
 
 
 class _OnlyReward(BaseModel):
@@ -116,14 +118,15 @@ def _checked(schema: type[Schema], tree: dict[str, Any], overrides: Sequence[str
         raise InputError("\n".join(_explain(problem) for problem in error.errors())) from None
 
 
-def _without_rl(settings: JobSettings) -> JobSettings:
-    """Says which settings only RL would use, and puts them back to their defaults."""
-    plain = JobSettings(kind=settings.kind, model=settings.model, output_dir=settings.output_dir, data=settings.data)
-    shared = settings.loss.model_dump(include={"aggregation", "scale_factor", "moe_aux_coef"})
-    usual = {"reward": None, "rollout": plain.rollout, "kl": plain.kl, "loss": plain.loss.model_copy(update=shared)}
-    usual["environment"] = None
+def _without_unused(settings: JobSettings) -> JobSettings:
+    """Says which settings only other kinds would use, and puts them back to their defaults."""
+    usual = {name: JobSettings.model_fields[name].default for name in settings.unused_sections}
+    if not settings.samples_answers:
+        usual["loss"] = LossSettings(
+            **settings.loss.model_dump(include={"aggregation", "scale_factor", "moe_aux_coef"})
+        )
     if ignored := [name for name, value in usual.items() if getattr(settings, name) != value]:
-        print(f"warning: `kind: {settings.kind}` ignores the RL settings under {', '.join(ignored)}.", file=sys.stderr)
+        print(f"warning: `kind: {settings.kind}` ignores settings under {', '.join(ignored)}.", file=sys.stderr)
     return settings.model_copy(update=usual)
 
 
@@ -213,29 +216,35 @@ def _sources(value: str | list[Source] | None) -> str | list[Source] | None:
     return value and _local_or_hub(value)
 
 
-def _located_spec(spec: str) -> str:
+def _model(name: str, coming: Collection[str]) -> str:
+    results, named = [RunFolder(Path(folder).resolve()).model for folder in coming], Path(_absolute(name)).resolve()
+    return next((str(result) for result in results if named in (result, result.parent)), None) or model_location(name)
+
+
+def _located_spec(spec: str, coming: Collection[str] = ()) -> str:
     kind, target, attribute = parse_spec(spec)
     if kind == "file":
         return _absolute(target) + (f":{attribute}" if attribute else "")
-    return f"model:{model_location(target)}" if kind == "model" else spec
+    return f"model:{_model(target, coming)}" if kind == "model" else spec
 
 
-def _located(reward: RewardSettings) -> RewardSettings:
+def _located(reward: RewardSettings, coming: Collection[str] = ()) -> RewardSettings:
     if isinstance(reward.use, str):
-        return reward.model_copy(update={"use": _located_spec(reward.use)})
-    return reward.model_copy(update={"use": [p.model_copy(update={"use": _located_spec(p.use)}) for p in reward.use]})
+        return reward.model_copy(update={"use": _located_spec(reward.use, coming)})
+    parts = [part.model_copy(update={"use": _located_spec(part.use, coming)}) for part in reward.use]
+    return reward.model_copy(update={"use": parts})
 
 
 def _with_absolute_paths(settings: JobSettings, coming: Collection[str]) -> JobSettings:
     settings = settings.replace("data", train=_sources(settings.data.train), eval=_sources(settings.data.eval))
     if settings.reward:
-        settings = settings.model_copy(update={"reward": _located(settings.reward)})
+        settings = settings.model_copy(update={"reward": _located(settings.reward, coming)})
     if settings.environment:
         settings = settings.replace("environment", use=_located_spec(settings.environment.use))
-    results = [RunFolder(Path(folder).resolve()).model for folder in coming]
-    named = Path(_absolute(settings.model)).resolve()
-    model = next((str(result) for result in results if named in (result, result.parent)), None)
-    paths = {"model": model or model_location(settings.model), "output_dir": _absolute(settings.output_dir)}
+    for name, companion in settings.companions.items():
+        settings = settings.replace(name, model=companion.model and _model(companion.model, coming))
+    settings = settings.model_copy(update={"loss": with_own_code(settings.loss)})
+    paths = {"model": _model(settings.model, coming), "output_dir": _absolute(settings.output_dir)}
     if Path(paths["model"]).resolve() == RunFolder(Path(paths["output_dir"])).model.resolve():
         raise InputError(
             f"The job would overwrite its own starting model, {paths['model']}. Choose another output_dir."

@@ -18,7 +18,10 @@ class ModelFolder:
     @property
     def context_length(self) -> int | None:
         config = self.config.get("text_config") or self.config
-        return config.get("max_position_embeddings") or config.get("n_positions")
+        length, kind = config.get("max_position_embeddings") or config.get("n_positions"), config.get("model_type", "")
+        # Their positions count on from the padding token's id.
+        is_offset = any(family in kind for family in ("roberta", "camembert", "mpnet", "longformer", "data2vec-text"))
+        return length - config.get("pad_token_id", 1) - 1 if length and is_offset else length
 
     @property
     def stop_token_ids(self) -> set[int]:

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.text import Text
 
-from oarlock.data.dataset import Census, Record, RowReader
-from oarlock.data.encoders import Encoder
+from oarlock.data.dataset import Census, Record
+from oarlock.data.reading import reader_of
 from oarlock.data.rows import open_data
 from oarlock.data.tokens import Tokenised, Tokens
 from oarlock.models import resolve_model
@@ -28,13 +28,14 @@ class Preview:
         model = resolve_model(settings.model, settings.hub, weights=False)
         self._settings = settings = defaults.for_model(settings, model)
         self._tokens = Tokens(model, settings.data)
-        self._reader = RowReader(data, Encoder(settings, self._tokens), settings, settings.data.limit)
+        self._reader = reader_of(data, settings, self._tokens, settings.data.limit)
         self._rows, self._census = min(self._reader.count, rows or self._reader.count), Census()
 
     def _examples(self) -> Iterator[tuple[Record, Tokenised]]:
         for record in map(self._reader.read, range(self._rows)):
             self._census.add(record)
-            yield from ((record, sequence) for sequence in record.encoded.sequences)
+            sequences = [] if record.dropped else self._reader.encoder.shown(record.row, record.encoded)
+            yield from ((record, sequence) for sequence in sequences)
         if self._rows < self._reader.count:
             self._reader.check_later_sources()
         if self._census.dropped.total() == self._rows:
@@ -42,7 +43,8 @@ class Preview:
 
     def print_json(self) -> None:
         for record, sequence in self._examples():
-            print(json.dumps({"row": record.row, "input_ids": sequence.ids, "trained": sequence.trained}))
+            shown = {"row": record.row, "input_ids": sequence.ids, "trained": sequence.trained}
+            print(json.dumps(shown | _labels(sequence)))
         for line in self._census.losses():
             print(line, file=sys.stderr)
 
@@ -52,7 +54,8 @@ class Preview:
         trained: list[int] = []
         for record, sequence in self._examples():
             if len(lengths) < shown:
-                console.print(self._reader.rows.where(record.row), style="bold")
+                labels = "".join(f", {k}: {v}" for k, v in _labels(sequence).items() if k != "targets")
+                console.print(self._reader.rows.where(record.row) + labels, style="bold")
                 console.print(
                     self._coloured(sequence, brackets=not console.color_system or console.no_color), end="\n\n"
                 )
@@ -63,7 +66,9 @@ class Preview:
         console.print(f"{len(lengths)} examples from {self._rows} of {self._reader.count} rows")
         console.print(f"tokens: {_spread(lengths)} (data.max_length is {self._settings.data.max_length})")
         console.print(
-            "trained: the answers, once sampled" if not any(trained) else f"trained tokens: {_spread(trained)}"
+            "trained: the answers, once sampled"
+            if self._settings.samples_answers
+            else f"trained tokens: {_spread(trained)}"
         )
         console.print("\n".join(self._census.losses()) or "No row is cut or dropped.")
 
@@ -73,6 +78,10 @@ class Preview:
             words = self._tokens.spell([token for token, _ in run]).translate(_VISIBLE)
             text.append(f"⟦{words}⟧" if trained and brackets else words, "black on green" if trained else "dim")
         return text
+
+
+def _labels(sequence: Tokenised) -> dict[str, object]:
+    return {name: value for name in ("side", "margin", "targets", "labels") if (value := getattr(sequence, name, None))}
 
 
 def _spread(values: list[int]) -> str:

@@ -4,13 +4,24 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
-from oarlock_common.reward_settings import EnvironmentSettings, RewardSettings
+from oarlock_common.kinds import KINDS, OPTIONAL_SECTIONS, Kind, KindName
+from oarlock_common.objective_settings import (
+    WHITENED,
+    CompanionSettings,
+    CriticSettings,
+    DpoSettings,
+    KlSettings,
+    KtoSettings,
+    LossSettings,
+    MlmSettings,
+    PrmSettings,
+)
+from oarlock_common.reward_settings import EnvironmentSettings, RewardSettings, parse_spec
 from oarlock_common.section import Float, Int, Section
 
 Beta = Annotated[Float, Field(ge=0, lt=1)]
 Dtype = Literal["auto", "fp32", "bf16"]
-Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
-KlEstimator = Literal["k1", "k2", "k3", "abs", "k1+", "k3+"]
+_NEED_GROUPS = ("rloo", "reinforce++_baseline")
 
 
 class Source(Section):
@@ -40,15 +51,29 @@ Sources = Annotated[
 class DataSettings(Section):
     train: Sources = Field(description="A file, a folder or a Hub dataset, or a list of them.")
     eval: Sources | None = Field(default=None, description="Held-out rows, in the same forms. Unset: no evaluation.")
+    eval_share: Float | None = Field(
+        default=None,
+        gt=0,
+        lt=1,
+        description="In place of `data.eval`, hold out this share of the rows, from the first.",
+    )
     config: str | None = Field(default=None, description="The Hub dataset's configuration.")
     directory: str | None = Field(default=None, description="A folder inside the dataset.")
     train_split: str = Field(default="train", description="The split of a Hub dataset or a folder for `data.train`.")
     eval_split: str = Field(default="test", description="The same for `data.eval`.")
     encoding: str | None = Field(default=None, description="Of text files, such as `cp1252`. Unset: detected.")
     prompt_key: str | None = Field(default=None, description="The prompt's column. Unset: found by name.")
-    answer_key: str | None = Field(default=None, description="GRPO: the answer's column. Unset: found by name.")
-    response_key: str | None = Field(default=None, description="SFT: the response's column. Unset: found by name.")
-    text_key: str | None = Field(default=None, description="Pretraining: the text's column. Unset: found by name.")
+    answer_key: str | None = Field(default=None, description="RL: the answer's column. Unset: found by name.")
+    response_key: str | None = Field(
+        default=None, description="SFT and KTO: the response's column. PRM: the steps'. Unset: found by name."
+    )
+    text_key: str | None = Field(
+        default=None, description="Pretraining and MLM: the text's column. Unset: found by name."
+    )
+    chosen_key: str = Field(default="chosen", description="Reward models and DPO: the better response's column.")
+    rejected_key: str = Field(default="rejected", description="And the worse one's.")
+    margin_key: str | None = Field(default=None, description="Reward models: a margin's column. Unset: no margin.")
+    label_key: str | None = Field(default=None, description="KTO and PRM: the label's column. Unset: found by name.")
     template: str | None = Field(
         default=None, description="Text around a string prompt: `{}` is the prompt and `{name}` a column."
     )
@@ -64,17 +89,27 @@ class DataSettings(Section):
     max_length: Int | None = Field(
         default=None,
         ge=8,
-        description="Most tokens in a prompt and its answer together. Unset: 2048, or for GRPO 1024 + "
+        description="Most tokens in a prompt and its answer together. Unset: 2048, or for RL 1024 + "
         "`rollout.max_new_tokens` for each turn; and within the model's context.",
     )
     overlong: Literal["cut", "drop", "error"] = Field(
-        default="cut", description="What to do with a longer row. A GRPO prompt is never cut, but dropped."
+        default="cut", description="What to do with a longer row. An RL prompt is never cut, but dropped."
     )
     bad_rows: Literal["error", "drop"] = Field(
         default="error", description="What to do with a row that cannot be read."
     )
     shuffle: bool = Field(default=True, description="Shuffle the rows anew in each epoch.")
     limit: Int | None = Field(default=None, ge=1, description="Use only the first so many training rows.")
+
+    @model_validator(mode="after")
+    def _one_held_out_set(self) -> Self:
+        if self.eval and self.eval_share:
+            raise ValueError("data.eval and data.eval_share are both set. Keep one")
+        return self
+
+    @property
+    def has_eval(self) -> bool:
+        return bool(self.eval or self.eval_share)
 
 
 class RolloutSettings(Section):
@@ -83,7 +118,7 @@ class RolloutSettings(Section):
         ge=1,
         description="vLLM engines that `oarlock run` starts. Where jobs share a cluster, this job's weight.",
     )
-    group_size: Int = Field(default=8, ge=1, description="Answers sampled for each prompt.")
+    group_size: Int = Field(default=8, ge=1, description="Answers sampled for each prompt. PPO's default is 1.")
     max_new_tokens: Int = Field(default=256, ge=1, description="Longest answer, or turn of an episode.")
     # vLLM raises anything lower to 0.01, which the learner would not know.
     temperature: Float = Field(default=1.0, ge=0.01, description="For sampling, and for the learner's logits.")
@@ -157,7 +192,10 @@ class TrainSettings(Section):
     mini_batch_size: Int | None = Field(default=None, ge=1, description="Rows in one update. Unset: the whole batch.")
     update_epochs: Int = Field(default=1, ge=1, description="Passes over each batch.")
     lr: Float = Field(
-        default=1e-6, ge=0, description="Peak learning rate. For SFT and pretraining the default is 2e-5."
+        default=1e-6,
+        ge=0,
+        description="Peak learning rate. The default is 2e-5 for SFT and pretraining, 1e-5 for reward models and PRMs, "
+        "and 5e-5 for MLM.",
     )
     schedule: Literal["constant", "linear", "cosine"] = Field(default="constant", description="Decay after warm-up.")
     warmup_steps: Int = Field(default=0, ge=0, description="Steps over which the rate rises from 0.")
@@ -183,40 +221,21 @@ class TrainSettings(Section):
         return self
 
 
-class LossSettings(Section):
-    normalize_advantages: bool = Field(default=True, description="Divide advantages by the group's deviation.")
-    clip_low: Float = Field(default=0.2, ge=0, description="The ratio is clipped below at 1 minus this.")
-    clip_high: Float = Field(default=0.2, ge=0, description="The ratio is clipped above at 1 plus this.")
-    dual_clip: Float = Field(default=3.0, gt=1, description="Cap on the ratio where the advantage is negative.")
-    aggregation: Aggregation = Field(default="token-mean", description="How token losses become one number.")
-    scale_factor: Float | None = Field(
-        default=None, gt=0, description="Divisor of `seq-mean-token-sum-norm`. Unset: `rollout.max_new_tokens`."
-    )
-    entropy_coef: Float = Field(default=0, description="Weight of the entropy bonus.")
-    importance: Literal["token", "sequence", "none"] = Field(
-        default="token", description="Importance weights between the sampler and the learner."
-    )
-    importance_cap: Float = Field(default=2.0, gt=0, description="Where those weights are truncated.")
-    moe_aux_coef: Float = Field(default=0, ge=0, description="Weight of a mixture of experts' load-balancing loss.")
-
-
 class LoraSettings(Section):
     rank: Int = Field(default=8, ge=1, description="The adapter's rank. Leave the section out for full training.")
     alpha: Float = Field(default=16, gt=0, description="The adapter is scaled by alpha / rank.")
-    dropout: Float = Field(default=0, ge=0, lt=1, description="On the adapter's input. Must be 0 for GRPO.")
+    dropout: Float = Field(default=0, ge=0, lt=1, description="On the adapter's input. Must be 0 for RL.")
     target_modules: list[str] | None = Field(
         default=None, min_length=1, description="Such as `[q_proj, v_proj]`. Unset: every linear layer but the head."
     )
     quantize: Literal["none", "nf4"] = Field(default="none", description="`nf4` holds the base in 4 bits (QLoRA).")
 
 
-class KlSettings(Section):
-    coef: Float = Field(default=0, ge=0, description="Weight of the KL to the starting model. At 0 none is loaded.")
-    estimator: KlEstimator = Field(default="k3", description="A `+` keeps the value and uses the gradient of `k2`.")
-
-
 class LearnerSettings(Section):
-    ranks: Int = Field(default=1, ge=1, description="Data-parallel processes, one for each GPU.")
+    ranks: Int = Field(default=1, ge=1, description="Processes, one for each GPU.")
+    sequence_parallel: Int = Field(
+        default=1, ge=1, description="So many of the ranks share each pass, for sequences too long for one device."
+    )
     zero_stage: Int | None = Field(
         default=None,
         ge=0,
@@ -243,6 +262,12 @@ class LearnerSettings(Section):
             raise ValueError("learner.offload_optimizer needs a learner.zero_stage of 1, 2 or 3")
         return self
 
+    @model_validator(mode="after")
+    def _ranks_divide(self) -> Self:
+        if self.ranks % self.sequence_parallel:
+            raise ValueError(f"learner.ranks ({self.ranks}) must be a multiple of learner.sequence_parallel")
+        return self
+
     @property
     def stage(self) -> int:
         if self.zero_stage is not None:
@@ -257,9 +282,9 @@ class LearnerSettings(Section):
 class EvalSettings(Section):
     every: Int = Field(default=20, ge=0, description="Steps between evaluations. The first and last are always run.")
     limit: Int | None = Field(default=None, ge=1, description="Use only the first so many held-out rows.")
-    temperature: Float = Field(default=0, ge=0, description="GRPO: 0 is greedy.")
-    samples: Int = Field(default=1, ge=1, description="GRPO: answers to each prompt, and the largest k of pass@k.")
-    pass_score: Float = Field(default=1, description="GRPO: an answer is right if its reward is at least this.")
+    temperature: Float = Field(default=0, ge=0, description="RL: 0 is greedy.")
+    samples: Int = Field(default=1, ge=1, description="RL: answers to each prompt, and the largest k of pass@k.")
+    pass_score: Float = Field(default=1, description="RL: an answer is right if its reward is at least this.")
 
     @model_validator(mode="after")
     def _samples_differ(self) -> Self:
@@ -321,7 +346,7 @@ class TimeoutSettings(Section):
 
 
 class JobSettings(Section):
-    kind: Literal["grpo", "sft", "pretrain"] = Field(description="The kind of training.")
+    kind: KindName = Field(description="The kind of training.")
     model: str = Field(min_length=1, description="A Hugging Face model folder, or a Hub name.")
     output_dir: str = Field(min_length=1, description="The run folder. Unset: `runs/` and the job file's name.")
     seed: Int = Field(default=0, ge=0, description="Fixes the data order, the sampling seeds and the mini-batches.")
@@ -335,6 +360,12 @@ class JobSettings(Section):
     train: TrainSettings = TrainSettings()
     loss: LossSettings = LossSettings()
     kl: KlSettings = KlSettings()
+    reference: CompanionSettings = CompanionSettings()
+    critic: CriticSettings = CriticSettings()
+    dpo: DpoSettings = DpoSettings()
+    kto: KtoSettings = KtoSettings()
+    prm: PrmSettings = PrmSettings()
+    mlm: MlmSettings = MlmSettings()
     learner: LearnerSettings = LearnerSettings()
     lora: LoraSettings | None = None
     eval: EvalSettings = EvalSettings()
@@ -345,9 +376,40 @@ class JobSettings(Section):
     timeouts: TimeoutSettings = TimeoutSettings()
 
     @property
+    def traits(self) -> Kind:
+        return KINDS[self.kind]
+
+    @property
+    def unused_sections(self) -> list[str]:
+        return [name for name in OPTIONAL_SECTIONS if name not in self.traits.sections]
+
+    @property
     def samples_answers(self) -> bool:
         """Whether the job needs rollout replicas and a reward."""
-        return self.kind == "grpo"
+        return "rollout" in self.traits.sections
+
+    @property
+    def has_token_advantages(self) -> bool:
+        """Whether the learner works them out, from a reward on each answer's last token."""
+        return self.loss.advantage in WHITENED or bool(self.kl.in_reward and self.kl.coef)
+
+    @property
+    def companions(self) -> dict[str, CompanionSettings]:
+        """The models that the learner needs beside the one that it trains."""
+        needed = {"critic": self.train.steps != 0, "reference": not self.samples_answers or self.kl.coef > 0}
+        return {name: getattr(self, name) for name in needed if name in self.traits.sections and needed[name]}
+
+    @property
+    def models(self) -> list[str]:
+        """All that it reads: its own, its companions' and its reward's."""
+        specs = [parse_spec(part.use) for part in self.reward.parts] if self.reward else []
+        others = [each.model for each in self.companions.values() if each.model]
+        return [self.model, *others, *(spec.target for spec in specs if spec.kind == "model")]
+
+    @property
+    def companion_ranks(self) -> dict[str, int]:
+        """Of those that have a learner service of their own."""
+        return {name: each.ranks for name, each in self.companions.items() if each.ranks}
 
     @property
     def max_sampled_tokens(self) -> int:
@@ -363,9 +425,10 @@ class JobSettings(Section):
     @model_validator(mode="before")
     @classmethod
     def _defaults_of_the_kind(cls, tree: Any) -> Any:
-        if isinstance(tree, dict) and tree.get("kind") != "grpo" and isinstance(train := tree.get("train", {}), dict):
-            return {**tree, "train": {"lr": 2e-5, **train}}
-        return tree
+        if not (isinstance(tree, dict) and (kind := KINDS.get(str(tree.get("kind"))))):
+            return tree
+        given = {name: own for name in kind.defaults if isinstance(own := tree.get(name, {}), dict)}
+        return tree | {name: kind.defaults[name] | own for name, own in given.items()}
 
     @model_validator(mode="before")
     @classmethod
@@ -377,7 +440,15 @@ class JobSettings(Section):
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         if self.samples_answers and not self.reward:
-            raise ValueError("reward.use is required for GRPO")
+            raise ValueError(f"reward.use is required for {self.kind.upper()}")
+        if self.samples_answers and (self.kind == "ppo") != (self.loss.advantage == "gae"):
+            raise ValueError("loss.advantage=gae goes with `kind: ppo`, and every other advantage with `kind: grpo`")
+        if self.samples_answers and self.loss.advantage in _NEED_GROUPS and self.rollout.group_size < 2:
+            raise ValueError(f"loss.advantage={self.loss.advantage} needs a rollout.group_size of at least 2")
+        if self.loss.gamma != 1 and self.samples_answers and not self.has_token_advantages:
+            raise ValueError(f"loss.gamma has no effect with loss.advantage={self.loss.advantage}. Remove it")
+        if self.loss.moe_aux_coef and (self.learner.sequence_parallel > 1 or self.traits.head != "causal"):
+            raise ValueError("loss.moe_aux_coef is only for causal language models, without learner.sequence_parallel")
         if self.samples_answers and self.rollout.replace_tied:
             if self.train.steps is None or self.train.epochs:
                 raise ValueError(
@@ -390,10 +461,10 @@ class JobSettings(Section):
         if self.rollout.weight_transfer == "nccl" and (self.lora or self.rollout.take_turns):
             raise ValueError("rollout.weight_transfer=nccl is for full training, with replicas on GPUs of their own")
         if self.lora and self.lora.dropout and self.samples_answers:
-            raise ValueError("lora.dropout must be 0 for GRPO, or the learner would differ from the sampler")
+            raise ValueError("lora.dropout must be 0 for RL, or the learner would differ from the sampler")
         if self.lora and self.lora.quantize != "none" and self.learner.zero_stage == 3:
             raise ValueError("ZeRO-3 cannot divide 4-bit weights. With lora.quantize, use a learner.zero_stage below 3")
-        if not self.data.eval and (self.checkpoint.keep_best or self.train.steps == 0):
+        if not self.data.has_eval and (self.checkpoint.keep_best or self.train.steps == 0):
             raise ValueError(
                 f"{'checkpoint.keep_best' if self.checkpoint.keep_best else 'train.steps=0'} needs data.eval"
             )

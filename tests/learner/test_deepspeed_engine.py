@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from oarlock_common.settings import Aggregation
+from oarlock_common.objective_settings import Aggregation
 from oarlock_learner.packing import mini_batches
 from oarlock_protos.v1.learner_pb2 import Example
 from tests.support import oracle

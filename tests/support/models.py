@@ -3,8 +3,9 @@
 import json
 
 import torch
+import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, PreTrainedTokenizerFast
 
 BOS, EOS = 0, 1
 TOKENIZER_SIZE = 320
@@ -39,7 +40,23 @@ def build_tokenizer(chat_template):
     )
 
 
-def build_model(folder, architecture, generation=None, chat_template=CHAT_TEMPLATE, **overrides):
+def build_encoder(folder, architecture, **overrides):
+    tokenizer = build_tokenizer(None)
+    tokenizer.add_special_tokens({"pad_token": "<|end|>", "mask_token": "<mask>"})
+    ends = [("<s>", BOS), ("</s>", EOS)]
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<s> $A </s>", special_tokens=ends)
+    tokenizer.save_pretrained(folder)
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 96}
+    common = {"vocab_size": VOCAB_SIZE, "max_position_embeddings": 131, "initializer_range": 0.1, "pad_token_id": 2}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(architecture, **(sizes | common | overrides))
+    transformers.AutoModelForMaskedLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def build_model(folder, architecture, generation=None, chat_template=CHAT_TEMPLATE, head="CausalLM", **overrides):
+    if "bert" in architecture:
+        return build_encoder(folder, architecture, **overrides)
     sizes = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
     if architecture not in ("gpt2", "bloom"):
         sizes |= {"intermediate_size": 192, "num_key_value_heads": 1, "head_dim": 64}
@@ -47,7 +64,7 @@ def build_model(folder, architecture, generation=None, chat_template=CHAT_TEMPLA
     tokens = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None, "tie_word_embeddings": True}
     torch.manual_seed(0)
     config = AutoConfig.for_model(architecture, **(sizes | common | tokens | overrides))
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    getattr(transformers, f"AutoModelFor{head}").from_config(config).save_pretrained(folder)
     build_tokenizer(chat_template).save_pretrained(folder)
     if generation:
         (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": EOS, **generation}))

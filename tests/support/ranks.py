@@ -86,7 +86,13 @@ class _Rank:
         passes = []
         with self.engine.policy.register_forward_hook(lambda _, inputs, out: passes.append(len(inputs[0].input_ids))):
             self.train(*arguments)
-        return passes, "reference" in vars(self.engine)
+        return passes, "policy" in vars(self.engine.models.reference)
+
+    def critic_weights(self):
+        return {
+            name: each.float().numpy().copy()
+            for name, each in self.engine.models.critic.trainee.weights.whole().items()
+        }
 
     def weights(self):
         import torch

@@ -8,6 +8,7 @@ import yaml
 from safetensors.torch import load_file
 
 from oarlock.audit.run import audit
+from oarlock.orchestrator.batch_log import FOR_THE_LEARNER
 from oarlock.orchestrator.learner import step_chunks
 from oarlock.run_folder import RunFolder
 from oarlock_common.settings import JobSettings
@@ -45,9 +46,8 @@ def unbroken_weights(processes, run: Path):
     learner = LearnerStub(start_service(processes, "learner", run.parent, real=True))
     job = Job(id="j", settings_json=settings.model_dump_json(), model_dir=saved["model_dir"])
     learner.Load(pb.LoadLearnerRequest(job=job, probe_token_ids=saved["probe_token_ids"]))
-    columns = [field.name for field in pb.Example.DESCRIPTOR.fields]
     for line in read_jsonl(run / "metrics.jsonl"):
-        rows = pq.read_table(RunFolder(run).samples(line["step"]), columns=columns).to_pylist()
+        rows = pq.read_table(RunFolder(run).samples(line["step"]), columns=FOR_THE_LEARNER).to_pylist()
         used = settings.replace("learner", micro_batch_tokens=line["micro_batch_tokens"]).model_dump_json()
         header = pb.StepHeader(
             job_id="j", step=line["step"], lr=line["lr"], settings_json=used, example_count=len(rows)

@@ -18,7 +18,7 @@ _forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
-def _triangles(layout: Layout) -> Iterator[tuple[slice, int]]:
+def equal_runs(layout: Layout) -> Iterator[tuple[slice, int]]:
     """Neighbours of one length make one batch: its positions, and how many nodes it has."""
     start = 0
     for length, run in itertools.groupby(node.length for node in layout):
@@ -46,7 +46,7 @@ class _BlockAttention(torch.autograd.Function):
         exact = torch.promote_types(q.dtype, torch.float32)
         out = q.new_empty(1, length, heads, size, dtype=exact).transpose(1, 2)
         log_sum = q.new_empty(1, length, heads, dtype=exact).transpose(1, 2)
-        for place in _triangles(layout):
+        for place in equal_runs(layout):
             found = _forward(*(_batch(x, *place) for x in (q, k, v)), is_causal=True, scale=scale)
             for whole, part in zip((out, log_sum), found, strict=True):
                 _batch(whole, *place).copy_(part)
@@ -64,7 +64,7 @@ class _BlockAttention(torch.autograd.Function):
         q, k, v, out, log_sum = ctx.saved_tensors
         gradient, out = gradient.contiguous().transpose(1, 2), out.transpose(1, 2)
         dq, dk, dv = map(torch.empty_like, (q, k, v))
-        for place in _triangles(ctx.layout):
+        for place in equal_runs(ctx.layout):
             inputs = (_batch(x, *place) for x in (gradient, q, k, v, out, log_sum))
             for whole, part in zip((dq, dk, dv), _backward(*inputs, 0.0, True, scale=ctx.scale), strict=True):
                 _batch(whole, *place).copy_(part)

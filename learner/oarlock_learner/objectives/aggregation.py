@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from oarlock_common.settings import Aggregation
+from oarlock_common.objective_settings import Aggregation
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class UpdateSize:
 
     tokens: int
     sequences: int
+    rows: int = 0
 
 
 def token_weights(lengths: Tensor, update: UpdateSize, mode: Aggregation, scale_factor: float) -> Tensor:

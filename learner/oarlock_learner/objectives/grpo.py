@@ -1,9 +1,12 @@
-"""GRPO's loss for each token. Every tensor is [T], a micro-batch's trained tokens end to end, unless stated."""
+"""The policy's loss in RL, for each token. Tensors are [T], the trained tokens end to end, unless stated."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from oarlock_common.settings import KlEstimator, KlSettings, LossSettings
+from oarlock_common.objective_settings import KlEstimator, KlSettings, LossSettings
+from oarlock_learner.objectives.reductions import sequence_sums
 
 # Log-ratios are clamped to this before they are exponentiated.
 _MAX_LOG_RATIO = 20.0
@@ -14,14 +17,22 @@ def _ratio(log_ratio: Tensor) -> Tensor:
 
 
 def clipped_loss(
-    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, *, low: float, high: float, dual: float
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, *, low: float, high: float, dual: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """PPO's loss with a dual clip. Also returns where the clip, and where the dual clip, took effect."""
     ratio = _ratio(logprobs - old_logprobs)
     plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - low, 1 + high)
     loss = torch.where(clipped > plain, clipped, plain)
+    if dual is None:
+        return loss, clipped > plain, torch.zeros_like(loss, dtype=torch.bool)
     capped = (advantages < 0) & (loss > -advantages * dual)
     return torch.where(capped, -advantages * dual, loss), clipped > plain, capped
+
+
+def sequence_log_ratio(logprobs: Tensor, old_logprobs: Tensor, lengths: Tensor) -> Tensor:
+    """GSPO's: each token has its answer's mean log-ratio as its value, and its own gradient. lengths: [S]."""
+    means = sequence_sums((logprobs - old_logprobs).detach(), lengths) / lengths
+    return (logprobs - logprobs.detach() + means.repeat_interleave(lengths)).clamp(max=10)
 
 
 def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor, estimator: KlEstimator) -> Tensor:
@@ -46,8 +57,7 @@ def importance_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, lengths: 
     if loss.importance == "none":
         return torch.ones_like(log_ratio)
     if loss.importance == "sequence":
-        sums = torch.stack([part.sum() for part in log_ratio.split(lengths.tolist())])
-        log_ratio = sums.repeat_interleave(lengths)
+        log_ratio = sequence_sums(log_ratio, lengths).repeat_interleave(lengths)
     return _ratio(log_ratio).clamp(max=loss.importance_cap)
 
 
@@ -62,11 +72,21 @@ def token_losses(
     lengths: Tensor,
     loss: LossSettings,
     kl: KlSettings,
+    own_loss: Callable[..., Tensor] | None = None,
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The whole loss of each token, and figures for each token whose means are worth reporting."""
+    is_gspo = loss.policy == "gspo"
+    moved = old_logprobs + sequence_log_ratio(logprobs, old_logprobs, lengths) if is_gspo else logprobs
     policy_loss, clipped, capped = clipped_loss(
-        logprobs, old_logprobs, advantages, low=loss.clip_low, high=loss.clip_high, dual=loss.dual_clip
+        moved,
+        old_logprobs,
+        advantages,
+        low=loss.clip_low,
+        high=loss.clip_high,
+        dual=None if is_gspo else loss.dual_clip,
     )
+    if own_loss:
+        policy_loss = own_loss(logprobs=logprobs, old_logprobs=old_logprobs, advantages=advantages, lengths=lengths)
     weights = importance_weights(old_logprobs, sampler_logprobs, lengths, loss)
     total = weights * policy_loss - loss.entropy_coef * entropy
     figures = {

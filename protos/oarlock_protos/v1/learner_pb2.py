@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from oarlock_protos.v1 import common_pb2 as oarlock__protos_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1foarlock_protos/v1/learner.proto\x12\noarlock.v1\x1a\x1eoarlock_protos/v1/common.proto\"\xd1\x01\n\x12LoadLearnerRequest\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.oarlock.v1.Job\x12\x16\n\x0e\x63heckpoint_dir\x18\x02 \x01(\t\x12\x17\n\x0f\x63heckpoint_step\x18\x03 \x01(\x03\x12\x17\n\x0fprobe_token_ids\x18\x04 \x03(\x05\x12\x13\n\x0bincarnation\x18\x05 \x01(\t\x12\x18\n\x10keep_incarnation\x18\x06 \x01(\t\x12$\n\x05place\x18\x07 \x01(\x0b\x32\x15.oarlock.v1.GangPlace\"Q\n\tGangPlace\x12\x12\n\nfirst_rank\x18\x01 \x01(\x05\x12\r\n\x05ranks\x18\x02 \x01(\x05\x12\x12\n\nworld_size\x18\x03 \x01(\x05\x12\r\n\x05store\x18\x04 \x01(\t\"\x95\x01\n\x10LoadLearnerReply\x12\x13\n\x0b\x64\x65scription\x18\x01 \x01(\t\x12,\n\x07weights\x18\x02 \x01(\x0b\x32\x1b.oarlock.v1.WeightsManifest\x12)\n\x04\x62\x61se\x18\x03 \x01(\x0b\x32\x1b.oarlock.v1.WeightsManifest\x12\x13\n\x0bincarnation\x18\x04 \x01(\t\"\x8e\x01\n\nStepHeader\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x12\n\nbatch_hash\x18\x03 \x01(\t\x12\n\n\x02lr\x18\x04 \x01(\x01\x12\x15\n\rsettings_json\x18\x05 \x01(\t\x12\x15\n\rexample_count\x18\x06 \x01(\x03\x12\x14\n\x0cskip_updates\x18\x07 \x03(\x05\"\x94\x01\n\x07\x45xample\x12\r\n\x05group\x18\x01 \x01(\x03\x12\x12\n\nprompt_ids\x18\x02 \x03(\x05\x12\x16\n\x0e\x63ompletion_ids\x18\x03 \x03(\x05\x12\x18\n\x10sampler_logprobs\x18\x04 \x03(\x02\x12\x10\n\x08versions\x18\x05 \x03(\x03\x12\x11\n\tadvantage\x18\x06 \x01(\x01\x12\x0f\n\x07trained\x18\x07 \x03(\x08\"Z\n\tStepChunk\x12&\n\x06header\x18\x01 \x01(\x0b\x32\x16.oarlock.v1.StepHeader\x12%\n\x08\x65xamples\x18\x02 \x03(\x0b\x32\x13.oarlock.v1.Example\"\x9e\x01\n\tStepReply\x12\x33\n\x07metrics\x18\x01 \x03(\x0b\x32\".oarlock.v1.StepReply.MetricsEntry\x12,\n\x07weights\x18\x02 \x01(\x0b\x32\x1b.oarlock.v1.WeightsManifest\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"I\n\tGroupLoss\x12\r\n\x05group\x18\x01 \x01(\x03\x12\x0c\n\x04loss\x18\x02 \x01(\x01\x12\x0e\n\x06tokens\x18\x03 \x01(\x03\x12\x0f\n\x07\x63orrect\x18\x04 \x01(\x03\"6\n\rEvaluateReply\x12%\n\x06groups\x18\x01 \x03(\x0b\x32\x15.oarlock.v1.GroupLoss\"\xac\x01\n\x0ePublishRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12+\n\x07version\x18\x02 \x01(\x0b\x32\x1a.oarlock.v1.WeightsVersion\x12\x10\n\x08\x65ndpoint\x18\x03 \x01(\t\x12\x13\n\x0btransfer_id\x18\x04 \x01(\t\x12\x11\n\tkept_hash\x18\x05 \x01(\t\x12#\n\x04nccl\x18\x06 \x01(\x0b\x32\x15.oarlock.v1.NcclGroup\"\"\n\x0cPublishReply\x12\x12\n\nsent_bytes\x18\x01 \x01(\x03\"<\n\x0cWriteRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x0e\n\x06\x66older\x18\x03 \x01(\t\"\"\n\nWriteReply\x12\x14\n\x0cweights_hash\x18\x01 \x01(\t2\xf6\x03\n\x07Learner\x12\x44\n\x04Load\x12\x1e.oarlock.v1.LoadLearnerRequest\x1a\x1c.oarlock.v1.LoadLearnerReply\x12<\n\x06Unload\x12\x19.oarlock.v1.UnloadRequest\x1a\x17.oarlock.v1.UnloadReply\x12\x36\n\x04Step\x12\x15.oarlock.v1.StepChunk\x1a\x15.oarlock.v1.StepReply(\x01\x12>\n\x08\x45valuate\x12\x15.oarlock.v1.StepChunk\x1a\x19.oarlock.v1.EvaluateReply(\x01\x12?\n\x07Publish\x12\x1a.oarlock.v1.PublishRequest\x1a\x18.oarlock.v1.PublishReply\x12\x38\n\x08OpenNccl\x12\x15.oarlock.v1.NcclGroup\x1a\x15.oarlock.v1.NcclGroup\x12\x38\n\x04Save\x12\x18.oarlock.v1.WriteRequest\x1a\x16.oarlock.v1.WriteReply\x12:\n\x06\x45xport\x12\x18.oarlock.v1.WriteRequest\x1a\x16.oarlock.v1.WriteReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1foarlock_protos/v1/learner.proto\x12\noarlock.v1\x1a\x1eoarlock_protos/v1/common.proto\"\xe4\x01\n\x12LoadLearnerRequest\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.oarlock.v1.Job\x12\x16\n\x0e\x63heckpoint_dir\x18\x02 \x01(\t\x12\x17\n\x0f\x63heckpoint_step\x18\x03 \x01(\x03\x12\x17\n\x0fprobe_token_ids\x18\x04 \x03(\x05\x12\x13\n\x0bincarnation\x18\x05 \x01(\t\x12\x18\n\x10keep_incarnation\x18\x06 \x01(\t\x12$\n\x05place\x18\x07 \x01(\x0b\x32\x15.oarlock.v1.GangPlace\x12\x11\n\tcompanion\x18\x08 \x01(\t\"Q\n\tGangPlace\x12\x12\n\nfirst_rank\x18\x01 \x01(\x05\x12\r\n\x05ranks\x18\x02 \x01(\x05\x12\x12\n\nworld_size\x18\x03 \x01(\x05\x12\r\n\x05store\x18\x04 \x01(\t\"\x95\x01\n\x10LoadLearnerReply\x12\x13\n\x0b\x64\x65scription\x18\x01 \x01(\t\x12,\n\x07weights\x18\x02 \x01(\x0b\x32\x1b.oarlock.v1.WeightsManifest\x12)\n\x04\x62\x61se\x18\x03 \x01(\x0b\x32\x1b.oarlock.v1.WeightsManifest\x12\x13\n\x0bincarnation\x18\x04 \x01(\t\"\x8e\x01\n\nStepHeader\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x12\n\nbatch_hash\x18\x03 \x01(\t\x12\n\n\x02lr\x18\x04 \x01(\x01\x12\x15\n\rsettings_json\x18\x05 \x01(\t\x12\x15\n\rexample_count\x18\x06 \x01(\x03\x12\x14\n\x0cskip_updates\x18\x07 \x03(\x05\"\x8e\x02\n\x07\x45xample\x12\r\n\x05group\x18\x01 \x01(\x03\x12\x12\n\nprompt_ids\x18\x02 \x03(\x05\x12\x16\n\x0e\x63ompletion_ids\x18\x03 \x03(\x05\x12\x18\n\x10sampler_logprobs\x18\x04 \x03(\x02\x12\x10\n\x08versions\x18\x05 \x03(\x03\x12\x11\n\tadvantage\x18\x06 \x01(\x01\x12\x0f\n\x07trained\x18\x07 \x03(\x08\x12\x12\n\nno_verdict\x18\x08 \x01(\x08\x12\x0c\n\x04side\x18\t \x01(\t\x12\x0e\n\x06margin\x18\n \x01(\x01\x12\x0f\n\x07targets\x18\x0b \x03(\x05\x12\x0e\n\x06labels\x18\x0c \x03(\x02\x12%\n\x05known\x18\r \x01(\x0b\x32\x16.oarlock.v1.Annotation\"J\n\nAnnotation\x12\x10\n\x08logprobs\x18\x01 \x03(\x02\x12\x1a\n\x12reference_logprobs\x18\x02 \x03(\x02\x12\x0e\n\x06values\x18\x03 \x03(\x02\"<\n\rAnnotateReply\x12+\n\x0b\x61nnotations\x18\x01 \x03(\x0b\x32\x16.oarlock.v1.Annotation\"Z\n\tStepChunk\x12&\n\x06header\x18\x01 \x01(\x0b\x32\x16.oarlock.v1.StepHeader\x12%\n\x08\x65xamples\x18\x02 \x03(\x0b\x32\x13.oarlock.v1.Example\"\x9e\x01\n\tStepReply\x12\x33\n\x07metrics\x18\x01 \x03(\x0b\x32\".oarlock.v1.StepReply.MetricsEntry\x12,\n\x07weights\x18\x02 \x01(\x0b\x32\x1b.oarlock.v1.WeightsManifest\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"I\n\tGroupLoss\x12\r\n\x05group\x18\x01 \x01(\x03\x12\x0c\n\x04loss\x18\x02 \x01(\x01\x12\x0e\n\x06tokens\x18\x03 \x01(\x03\x12\x0f\n\x07\x63orrect\x18\x04 \x01(\x03\"6\n\rEvaluateReply\x12%\n\x06groups\x18\x01 \x03(\x0b\x32\x15.oarlock.v1.GroupLoss\"\xac\x01\n\x0ePublishRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12+\n\x07version\x18\x02 \x01(\x0b\x32\x1a.oarlock.v1.WeightsVersion\x12\x10\n\x08\x65ndpoint\x18\x03 \x01(\t\x12\x13\n\x0btransfer_id\x18\x04 \x01(\t\x12\x11\n\tkept_hash\x18\x05 \x01(\t\x12#\n\x04nccl\x18\x06 \x01(\x0b\x32\x15.oarlock.v1.NcclGroup\"\"\n\x0cPublishReply\x12\x12\n\nsent_bytes\x18\x01 \x01(\x03\"<\n\x0cWriteRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x0e\n\x06\x66older\x18\x03 \x01(\t\"\"\n\nWriteReply\x12\x14\n\x0cweights_hash\x18\x01 \x01(\t2\xb6\x04\n\x07Learner\x12\x44\n\x04Load\x12\x1e.oarlock.v1.LoadLearnerRequest\x1a\x1c.oarlock.v1.LoadLearnerReply\x12<\n\x06Unload\x12\x19.oarlock.v1.UnloadRequest\x1a\x17.oarlock.v1.UnloadReply\x12\x36\n\x04Step\x12\x15.oarlock.v1.StepChunk\x1a\x15.oarlock.v1.StepReply(\x01\x12>\n\x08\x45valuate\x12\x15.oarlock.v1.StepChunk\x1a\x19.oarlock.v1.EvaluateReply(\x01\x12>\n\x08\x41nnotate\x12\x15.oarlock.v1.StepChunk\x1a\x19.oarlock.v1.AnnotateReply(\x01\x12?\n\x07Publish\x12\x1a.oarlock.v1.PublishRequest\x1a\x18.oarlock.v1.PublishReply\x12\x38\n\x08OpenNccl\x12\x15.oarlock.v1.NcclGroup\x1a\x15.oarlock.v1.NcclGroup\x12\x38\n\x04Save\x12\x18.oarlock.v1.WriteRequest\x1a\x16.oarlock.v1.WriteReply\x12:\n\x06\x45xport\x12\x18.oarlock.v1.WriteRequest\x1a\x16.oarlock.v1.WriteReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,33 +35,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STEPREPLY_METRICSENTRY']._loaded_options = None
   _globals['_STEPREPLY_METRICSENTRY']._serialized_options = b'8\001'
   _globals['_LOADLEARNERREQUEST']._serialized_start=80
-  _globals['_LOADLEARNERREQUEST']._serialized_end=289
-  _globals['_GANGPLACE']._serialized_start=291
-  _globals['_GANGPLACE']._serialized_end=372
-  _globals['_LOADLEARNERREPLY']._serialized_start=375
-  _globals['_LOADLEARNERREPLY']._serialized_end=524
-  _globals['_STEPHEADER']._serialized_start=527
-  _globals['_STEPHEADER']._serialized_end=669
-  _globals['_EXAMPLE']._serialized_start=672
-  _globals['_EXAMPLE']._serialized_end=820
-  _globals['_STEPCHUNK']._serialized_start=822
-  _globals['_STEPCHUNK']._serialized_end=912
-  _globals['_STEPREPLY']._serialized_start=915
-  _globals['_STEPREPLY']._serialized_end=1073
-  _globals['_STEPREPLY_METRICSENTRY']._serialized_start=1027
-  _globals['_STEPREPLY_METRICSENTRY']._serialized_end=1073
-  _globals['_GROUPLOSS']._serialized_start=1075
-  _globals['_GROUPLOSS']._serialized_end=1148
-  _globals['_EVALUATEREPLY']._serialized_start=1150
-  _globals['_EVALUATEREPLY']._serialized_end=1204
-  _globals['_PUBLISHREQUEST']._serialized_start=1207
-  _globals['_PUBLISHREQUEST']._serialized_end=1379
-  _globals['_PUBLISHREPLY']._serialized_start=1381
-  _globals['_PUBLISHREPLY']._serialized_end=1415
-  _globals['_WRITEREQUEST']._serialized_start=1417
-  _globals['_WRITEREQUEST']._serialized_end=1477
-  _globals['_WRITEREPLY']._serialized_start=1479
-  _globals['_WRITEREPLY']._serialized_end=1513
-  _globals['_LEARNER']._serialized_start=1516
-  _globals['_LEARNER']._serialized_end=2018
+  _globals['_LOADLEARNERREQUEST']._serialized_end=308
+  _globals['_GANGPLACE']._serialized_start=310
+  _globals['_GANGPLACE']._serialized_end=391
+  _globals['_LOADLEARNERREPLY']._serialized_start=394
+  _globals['_LOADLEARNERREPLY']._serialized_end=543
+  _globals['_STEPHEADER']._serialized_start=546
+  _globals['_STEPHEADER']._serialized_end=688
+  _globals['_EXAMPLE']._serialized_start=691
+  _globals['_EXAMPLE']._serialized_end=961
+  _globals['_ANNOTATION']._serialized_start=963
+  _globals['_ANNOTATION']._serialized_end=1037
+  _globals['_ANNOTATEREPLY']._serialized_start=1039
+  _globals['_ANNOTATEREPLY']._serialized_end=1099
+  _globals['_STEPCHUNK']._serialized_start=1101
+  _globals['_STEPCHUNK']._serialized_end=1191
+  _globals['_STEPREPLY']._serialized_start=1194
+  _globals['_STEPREPLY']._serialized_end=1352
+  _globals['_STEPREPLY_METRICSENTRY']._serialized_start=1306
+  _globals['_STEPREPLY_METRICSENTRY']._serialized_end=1352
+  _globals['_GROUPLOSS']._serialized_start=1354
+  _globals['_GROUPLOSS']._serialized_end=1427
+  _globals['_EVALUATEREPLY']._serialized_start=1429
+  _globals['_EVALUATEREPLY']._serialized_end=1483
+  _globals['_PUBLISHREQUEST']._serialized_start=1486
+  _globals['_PUBLISHREQUEST']._serialized_end=1658
+  _globals['_PUBLISHREPLY']._serialized_start=1660
+  _globals['_PUBLISHREPLY']._serialized_end=1694
+  _globals['_WRITEREQUEST']._serialized_start=1696
+  _globals['_WRITEREQUEST']._serialized_end=1756
+  _globals['_WRITEREPLY']._serialized_start=1758
+  _globals['_WRITEREPLY']._serialized_end=1792
+  _globals['_LEARNER']._serialized_start=1795
+  _globals['_LEARNER']._serialized_end=2361
 # @@protoc_insertion_point(module_scope)

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class LoadLearnerRequest(_message.Message):
-    __slots__ = ("job", "checkpoint_dir", "checkpoint_step", "probe_token_ids", "incarnation", "keep_incarnation", "place")
+    __slots__ = ("job", "checkpoint_dir", "checkpoint_step", "probe_token_ids", "incarnation", "keep_incarnation", "place", "companion")
     JOB_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_DIR_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_STEP_FIELD_NUMBER: _ClassVar[int]
@@ -16,6 +16,7 @@ class LoadLearnerRequest(_message.Message):
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     KEEP_INCARNATION_FIELD_NUMBER: _ClassVar[int]
     PLACE_FIELD_NUMBER: _ClassVar[int]
+    COMPANION_FIELD_NUMBER: _ClassVar[int]
     job: _common_pb2.Job
     checkpoint_dir: str
     checkpoint_step: int
@@ -23,7 +24,8 @@ class LoadLearnerRequest(_message.Message):
     incarnation: str
     keep_incarnation: str
     place: GangPlace
-    def __init__(self, job: _Optional[_Union[_common_pb2.Job, _Mapping]] = ..., checkpoint_dir: _Optional[str] = ..., checkpoint_step: _Optional[int] = ..., probe_token_ids: _Optional[_Iterable[int]] = ..., incarnation: _Optional[str] = ..., keep_incarnation: _Optional[str] = ..., place: _Optional[_Union[GangPlace, _Mapping]] = ...) -> None: ...
+    companion: str
+    def __init__(self, job: _Optional[_Union[_common_pb2.Job, _Mapping]] = ..., checkpoint_dir: _Optional[str] = ..., checkpoint_step: _Optional[int] = ..., probe_token_ids: _Optional[_Iterable[int]] = ..., incarnation: _Optional[str] = ..., keep_incarnation: _Optional[str] = ..., place: _Optional[_Union[GangPlace, _Mapping]] = ..., companion: _Optional[str] = ...) -> None: ...
 
 class GangPlace(_message.Message):
     __slots__ = ("first_rank", "ranks", "world_size", "store")
@@ -68,7 +70,7 @@ class StepHeader(_message.Message):
     def __init__(self, job_id: _Optional[str] = ..., step: _Optional[int] = ..., batch_hash: _Optional[str] = ..., lr: _Optional[float] = ..., settings_json: _Optional[str] = ..., example_count: _Optional[int] = ..., skip_updates: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Example(_message.Message):
-    __slots__ = ("group", "prompt_ids", "completion_ids", "sampler_logprobs", "versions", "advantage", "trained")
+    __slots__ = ("group", "prompt_ids", "completion_ids", "sampler_logprobs", "versions", "advantage", "trained", "no_verdict", "side", "margin", "targets", "labels", "known")
     GROUP_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
     COMPLETION_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -76,6 +78,12 @@ class Example(_message.Message):
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
     ADVANTAGE_FIELD_NUMBER: _ClassVar[int]
     TRAINED_FIELD_NUMBER: _ClassVar[int]
+    NO_VERDICT_FIELD_NUMBER: _ClassVar[int]
+    SIDE_FIELD_NUMBER: _ClassVar[int]
+    MARGIN_FIELD_NUMBER: _ClassVar[int]
+    TARGETS_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    KNOWN_FIELD_NUMBER: _ClassVar[int]
     group: int
     prompt_ids: _containers.RepeatedScalarFieldContainer[int]
     completion_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -83,7 +91,29 @@ class Example(_message.Message):
     versions: _containers.RepeatedScalarFieldContainer[int]
     advantage: float
     trained: _containers.RepeatedScalarFieldContainer[bool]
-    def __init__(self, group: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., completion_ids: _Optional[_Iterable[int]] = ..., sampler_logprobs: _Optional[_Iterable[float]] = ..., versions: _Optional[_Iterable[int]] = ..., advantage: _Optional[float] = ..., trained: _Optional[_Iterable[bool]] = ...) -> None: ...
+    no_verdict: bool
+    side: str
+    margin: float
+    targets: _containers.RepeatedScalarFieldContainer[int]
+    labels: _containers.RepeatedScalarFieldContainer[float]
+    known: Annotation
+    def __init__(self, group: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., completion_ids: _Optional[_Iterable[int]] = ..., sampler_logprobs: _Optional[_Iterable[float]] = ..., versions: _Optional[_Iterable[int]] = ..., advantage: _Optional[float] = ..., trained: _Optional[_Iterable[bool]] = ..., no_verdict: _Optional[bool] = ..., side: _Optional[str] = ..., margin: _Optional[float] = ..., targets: _Optional[_Iterable[int]] = ..., labels: _Optional[_Iterable[float]] = ..., known: _Optional[_Union[Annotation, _Mapping]] = ...) -> None: ...
+
+class Annotation(_message.Message):
+    __slots__ = ("logprobs", "reference_logprobs", "values")
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    REFERENCE_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    logprobs: _containers.RepeatedScalarFieldContainer[float]
+    reference_logprobs: _containers.RepeatedScalarFieldContainer[float]
+    values: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, logprobs: _Optional[_Iterable[float]] = ..., reference_logprobs: _Optional[_Iterable[float]] = ..., values: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class AnnotateReply(_message.Message):
+    __slots__ = ("annotations",)
+    ANNOTATIONS_FIELD_NUMBER: _ClassVar[int]
+    annotations: _containers.RepeatedCompositeFieldContainer[Annotation]
+    def __init__(self, annotations: _Optional[_Iterable[_Union[Annotation, _Mapping]]] = ...) -> None: ...
 
 class StepChunk(_message.Message):
     __slots__ = ("header", "examples")

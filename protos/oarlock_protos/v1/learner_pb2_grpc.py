@@ -56,6 +56,11 @@ class LearnerStub:
                 request_serializer=oarlock__protos_dot_v1_dot_learner__pb2.StepChunk.SerializeToString,
                 response_deserializer=oarlock__protos_dot_v1_dot_learner__pb2.EvaluateReply.FromString,
                 _registered_method=True)
+        self.Annotate = channel.stream_unary(
+                '/oarlock.v1.Learner/Annotate',
+                request_serializer=oarlock__protos_dot_v1_dot_learner__pb2.StepChunk.SerializeToString,
+                response_deserializer=oarlock__protos_dot_v1_dot_learner__pb2.AnnotateReply.FromString,
+                _registered_method=True)
         self.Publish = channel.unary_unary(
                 '/oarlock.v1.Learner/Publish',
                 request_serializer=oarlock__protos_dot_v1_dot_learner__pb2.PublishRequest.SerializeToString,
@@ -105,6 +110,13 @@ class LearnerServicer:
 
     def Evaluate(self, request_iterator, context):
         """Measures the loss on a batch, and changes nothing. The header's step is the learner's current one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Annotate(self, request_iterator, context):
+        """Between a learner's own services: what the model that this one holds makes of each example, at the header's step.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -160,6 +172,11 @@ def add_LearnerServicer_to_server(servicer, server):
                     servicer.Evaluate,
                     request_deserializer=oarlock__protos_dot_v1_dot_learner__pb2.StepChunk.FromString,
                     response_serializer=oarlock__protos_dot_v1_dot_learner__pb2.EvaluateReply.SerializeToString,
+            ),
+            'Annotate': grpc.stream_unary_rpc_method_handler(
+                    servicer.Annotate,
+                    request_deserializer=oarlock__protos_dot_v1_dot_learner__pb2.StepChunk.FromString,
+                    response_serializer=oarlock__protos_dot_v1_dot_learner__pb2.AnnotateReply.SerializeToString,
             ),
             'Publish': grpc.unary_unary_rpc_method_handler(
                     servicer.Publish,
@@ -291,6 +308,33 @@ class Learner:
             '/oarlock.v1.Learner/Evaluate',
             oarlock__protos_dot_v1_dot_learner__pb2.StepChunk.SerializeToString,
             oarlock__protos_dot_v1_dot_learner__pb2.EvaluateReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Annotate(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/oarlock.v1.Learner/Annotate',
+            oarlock__protos_dot_v1_dot_learner__pb2.StepChunk.SerializeToString,
+            oarlock__protos_dot_v1_dot_learner__pb2.AnnotateReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -12,8 +12,10 @@ from oarlock_reward.workers.protocol import Traits, framed, number
 def open_handler(job: LoadRewardRequest, part: Part) -> Handler:
     if part.kind == "model":
         from oarlock_reward.scorers.classifier import Classifier
+        from oarlock_reward.scorers.model import judges_steps
+        from oarlock_reward.scorers.process import ProcessScorer
 
-        return Classifier(part)
+        return (ProcessScorer if judges_steps(part.target) else Classifier)(part)
     if part.kind == "environment":
         from oarlock_reward.environment import Environment
 

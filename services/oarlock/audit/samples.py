@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from oarlock.audit.records import Breach, Records, Step
 from oarlock.run_folder import RunFolder
 from oarlock_common.files import hash_file
+from oarlock_common.objective_settings import is_own_function
 
 Sample = dict[str, Any]
 
@@ -70,14 +71,18 @@ def _check_versions(step: Step, sample: Sample, records: Records) -> None:
 
 def _check_advantages(step: Step, group: list[Sample]) -> None:
     """An answer with no verdict must play no part in its group's baseline."""
-    scores = [sample["reward"] for sample in group if sample["reward"] is not None]
-    mean, scale = 0.0, 1.0
-    if len(scores) > 1:
+    scores, loss = [sample["reward"] for sample in group if sample["reward"] is not None], step.settings["loss"]
+    mean, scale, estimator = 0.0, 1.0, loss.get("advantage", "grpo")
+    is_relative = estimator not in ("gae", "reinforce++")
+    if is_own_function(estimator):
+        return
+    if len(scores) > 1 and is_relative:
         mean = math.fsum(scores) / len(scores)
         deviation = math.sqrt(math.fsum((score - mean) ** 2 for score in scores) / (len(scores) - 1))
-        scale = deviation + 1e-6 if step.settings["loss"]["normalize_advantages"] else 1.0
+        scales = {"grpo": deviation + 1e-6 if loss["normalize_advantages"] else 1.0, "rloo": 1 - 1 / len(scores)}
+        scale = scales.get(estimator, 1.0)
     for sample in group:
-        unjudged = sample["reward"] is None or (len(group) > 1 and len(set(scores)) == 1)
+        unjudged = sample["reward"] is None or (is_relative and len(group) > 1 and len(set(scores)) == 1)
         expected = 0.0 if unjudged else (sample["reward"] - mean) / scale
         if not math.isclose(sample["advantage"], expected, rel_tol=1e-4, abs_tol=1e-6):
             found = f"the advantage {sample['advantage']:g}, where its group's rewards give {expected:g}"

@@ -16,6 +16,7 @@ def main() -> None:
         evaluate,
         export,
         jobs,
+        likelihood,
         page,
         preview,
         records,
@@ -37,7 +38,7 @@ def main() -> None:
         *(run.run, preview.preview, cluster.up, cluster.down, cluster.scale, status.status),
         *(jobs.submit, jobs.jobs, jobs.logs, jobs.pause, jobs.resume, jobs.cancel),
         *(records.audit, records.fork, export.export, serve.serve, service.service),
-        *(doctor.doctor, page.page),
+        *(doctor.doctor, page.page, likelihood.likelihood),
     ):
         app.command()(command)
     app.command("eval")(evaluate.evaluate)

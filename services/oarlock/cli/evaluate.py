@@ -15,6 +15,8 @@ from oarlock.launch.local import run_locally
 from oarlock.run_folder import RunFolder
 from oarlock_common.errors import InputError
 
+_FROM_THE_RUN = ("kind", "hub", "seed", "data", "reward", "environment", "eval", "dpo", "kto", "prm", "mlm")
+
 
 def evaluate(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, a model folder or a Hub name.")],
@@ -51,24 +53,24 @@ def evaluate(
 def _tree(run: RunFolder, model: str, data: str | None, reward: str | None, samples: int | None) -> dict[str, Any]:
     """A job that only evaluates. A run's own settings say how its rows are read and scored."""
     own = read_tree(run.job_file) if run.job_file.is_file() else {}
-    tree = {"kind": "sft", "data": {}, "eval": {}} | {
-        k: own[k] for k in ("kind", "hub", "data", "reward", "environment", "eval") if k in own
-    }
+    tree = {"kind": "sft", "data": {}, "eval": {}} | {k: own[k] for k in _FROM_THE_RUN if k in own}
+    if tree["kind"] in ("dpo", "kto"):
+        tree["reference"] = {"model": own["reference"]["model"] or own["model"]}
     rows: Any = tree["data"]
     if data:
-        rows["eval"] = data
-    if not rows.get("eval"):
+        rows |= {"eval": data, "eval_share": None}
+    if not (rows.get("eval") or rows.get("eval_share")):
         raise InputError("Say what to evaluate on: oarlock eval MODEL DATA.")
     rollout = {key: own["rollout"][key] for key in ("max_new_tokens",) if "rollout" in own}
-    if reward:
-        tree |= {"kind": "grpo", "reward": {"use": reward}}
+    if reward or tree["kind"] == "ppo":
+        tree |= {"kind": "grpo", "reward": {"use": reward} if reward else tree["reward"]}
     if samples:
         if tree["kind"] != "grpo":
             raise InputError("--samples counts generated answers, so it needs --reward.")
         tree["eval"] = {**own.get("eval", {}), "samples": samples, "temperature": 1.0 if samples > 1 else 0}
     return tree | {
         "model": model,
-        "data": rows | {"train": rows["eval"]},
+        "data": rows | {"train": rows.get("eval") or rows["train"]},
         "rollout": rollout,
         "learner": {"zero_stage": 0},
     }

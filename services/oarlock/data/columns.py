@@ -8,6 +8,7 @@ from oarlock.data.messages import Messages, as_messages
 from oarlock.data.rows import Row
 from oarlock_common.errors import InputError
 from oarlock_common.settings import DataSettings
+from oarlock_common.template import lookup
 
 CONVERSATION_KEYS = ("messages", "conversations", "conversation")
 PROMPT_KEYS = ("prompt", "question", *CONVERSATION_KEYS, "instruction", "problem", "query", "input")
@@ -34,17 +35,6 @@ RESPONSE_KEYS = (
 TEXT_KEYS = ("text", "content")
 
 
-def lookup(row: Row, key: str) -> Any:
-    """A column, or with dots a field inside one. Letter case matters only between two that differ by it."""
-    if key in row:
-        return row[key]
-    for name in row:
-        if name.strip().lower() == key.lower():
-            return row[name]
-    outer, dot, inner = key.partition(".")
-    return lookup(value, inner) if dot and isinstance(value := lookup(row, outer), dict) else None
-
-
 @dataclass(frozen=True)
 class Columns:
     """Chosen from a source's first row, and then required of every row."""
@@ -52,31 +42,36 @@ class Columns:
     first: str  # The prompt's, or the text's.
     second: str | None  # The response's or the answer's. A conversation needs none.
     second_setting: str
+    third: str = ""  # The rejected response's, or the label's.
 
     @classmethod
-    def detect(cls, row: Row, kind: str, data: DataSettings) -> Self:
-        if kind == "pretrain":
-            return cls(_require(row, data.text_key, TEXT_KEYS, "data.text_key"), None, "")
-        if kind == "grpo":
-            prompt = _require(row, data.prompt_key, PROMPT_KEYS, "data.prompt_key")
-            chosen, setting = data.answer_key, "data.answer_key"
-            return cls(prompt, _require(row, chosen, (), setting) if chosen else _find(row, ANSWER_KEYS), setting)
+    def of_text(cls, row: Row, data: DataSettings) -> Self:
+        return cls(require(row, data.text_key, TEXT_KEYS, "data.text_key"), None, "")
+
+    @classmethod
+    def of_prompt(cls, row: Row, data: DataSettings) -> Self:
+        prompt = require(row, data.prompt_key, PROMPT_KEYS, "data.prompt_key")
+        chosen, setting = data.answer_key, "data.answer_key"
+        return cls(prompt, require(row, chosen, (), setting) if chosen else find(row, ANSWER_KEYS), setting)
+
+    @classmethod
+    def of_demonstration(cls, row: Row, data: DataSettings) -> Self:
         # Some datasets have a whole conversation, and beside it a copy of its first turn as `prompt`.
         whole = () if data.response_key else tuple(k for k in CONVERSATION_KEYS if _has_reply(lookup(row, k)))
-        prompt = _require(row, data.prompt_key, (*whole, *PROMPT_KEYS), "data.prompt_key")
+        prompt = require(row, data.prompt_key, (*whole, *PROMPT_KEYS), "data.prompt_key")
         if not data.response_key and _has_reply(lookup(row, prompt)):
             return cls(prompt, None, "")
-        return cls(prompt, _require(row, data.response_key, RESPONSE_KEYS, "data.response_key"), "data.response_key")
+        return cls(prompt, require(row, data.response_key, RESPONSE_KEYS, "data.response_key"), "data.response_key")
 
     def __str__(self) -> str:
-        return " and ".join(f"`{key}`" for key in (self.first, self.second) if key)
+        return " and ".join(f"`{key}`" for key in (self.first, self.second, self.third) if key)
 
     def text(self, row: Row) -> str:
-        return _as_text(self.first, _value(row, self.first, "data.text_key"))
+        return _as_text(self.first, value_of(row, self.first, "data.text_key"))
 
     def prompt(self, row: Row, placed: Collection[str]) -> str | Messages:
         """`placed` are the columns that a template puts in by itself."""
-        prompt = as_messages(_value(row, self.first, "data.prompt_key"))
+        prompt = as_messages(value_of(row, self.first, "data.prompt_key"))
         if isinstance(prompt, list):
             return prompt
         parts = [_as_text(self.first, prompt)]
@@ -95,10 +90,10 @@ class Columns:
         """None if the prompt is a conversation that has its replies in it."""
         is_chat = isinstance(prompt, list)
         ends_in_reply = isinstance(prompt, list) and prompt[-1]["role"] == "assistant"
-        key = self.second or (None if ends_in_reply else _find(row, RESPONSE_KEYS))
+        key = self.second or (None if ends_in_reply else find(row, RESPONSE_KEYS))
         if key is None or (ends_in_reply and not lookup(row, key)):
             return None if is_chat else ""
-        value = _value(row, key, "data.response_key")
+        value = value_of(row, key, "data.response_key")
         if isinstance(value, dict | list) or is_chat:  # After a text prompt, text that looks like JSON is still text.
             value = as_messages([value] if isinstance(value, dict) else value)
         return value if isinstance(value, list) else _as_text(key, value)
@@ -114,18 +109,18 @@ def _has(row: Row, key: str) -> bool:
     return lookup(row, key) is not None or any(name.strip().lower() == key.lower() for name in row)
 
 
-def _value(row: Row, key: str, setting: str) -> Any:
+def value_of(row: Row, key: str, setting: str) -> Any:
     if not _has(row, key):
         raise _missing(row, key, setting)
     return "" if (value := lookup(row, key)) is None else value
 
 
-def _find(row: Row, usual: tuple[str, ...]) -> str | None:
+def find(row: Row, usual: tuple[str, ...]) -> str | None:
     return next((key for key in usual if _has(row, key)), None)
 
 
-def _require(row: Row, chosen: str | None, usual: tuple[str, ...], setting: str) -> str:
-    if found := _find(row, (chosen,) if chosen else usual):
+def require(row: Row, chosen: str | None, usual: tuple[str, ...], setting: str) -> str:
+    if found := find(row, (chosen,) if chosen else usual):
         return found
     raise _missing(row, chosen or usual[0], setting)
 

@@ -57,7 +57,7 @@ class RowReader:
     def __init__(self, rows: Rows, encoder: Encoder, settings: JobSettings, limit: int | None) -> None:
         self.rows, self.count = rows, min(len(rows), limit or len(rows))
         self.layouts: dict[str, Columns] = {}  # For each source.
-        self._encoder, self._settings = encoder, settings
+        self.encoder, self._settings = encoder, settings
         self._lock = threading.Lock()  # Batches are prepared on several threads.
 
     def read(self, index: int) -> Record:
@@ -84,11 +84,10 @@ class RowReader:
                 self._encode(index, self.rows[index], self.rows.source(index))
 
     def _encode(self, index: int, row: Row, source: str) -> Encoded:
-        settings = self._settings
         try:
             if source not in self.layouts:
-                self.layouts[source] = Columns.detect(row, settings.kind, settings.data)
-            return self._encoder.encode(row, self.layouts[source])
+                self.layouts[source] = self.encoder.detect(row)
+            return self.encoder.encode(row, self.layouts[source])
         except InputError as error:
             raise InputError(f"{self.rows.where(index)}: {error}") from None
 

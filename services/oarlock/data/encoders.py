@@ -1,17 +1,19 @@
 """Turns a row into the token sequences of one kind of training."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from oarlock.data.columns import Columns, lookup
+from oarlock.data.columns import Columns
 from oarlock.data.conversations import trained_texts, without_end
 from oarlock.data.messages import Messages, as_history, as_tools
 from oarlock.data.rows import Row
-from oarlock.data.template import Template
 from oarlock.data.tokens import Tokenised, Tokens
 from oarlock_common.errors import InputError
+from oarlock_common.judging import JudgeFormat
 from oarlock_common.settings import JobSettings
+from oarlock_common.template import Template, lookup
 
 
 class Dropped(Exception):
@@ -23,10 +25,10 @@ class Dropped(Exception):
 
 @dataclass(frozen=True)
 class Encoded:
-    sequences: list[Tokenised]  # For GRPO, just the prompt.
+    sequences: list[Tokenised]  # For RL, just the prompt.
     cut: bool = False
     arguments: dict[str, Any] = field(default_factory=dict)  # For a reward: `prompt`, `answer` and the other columns.
-    context: str | Messages = ""  # For GRPO, the text or the messages that became the prompt.
+    context: str | Messages = ""  # For RL, the text or the messages that became the prompt.
 
     @property
     def arguments_json(self) -> str:
@@ -38,64 +40,50 @@ class Encoder:
         data = self._data = settings.data
         assert data.max_length
         self._tokens, self._max_length = tokens, data.max_length
-        self._template = Template(data.template or "{}")
-        self._chat = (
-            bool(data.system_prompt) or (tokens.has_chat and not data.template) if data.chat is None else data.chat
-        )
+        self._template, self._chat = Template(data.template or "{}"), JudgeFormat.of(settings).is_chat(tokens.has_chat)
         if data.system_prompt and not self._chat:
             raise InputError("data.system_prompt needs the chat template. Remove it, or set data.chat to true.")
-        self.encode = {"grpo": self._prompt, "sft": self._demonstration, "pretrain": self._document}[settings.kind]
 
-    def _prompt(self, row: Row, layout: Columns) -> Encoded:
-        prompt, answer = layout.prompt(row, self._template.names), layout.answer(row)
-        if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":  # That is an answer, not part of the prompt.
-            prompt, answer = prompt[:-1], prompt[-1]["content"] if answer is None else answer
-        context = self._context(prompt, row, layout)
-        if isinstance(context, str):
-            sequence = self._tokens.encode(context)
-        else:
-            sequence = self._tokens.encode(
-                self._tokens.render(context, True, as_tools(lookup(row, "tools"))), rendered=True
-            )
-        if len(sequence.ids) >= self._max_length:
-            raise self._too_long(len(sequence.ids), "prompt too long")
-        arguments = {**row, "prompt": prompt, **({} if answer is None else {"answer": answer})}
-        return Encoded([sequence], arguments=arguments, context=context)
+    def detect(self, row: Row) -> Columns:
+        """From a source's first row."""
+        raise NotImplementedError
 
-    def _demonstration(self, row: Row, layout: Columns) -> Encoded:
-        tokens, prompt = self._tokens, layout.prompt(row, self._template.names)
-        response = layout.response(row, prompt)
-        if isinstance(response, list) and response[0]["role"] in ("system", "user"):
-            prompt, response = response, None  # It is the whole conversation, and repeats the prompt.
-        context = self._context(prompt, row, layout)
-        if isinstance(context, str):
-            if not isinstance(response, str):
-                raise InputError(
-                    f"`{layout.second}` holds messages, which need the chat template. Set data.chat to true."
-                )
-            answer = without_end(tokens, response)
-            text = context + answer + tokens.end_token()
-            return self._fitted([tokens.encode(text, [(len(context), len(text))])] if answer.strip() else [])
-        # With a column for the response, assistant turns inside the prompt are only context.
-        first = 0 if response is None or isinstance(prompt, str) else len(context)
+    def encode(self, row: Row, layout: Columns) -> Encoded:
+        raise NotImplementedError
+
+    def shown(self, row: int, encoded: Encoded) -> list[Tokenised]:
+        """What the first epoch trains."""
+        return encoded.sequences
+
+    def for_step(self, rows: Mapping[int, Encoded], epoch: int) -> list[list[Tokenised]]:
+        """What the learner gets of each of a step's rows. An evaluation's epoch is -1."""
+        return [encoded.sequences for encoded in rows.values()]
+
+    def _as_text(self, response: str | Messages | None) -> str:
+        if not isinstance(response, str):
+            raise InputError("its response holds messages, which need the chat template. Set data.chat to true.")
+        return response
+
+    def _conversation(self, context: Messages, response: str | Messages | None) -> Messages:
         reply = [{"role": "assistant", "content": response}] if isinstance(response, str) else response or []
-        messages = [
-            {**message, "content": without_end(tokens, message["content"])}
+        return [
+            {**message, "content": without_end(self._tokens, message["content"])}
             if message["role"] == "assistant"
             else message
             for message in context + reply
         ]
-        texts = trained_texts(tokens, messages, first, as_tools(lookup(row, "tools")))
-        return self._fitted([tokens.encode(text, spans, rendered=True) for text, spans in texts])
 
-    def _document(self, row: Row, layout: Columns) -> Encoded:
-        """A long one is split. Its parts overlap by one token, so that every token but the first is trained once."""
-        text = without_end(self._tokens, layout.text(row))
-        if not text.strip():
-            raise Dropped("empty text", "has no text")
-        ids = self._tokens.encode(text + self._tokens.end_token()).ids
-        parts = [ids[start : start + self._max_length] for start in range(0, len(ids) - 1, self._max_length - 1)]
-        return Encoded([Tokenised(part, [False] + [True] * (len(part) - 1)) for part in parts])
+    def _answered(
+        self, context: str | Messages, response: str | Messages | None, first: int, row: Row
+    ) -> list[Tokenised]:
+        """With the response trained. In a chat, so is each assistant's turn from index `first` on."""
+        tokens = self._tokens
+        if isinstance(context, str):
+            answer = without_end(tokens, self._as_text(response))
+            text = context + answer + tokens.end_token()
+            return [tokens.encode(text, [(len(context), len(text))])] if answer.strip() else []
+        texts = trained_texts(tokens, self._conversation(context, response), first, as_tools(lookup(row, "tools")))
+        return [tokens.encode(text, spans, rendered=True) for text, spans in texts]
 
     def _context(self, prompt: str | Messages, row: Row, layout: Columns) -> str | Messages:
         """Plain text, or messages for the chat template."""
@@ -128,3 +116,55 @@ class Encoder:
         if self._data.overlong == "error":
             return InputError(f"it {detail}. Raise that, or change data.overlong.")
         return Dropped(reason, detail)
+
+
+class PromptEncoder(Encoder):
+    def detect(self, row: Row) -> Columns:
+        return Columns.of_prompt(row, self._data)
+
+    def encode(self, row: Row, layout: Columns) -> Encoded:
+        prompt, answer = layout.prompt(row, self._template.names), layout.answer(row)
+        if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":  # That is an answer, not part of the prompt.
+            prompt, answer = prompt[:-1], prompt[-1]["content"] if answer is None else answer
+        context = self._context(prompt, row, layout)
+        if isinstance(context, str):
+            sequence = self._tokens.encode(context)
+        else:
+            sequence = self._tokens.encode(
+                self._tokens.render(context, True, as_tools(lookup(row, "tools"))), rendered=True
+            )
+        if len(sequence.ids) >= self._max_length:
+            raise self._too_long(len(sequence.ids), "prompt too long")
+        arguments = {**row, "prompt": prompt, **({} if answer is None else {"answer": answer})}
+        return Encoded([sequence], arguments=arguments, context=context)
+
+
+class DemonstrationEncoder(Encoder):
+    def detect(self, row: Row) -> Columns:
+        return Columns.of_demonstration(row, self._data)
+
+    def encode(self, row: Row, layout: Columns) -> Encoded:
+        prompt = layout.prompt(row, self._template.names)
+        response = layout.response(row, prompt)
+        if isinstance(response, list) and response[0]["role"] in ("system", "user"):
+            prompt, response = response, None  # It is the whole conversation, and repeats the prompt.
+        context = self._context(prompt, row, layout)
+        return self._fitted(self._answered(context, response, self._first_trained(context, prompt, response), row))
+
+    def _first_trained(self, context: str | Messages, prompt: str | Messages, response: Any) -> int:
+        """With a column for the response, assistant turns inside the prompt are only context."""
+        return 0 if response is None or isinstance(prompt, str) else len(context)
+
+
+class DocumentEncoder(Encoder):
+    def detect(self, row: Row) -> Columns:
+        return Columns.of_text(row, self._data)
+
+    def encode(self, row: Row, layout: Columns) -> Encoded:
+        """A long one is split. Its parts overlap by one token, so that every token but the first is trained once."""
+        text = without_end(self._tokens, layout.text(row))
+        if not text.strip():
+            raise Dropped("empty text", "has no text")
+        ids = self._tokens.encode(text + self._tokens.end_token()).ids
+        parts = [ids[start : start + self._max_length] for start in range(0, len(ids) - 1, self._max_length - 1)]
+        return Encoded([Tokenised(part, [False] + [True] * (len(part) - 1)) for part in parts])

@@ -15,9 +15,9 @@ _EXPECTED = "a list of messages with `role` and `content`"
 
 def as_messages(value: Any) -> Any:
     """A conversation, if `value` is one or is one written as JSON. Otherwise `value`."""
-    parsed = _parsed(value)
-    if parsed and isinstance(parsed, list) and all(map(_is_message, parsed)):
-        return [_message(number, message) for number, message in enumerate(parsed, 1)]
+    found = parsed(value)
+    if found and isinstance(found, list) and all(map(_is_message, found)):
+        return [_message(number, message) for number, message in enumerate(found, 1)]
     if isinstance(value, str) and value.lstrip().startswith(("[{'role':", "[{'content':", "[{'from':")):
         raise InputError("its messages are stored as printed Python, not as JSON. Write them with json.dumps.")
     if isinstance(value, list):
@@ -27,7 +27,7 @@ def as_messages(value: Any) -> Any:
 
 def as_history(value: Any) -> Messages:
     """Alpaca's earlier turns: [user, assistant] pairs, or messages."""
-    turns = _parsed(value) or []
+    turns = parsed(value) or []
     if isinstance(turns, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in turns):
         turns = [{"role": r, "content": t} for pair in turns for r, t in zip(("user", "assistant"), pair, strict=True)]
     if turns and not isinstance(turns := as_messages(turns), list):
@@ -38,13 +38,13 @@ def as_history(value: Any) -> Messages:
 
 
 def as_tools(value: Any) -> list[Any] | None:
-    tools = _parsed(value)
+    tools = parsed(value)
     if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise InputError(f"`tools` should be a list of JSON schemas; got {value!r:.80}. Mend or rename it.")
     return _without_nulls(tools) or None
 
 
-def _parsed(value: Any) -> Any:
+def parsed(value: Any) -> Any:
     """Some exporters store lists and objects as JSON text."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with contextlib.suppress(ValueError, RecursionError):
@@ -73,7 +73,7 @@ def _message(number: int, message: dict[str, Any]) -> dict[str, Any]:
         raise InputError(f"message {number} has the role {role!r}. Use system, user, assistant or tool.")
     if role == "function_call":  # ShareGPT's way to write a tool call.
         role, content, fields["tool_calls"] = "assistant", "", content
-    if calls := _parsed(fields.pop("tool_calls", None)):
+    if calls := parsed(fields.pop("tool_calls", None)):
         fields["tool_calls"] = [_tool_call(number, call) for call in (calls if isinstance(calls, list) else [calls])]
         content = content or ""
     if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
@@ -88,5 +88,5 @@ def _tool_call(number: int, call: Any) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise InputError(f"message {number} has a tool call with no function's `name`.")
     # Templates take the arguments as an object, and would quote OpenAI's JSON text a second time.
-    function = {**function, "arguments": _parsed(function.get("arguments", {}))}
+    function = {**function, "arguments": parsed(function.get("arguments", {}))}
     return {**(call if "function" in call else {}), "type": "function", "function": function}

@@ -8,7 +8,7 @@ from typing import Literal, Protocol
 from oarlock.data.readers.base import Row, Table
 from oarlock.data.readers.cards import Card
 from oarlock.data.readers.files import form_of, open_file
-from oarlock.data.readers.joined import Chain, Mixture
+from oarlock.data.readers.joined import Chain, Joined, Mixture, Stretch
 from oarlock.data.readers.splits import Wanted, choose_files
 from oarlock.hubs import HubDataset
 from oarlock_common.errors import InputError
@@ -25,6 +25,15 @@ class Rows(Table, Protocol):
 
 
 def open_data(settings: JobSettings, part: Part) -> Rows:
+    if not settings.data.eval_share:
+        return _open_part(settings, part)
+    rows = _open_part(settings, "train")
+    if (held_out := max(1, round(settings.data.eval_share * len(rows)))) >= len(rows):
+        raise InputError(f"data.eval_share would leave none of the {len(rows)} row(s) to train on. Lower or remove it.")
+    return Stretch(rows, range(held_out) if part == "eval" else range(held_out, len(rows)))
+
+
+def _open_part(settings: JobSettings, part: Part) -> Joined:
     sources = _sources(settings.data, part)
     if not sources:
         raise InputError(f"data.{part} is not set. Give a file, a folder or a Hub dataset.")

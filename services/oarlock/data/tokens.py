@@ -5,8 +5,10 @@ import itertools
 import re
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+import xxhash
 
 from oarlock.data.messages import Messages
 from oarlock.models import ModelFolder
@@ -25,6 +27,24 @@ class Tokenised:
     trained: list[bool]
 
 
+@dataclass(frozen=True)
+class Labelled(Tokenised):
+    """With more of what the learner's `Example` has."""
+
+    side: str = ""
+    margin: float = 0.0
+    in_place: bool = False  # The model is read at each trained token, and not asked to predict it.
+    targets: list[int] = field(default_factory=list)
+    labels: list[float] = field(default_factory=list)
+
+
+def check_text(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"the text has {text[error.start]!a}, which is half of a character. Remove it.") from None
+
+
 class Tokens:
     def __init__(self, model: ModelFolder, data: DataSettings, now: datetime.datetime | None = None) -> None:
         """`now` is the date for templates that print one. A run keeps its first, or its prompts would change daily."""
@@ -32,7 +52,7 @@ class Tokens:
             from transformers import AutoTokenizer
 
         try:
-            self._tokenizer = tokenizer = AutoTokenizer.from_pretrained(model.path, trust_remote_code=False)
+            self.tokenizer = tokenizer = AutoTokenizer.from_pretrained(model.path, trust_remote_code=False)
         except Exception as error:
             raise InputError(f"The tokenizer in {model.path} cannot be loaded: {describe(error)}") from None
         self._size = len(tokenizer)
@@ -46,6 +66,7 @@ class Tokens:
         }
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile(f"(?={'|'.join(map(re.escape, special)) or '(?!)'})")
+        self.pad_id = (model.config.get("text_config") or model.config).get("pad_token_id")
         self.has_chat = bool(tokenizer.chat_template)
         self._start = [tokenizer.bos_token_id] if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id] else []
         self.stop_ids = sorted(model.stop_token_ids | ({tokenizer.eos_token_id} - {None}))
@@ -55,10 +76,14 @@ class Tokens:
             self.stop_ids = sorted({*self.stop_ids, tokenizer.convert_tokens_to_ids(self.turn_end)})
         self.end_markers = [text for text in map(self.spell, self.stop_ids) if text]
 
+    @property
+    def fingerprint(self) -> str:
+        return xxhash.xxh3_128_hexdigest(self.tokenizer.backend_tokenizer.to_str().encode())
+
     def end_token(self) -> str:
-        if not self._tokenizer.eos_token:
+        if not self.tokenizer.eos_token:
             raise InputError("the tokenizer has no end token, so the model could not learn to stop.")
-        return self._tokenizer.eos_token
+        return self.tokenizer.eos_token
 
     def render(self, messages: Messages, generation_prompt: bool, tools: list[Any] | None = None) -> str:
         if not self.has_chat:
@@ -66,7 +91,7 @@ class Tokens:
                 "the model has no chat template. Use an instruct model, or text prompts with data.chat off."
             )
         try:
-            return self._tokenizer.apply_chat_template(
+            return self.tokenizer.apply_chat_template(
                 messages,
                 tools=tools,
                 tokenize=False,
@@ -81,10 +106,7 @@ class Tokens:
 
         Plain text gets the start token, once, if the model uses one. A `rendered` chat has written its own.
         """
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"the text has {text[error.start]!a}, which is half of a character. Remove it.") from None
+        check_text(text)
         ids, offsets = self._whole(text)
         # A token across a span's edge is trained, so that no part of the answer is lost. If it would bring more
         # than white space along with it, the text is tokenised in parts, cut at that edge.
@@ -98,7 +120,7 @@ class Tokens:
         return Tokenised(ids, [False, *trained[1:]] if ids else [])  # Nothing predicts the first.
 
     def _whole(self, text: str) -> tuple[list[int], list[Span]]:
-        found = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        found = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         # Some tokenizers leave a token's spaces out of its offsets, which leaves a token of spaces with none.
         return found["input_ids"], [(min(a, b - 1), b) for a, b in found["offset_mapping"]]
 
@@ -116,7 +138,7 @@ class Tokens:
     def encode_further(self, text: str, special: bool) -> list[int]:
         """Text that follows other tokens. Unless `special`, what spells a special token is kept as plain text."""
         # Behind a token that is then left out, or SentencePiece would begin the text with a space.
-        lead = self._tokenizer.eos_token or ""
+        lead = self.tokenizer.eos_token or ""
         cuts = [] if special else [found.start() + 1 for found in self._special.finditer(text)]
         pieces = (text[a:b] for a, b in itertools.pairwise([0, *cuts, len(text)]))
         return [token for piece in pieces for token in self._whole(lead + piece)[0][bool(lead) :]]
@@ -127,11 +149,11 @@ class Tokens:
     def decode(self, ids: Sequence[int]) -> str:
         """An answer's text. An output layer may have more rows than the tokenizer has tokens; those spell nothing."""
         ids = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
-        return self._tokenizer.decode([token for token in ids if token < self._size], skip_special_tokens=True)
+        return self.tokenizer.decode([token for token in ids if token < self._size], skip_special_tokens=True)
 
     def spell(self, ids: int | Sequence[int]) -> str:
         """With special tokens."""
-        return self._tokenizer.decode([t for t in ([ids] if isinstance(ids, int) else ids) if t < self._size])
+        return self.tokenizer.decode([t for t in ([ids] if isinstance(ids, int) else ids) if t < self._size])
 
     def _find_turn_end(self) -> str:
         try:
@@ -139,5 +161,5 @@ class Tokens:
         except InputError:
             return ""
         after = chat.rpartition("ZZZ")[2].lstrip()
-        special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
+        special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
         return max((text for text in special if after.startswith(text)), key=len, default="")

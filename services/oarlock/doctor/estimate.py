@@ -65,11 +65,13 @@ def learner(settings: JobSettings, shape: Shape, pass_tokens: int, on_cpu: bool)
     whole = shape.parameters * (0.6 if settings.lora and settings.lora.quantize != "none" else item)
     gradients = 4 * _trained(settings, shape) / from_stage(2)
     optimiser = 0 if options.offload_optimizer and not on_cpu else _optimiser(settings, shape) / from_stage(1)
-    reference = whole if settings.samples_answers and settings.kl.coef and not settings.lora else 0
+    here = {name: each for name, each in settings.companions.items() if not each.ranks}
+    reference = whole if "reference" in here and (settings.reference.model or not settings.lora) else 0
     snapshot = item * _trained(settings, shape) if on_cpu and settings.samples_answers else 0
     a_layer = 6 * shape.width + 2 * shape.key_width + 3 * shape.inner
     kept = shape.layers * shape.width + a_layer if options.gradient_checkpointing else shape.layers * a_layer
-    training = whole / from_stage(3) + gradients + optimiser + reference + snapshot + pass_tokens * kept * item
+    trained = (whole / from_stage(3) + gradients + optimiser) * (1 + ("critic" in here))
+    training = trained + reference + snapshot + pass_tokens * kept * item / options.sequence_parallel
     return _RUNTIME + max(whole, training)  # Even at stage 3, it loads whole.
 
 
@@ -89,4 +91,8 @@ def disk(settings: JobSettings, shape: Shape) -> float:
         settings.checkpoint.keep + settings.checkpoint.keep_best + 1,
     )
     each = item * _trained(settings, shape) + _optimiser(settings, shape)
-    return checkpoints * each + item * shape.parameters + settings.storage.min_free_gb * 1e9
+    return (
+        checkpoints * each * (1 + ("critic" in settings.companions))
+        + item * shape.parameters
+        + settings.storage.min_free_gb * 1e9
+    )

@@ -19,6 +19,10 @@ class ClusterSettings(Section):
     rollout: Int = Field(default=1, ge=0, description="Rollout replicas.")
     reward: Int = Field(default=1, ge=0, description="Reward services.")
     gpus_per_learner: Int = Field(default=1, ge=1, description="The most `learner.ranks` that a job may ask for.")
+    companions: Int = Field(
+        default=0, ge=0, le=2, description="More services for each learner, for `critic.ranks` and `reference.ranks`."
+    )
+    gpus_per_companion: Int = Field(default=1, ge=1, description="The most of those ranks.")
     gpus_per_replica: Int = Field(default=1, ge=1, description="The most `rollout.tensor_parallel_size`, likewise.")
     host: str = Field(default="127.0.0.1", description="The IPv4 address on which the services listen.")
     port: Int = Field(default=0, ge=0, le=65535, description="The orchestrator's. 0 takes a free one.")
@@ -48,8 +52,8 @@ class ClusterSettings(Section):
 
     @property
     def services(self) -> dict[str, int]:
-        """By role. Each of a learner's nodes is one."""
-        return self.counts | {"learner": self.learners * self.learner_nodes}
+        """By role. Each of a learner's nodes and companions is one."""
+        return self.counts | {"learner": self.learners * (self.learner_nodes + self.companions)}
 
     def orchestrator_options(self) -> OrchestratorOptions:
         shared = {"state_dir", "host", "port", "metrics_port", "insecure", "lease_s"}

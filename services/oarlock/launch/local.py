@@ -20,7 +20,8 @@ async def run_locally(
     logging.basicConfig(handlers=[PlainHandler()])
     if (credentials := trust.credentials()) and credentials.is_a_clients:  # Those are for some other cluster.
         del os.environ[trust.VARIABLE]
-    layout = Layout(settings.services_needed(), settings.learner.ranks, settings.rollout.tensor_parallel_size)
+    gpus = settings.learner.ranks, settings.rollout.tensor_parallel_size, list(settings.companion_ranks.values())
+    layout = Layout(settings.services_needed(), *gpus)
     cluster = cluster or ClusterSettings()
     options = cluster.orchestrator_options().model_copy(update={"job": settings, "allow_changes": allow_changes})
     autoscaler = cluster.autoscaler() if settings.samples_answers else None

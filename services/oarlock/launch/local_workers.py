@@ -35,7 +35,7 @@ class LocalWorkers:
         self._wanted: Mapping[str, int] = {}  # Empty until the orchestrator has been heard from.
 
     def note(self, wanted: Mapping[str, int], report: StatusReply) -> None:
-        self._wanted = wanted
+        self._wanted = {**wanted, "learner": wanted["learner"] * (1 + self._layout.companions)}
         states = {(service.id, service.pid): service.state for service in report.services}
         for slot in self._slots.values():
             if not slot.child or slot.child.has_ended:
@@ -50,10 +50,14 @@ class LocalWorkers:
         while True:
             for role, count in self._wanted.items():
                 for index in range(count):
-                    self._slots.setdefault((role, index), Slot(f"{role}-{index}"))
+                    self._slots.setdefault((role, index), Slot(self._name(role, index)))
             for (role, index), slot in list(self._slots.items()):
                 await self._tend(slot, role, index, ending.is_set())
             await asyncio.sleep(0.1)
+
+    def _name(self, role: str, index: int) -> str:
+        number, companion = divmod(index, 1 + self._layout.companions) if role == "learner" else (index, 0)
+        return f"{role}-{number}.{companion}" if companion else f"{role}-{number}"
 
     async def _tend(self, slot: Slot, role: str, index: int, ending: bool) -> None:
         surplus = index >= self._wanted[role]
@@ -72,8 +76,10 @@ class LocalWorkers:
         elif not child and surplus:
             del self._slots[role, index]
         elif not child and wanted and time.monotonic() >= slot.not_before:
-            own = self._options
-            options = ServiceOptions(id=slot.name, cluster=str(own.home), host=own.host, insecure=own.insecure)
+            own, leader = self._options, slot.name.rpartition(".")[0]
+            options = ServiceOptions(
+                id=slot.name, leader=leader, cluster=str(own.home), host=own.host, insecure=own.insecure
+            )
             environment = self._layout.environment(role, index)
             await slot.start(roles.worker_command(role, options), environment, self._logs / f"{slot.name}.log")
 

@@ -8,7 +8,10 @@ from oarlock_common.errors import InputError
 
 def place(gpus: Sequence[str], ranks: int, replicas: int, replica_size: int) -> tuple[list[str], list[list[str]]]:
     """The learner's GPUs, and each replica's. Replicas take those that the learner leaves, then wrap round."""
-    for setting, wanted in (("learner.ranks", ranks), ("rollout.tensor_parallel_size", replica_size)):
+    for setting, wanted in (
+        ("learner.ranks, with any companions' ranks,", ranks),
+        ("rollout.tensor_parallel_size", replica_size),
+    ):
         if wanted > len(gpus):
             raise InputError(f"{setting} is {wanted}, but only {len(gpus)} GPU(s) are visible. Lower it.")
     starts = (ranks + replica * replica_size for replica in range(replicas))
@@ -18,14 +21,19 @@ def place(gpus: Sequence[str], ranks: int, replicas: int, replica_size: int) -> 
 class Layout:
     """How many services of each role to start, and the GPUs of each."""
 
-    def __init__(self, counts: Mapping[str, int], learner_gpus: int, replica_gpus: int) -> None:
-        self.counts, self._learner_gpus, self._replica_gpus = counts, learner_gpus, replica_gpus
+    def __init__(
+        self, counts: Mapping[str, int], learner_gpus: int, replica_gpus: int, companion_gpus: Sequence[int] = ()
+    ) -> None:
+        """`companion_gpus` has an entry for each further service of a learner."""
+        self.companions, self._sizes = len(companion_gpus), [learner_gpus, *companion_gpus] * counts["learner"]
+        self.counts, self._replica_gpus = counts, replica_gpus
         self._gpus = [device.id for device in devices.detect() if device.kind == "cuda"]
         self.environment("learner", 0)  # Refuses what cannot fit.
 
     def environment(self, role: str, index: int) -> dict[str, str]:
+        """Among the learners' services, each learner's companions follow it."""
         if not self._gpus or role == "reward":
             return {}
-        each = self._learner_gpus
-        learners, replicas = place(self._gpus, each * self.counts["learner"], index + 1, self._replica_gpus)
-        return devices.visibility(learners[index * each :][:each] if role == "learner" else replicas[index])
+        learners, replicas = place(self._gpus, sum(self._sizes), index + 1, self._replica_gpus)
+        own = learners[sum(self._sizes[:index]) : sum(self._sizes[: index + 1])]
+        return devices.visibility(own if role == "learner" else replicas[index])

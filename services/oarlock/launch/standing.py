@@ -48,7 +48,8 @@ def _plan(settings: ClusterSettings) -> Supervisor:
     options = settings.orchestrator_options()
     bind_address(options)
     roles.require_libraries("orchestrator")
-    workers = LocalWorkers(options, Layout(settings.counts, settings.gpus_per_learner, settings.gpus_per_replica))
+    gpus = settings.gpus_per_learner, settings.gpus_per_replica, [settings.gpus_per_companion] * settings.companions
+    workers = LocalWorkers(options, Layout(settings.counts, *gpus))
     make_folders(options.home)
     return Supervisor(options, workers, settings.log_mb, autoscaler=settings.autoscaler())
 

@@ -26,10 +26,15 @@ class Sample:
     completion_ids: list[int]
     cut_off: bool
     trained: list[bool] = field(default_factory=list)  # Over the completion. Empty means all of it.
+    side: str = ""
+    margin: float = 0.0
+    targets: list[int] = field(default_factory=list)
+    labels: list[float] = field(default_factory=list)
     # The rest are RL's.
     sampler_logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     advantage: float = 0.0
+    no_verdict: bool = False
     prompt: str | None = None
     completion: str | None = None
     turns: str | None = None  # An episode's messages, as JSON.
@@ -46,10 +51,10 @@ class Sample:
     weights: list[str] = field(default_factory=list)  # "STEP:HASH", of the versions that sampled its group.
 
     def example(self) -> Example:
-        return Example(**{name: getattr(self, name) for name in _FOR_THE_LEARNER})
+        return Example(**{name: getattr(self, name) for name in FOR_THE_LEARNER})
 
 
-_FOR_THE_LEARNER = [column.name for column in Example.DESCRIPTOR.fields]
+FOR_THE_LEARNER = [column.name for column in Example.DESCRIPTOR.fields if column.name != "known"]
 SCHEMA = pa.schema(
     {
         "row": pa.int64(),
@@ -67,6 +72,11 @@ SCHEMA = pa.schema(
         "data_source": pa.string(),
         "arguments": pa.large_string(),
         "advantage": pa.float64(),
+        "no_verdict": pa.bool_(),
+        "side": pa.string(),
+        "margin": pa.float64(),
+        "targets": pa.large_list(pa.int32()),
+        "labels": pa.large_list(pa.float32()),
         "cut_off": pa.bool_(),
         "seed": pa.int64(),
         "replica": pa.string(),
@@ -108,7 +118,7 @@ class BatchLog:
                 f"The logged batch of step {step} is missing or damaged, so the run cannot be resumed exactly. "
                 f"Restore {path}; in RL, a committed step has a copy under samples/."
             )
-        table = pq.ParquetFile(path).read(columns=_FOR_THE_LEARNER)
+        table = pq.ParquetFile(path).read(columns=FOR_THE_LEARNER)
         return [Example(**row) for part in table.to_batches(max_chunksize=256) for row in part.to_pylist()]
 
     def copy(self, step: int, target: Path, with_tokens: bool) -> None:

@@ -7,14 +7,16 @@ from dataclasses import dataclass
 
 import xxhash
 
-from oarlock.data.dataset import Dataset, RowReader
-from oarlock.data.encoders import Encoder
+from oarlock.data.dataset import Dataset
+from oarlock.data.reading import reader_of
 from oarlock.data.rows import Rows, open_data
 from oarlock.data.tokens import Tokens
 from oarlock.models import ModelFolder, resolve_model
 from oarlock.orchestrator import defaults
 from oarlock.scorers import digest, pinned
+from oarlock_common.errors import InputError
 from oarlock_common.model_files import weights_fingerprint
+from oarlock_common.own_functions import own_function
 from oarlock_common.settings import JobSettings
 from oarlock_protos.v1.reward_pb2 import Part, Scorer
 
@@ -42,17 +44,18 @@ class Inputs:
 
 def read_inputs(settings: JobSettings, scorer: Scorer, started: datetime.datetime) -> Inputs:
     """Slow, and free of the event loop. The quick checks come first."""
-    eval_rows = open_data(settings, "eval") if settings.data.eval else None
+    eval_rows = open_data(settings, "eval") if settings.data.has_eval else None
     train_rows = open_data(settings, "train") if settings.train.steps != 0 else None
     model = resolve_model(settings.model, settings.hub)
     settings = defaults.for_model(settings, model)
     tokens = Tokens(model, settings.data, started)
-    encoder = Encoder(settings, tokens)
+    settings, companions = _with_companions(settings, tokens)
+    own_function(settings.loss, "advantage")
 
     environment, scorer = scorer.environment if settings.environment else None, pinned(scorer, settings.hub)
 
     def check(name: str, rows: Rows | None, limit: int | None) -> Dataset | None:
-        return None if rows is None else _reported(Dataset(name, RowReader(rows, encoder, settings, limit)), settings)
+        return None if rows is None else _reported(Dataset(name, reader_of(rows, settings, tokens, limit)), settings)
 
     train, held_out = (
         check("data.train", train_rows, settings.data.limit),
@@ -62,6 +65,7 @@ def read_inputs(settings: JobSettings, scorer: Scorer, started: datetime.datetim
     assert train
     fingerprints = {
         "model": weights_fingerprint(model.path),
+        **companions,
         "data": train.fingerprint,
         "reward": scorer.version,
         "environment": digest(environment) if environment else "",
@@ -74,9 +78,26 @@ def read_inputs(settings: JobSettings, scorer: Scorer, started: datetime.datetim
             settings.environment and (settings.environment.max_turns, environment and digest(environment)),
             settings.eval.model_dump(exclude={"every", "limit"}),
             settings.rollout.max_new_tokens,
+            *(getattr(settings, name).model_dump() for name in ("dpo", "kto", "mlm") if name == settings.kind),
         ),
     }
     return Inputs(settings, model, tokens, train, held_out, scorer, environment, fingerprints)
+
+
+def _with_companions(settings: JobSettings, tokens: Tokens) -> tuple[JobSettings, dict[str, str]]:
+    """Makes the critic's and the reference's own models folders. Also returns their fingerprints."""
+    fingerprints = {}
+    for name, companion in settings.companions.items():
+        if companion.model:
+            model = resolve_model(companion.model, settings.hub)
+            defaults.for_model(settings, model)
+            if not tokens.tokenizer.get_vocab().items() <= Tokens(model, settings.data).tokenizer.get_vocab().items():
+                raise InputError(f"{name}.model has other tokens than `model` has. Choose one of the same family.")
+            settings, fingerprints[name] = (
+                settings.replace(name, model=str(model.path)),
+                weights_fingerprint(model.path),
+            )
+    return settings, fingerprints
 
 
 def _digest(*parts: object) -> str:

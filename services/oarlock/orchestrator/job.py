@@ -13,7 +13,6 @@ from oarlock.data.order import Cursor, DataOrder
 from oarlock.orchestrator import defaults
 from oarlock.orchestrator.activity import Activity
 from oarlock.orchestrator.checkpoints import Checkpoints
-from oarlock.orchestrator.grpo import GrpoSource
 from oarlock.orchestrator.inputs import read_inputs
 from oarlock.orchestrator.job_queue import QueuedJob
 from oarlock.orchestrator.learner import Learner
@@ -24,6 +23,7 @@ from oarlock.orchestrator.progress import Progress, describe_evaluation
 from oarlock.orchestrator.recovery import Recovery
 from oarlock.orchestrator.registry import TICK_S, Registry
 from oarlock.orchestrator.resume import check_resume, resume_cursor, resume_reward, resume_stage
+from oarlock.orchestrator.sampled import SampledSource
 from oarlock.orchestrator.source import BatchSource, Context
 from oarlock.orchestrator.store import RunStore
 from oarlock.orchestrator.supervised import SupervisedSource
@@ -39,12 +39,6 @@ from oarlock_protos.v1.reward_pb2 import Scorer
 log = logging.getLogger(__name__)
 
 _OTHER_REPLICAS_S = 3
-
-SOURCES: dict[str, type[GrpoSource | SupervisedSource]] = {
-    "grpo": GrpoSource,
-    "sft": SupervisedSource,
-    "pretrain": SupervisedSource,
-}
 
 
 class Job:
@@ -97,7 +91,7 @@ class Job:
 
     async def _run(self) -> bool:
         context = await self._plan()
-        source = SOURCES[context.settings.kind](context)
+        source = (SampledSource if context.settings.samples_answers else SupervisedSource)(context)
 
         async def background() -> bool:
             await source.run()

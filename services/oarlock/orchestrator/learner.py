@@ -102,6 +102,7 @@ class Learner:
         as_logged = self.replays_as_logged and logged.learner == memory
         tokens = (as_logged and intent.micro_batch_tokens) or self.micro_batch_tokens
         settings = logged.model_copy(update={"learner": memory}).replace("learner", micro_batch_tokens=tokens)
+        settings = settings.replace("kl", coef=intent.batch_metrics.get("kl_coef", logged.kl.coef))
         header = pb.StepHeader(
             job_id=self.job_id,
             step=intent.step,

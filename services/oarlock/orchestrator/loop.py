@@ -19,7 +19,7 @@ from oarlock_protos.v1.learner_pb2 import LoadLearnerReply, StepReply
 
 log = logging.getLogger(__name__)
 
-_COUNTS = ("updates", "skipped_updates", "micro_batch_tokens")
+_COUNTS = ("updates", "skipped_updates", "critic_updates", "critic_skipped_updates", "micro_batch_tokens")
 
 
 class StepLoop:
@@ -114,7 +114,7 @@ class StepLoop:
         self._store.write_samples(step, self._source.keeps_tokens)
         if step and (self._is_due(step, settings.checkpoint.every) or self._checkpoints.is_overdue()):
             await self._save(step, then_go_on=step < self._last_step)
-        if settings.data.eval and self._is_due(step, settings.eval.every) and not self._store.is_evaluated(step):
+        if settings.data.has_eval and self._is_due(step, settings.eval.every) and not self._store.is_evaluated(step):
             with self._activity.phase("evaluate", f"the evaluation of step {step}"):
                 metrics = await self._source.evaluate(step)
             self._progress.evaluation(self._store.record_evaluation(step, metrics))

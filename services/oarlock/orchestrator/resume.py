@@ -21,7 +21,8 @@ _FREE = (
     *("rollout.replicas", "rollout.tensor_parallel_size", "rollout.memory_share", "rollout.enforce_eager"),
     *("rollout.probe_tolerance", "rollout.shared_memory", "rollout.take_turns", "rollout.weight_transfer"),
     *("learner.ranks", "learner.zero_stage", "learner.offload_optimizer"),
-    *("learner.micro_batch_tokens", "learner.gradient_checkpointing"),
+    *("learner.micro_batch_tokens", "learner.gradient_checkpointing", "learner.sequence_parallel"),
+    *("reference", "critic.model", "critic.offload", "critic.ranks"),
     *("rollout.max_tied_steps", "environment.use"),
     *("reward", "eval", "checkpoint", "timeouts", "storage", "recovery"),
 )
@@ -38,6 +39,9 @@ def check_resume(ledger: Ledger, settings: JobSettings, inputs: Mapping[str, str
         raise InputError(
             f"The run in {settings.output_dir} began from other weights ({before.model}). Use those, {elsewhere}"
         )
+    for name in before.companions.keys() & settings.companions.keys():
+        if inputs.get(name) != inputs_before.get(name):
+            raise InputError(f"The run in {settings.output_dir} began with another {name}.model. Use that, {elsewhere}")
     if (before.kind, before.lora) != (settings.kind, settings.lora):
         raise InputError(
             f"The run in {settings.output_dir} has another `kind` or other `lora` settings. Set them back, {elsewhere}"
@@ -50,7 +54,7 @@ def check_resume(ledger: Ledger, settings: JobSettings, inputs: Mapping[str, str
                     f"{value}. Set it back, {elsewhere}"
                 )
     changes = [
-        f"{name}: {_get(before, name)!r} -> {_get(settings, name)!r}"
+        f"{name}: changed" if name == "loss.code" else f"{name}: {_get(before, name)!r} -> {_get(settings, name)!r}"
         for name, _ in fields()
         if name not in _FREE and name.partition(".")[0] not in _FREE and _get(before, name) != _get(settings, name)
     ]

@@ -117,7 +117,8 @@ class Scheduler:
                     queued.crashes = 0
                     self._save(queued)
             elif queued.state in ("queued", "running") and not self._closing:
-                self._consider(queued, unfinished.get(_real(queued.settings.model)))
+                awaited = (unfinished.get(_real(model)) for model in queued.settings.models)
+                self._consider(queued, next(filter(None, awaited), None))
         self._registry.active_jobs = set(self._active)
 
     def _consider(self, queued: QueuedJob, before: QueuedJob | None) -> None:

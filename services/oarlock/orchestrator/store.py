@@ -83,8 +83,7 @@ class RunStore:
 
 
 def write_job_file(folder: RunFolder, settings: JobSettings) -> None:
-    unused = set() if settings.samples_answers else {"reward", "environment", "rollout", "kl"}
-    tree = settings.model_dump(mode="json", exclude=unused)
+    tree = settings.model_dump(mode="json", exclude=set(settings.unused_sections))
     write_text(folder.job_file, yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
 
 

@@ -1,15 +1,19 @@
-"""The batch source of SFT and pretraining: rows of a file, tokenised ahead of the learner."""
+"""The batch source of every kind but RL: rows of a file, tokenised ahead of the learner."""
 
 import asyncio
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
-from oarlock.data.dataset import Record
+from oarlock.data.dataset import Dataset, Record
 from oarlock.data.order import Cursor
+from oarlock.data.preferences import shared_length
+from oarlock.data.tokens import Tokenised
 from oarlock.orchestrator.batch_log import Sample
 from oarlock.orchestrator.ledger import Metrics
 from oarlock.orchestrator.source import Batch, BatchSource, Context, count, describe_updates
+from oarlock_common.kinds import Kind
 from oarlock_protos.v1.learner_pb2 import GroupLoss
 
 _BATCHES_AHEAD = 2
@@ -42,13 +46,15 @@ class SupervisedSource(BatchSource):
         train = self._context.inputs.train
         records = await asyncio.to_thread(train.take, indices)
         usable = self.usable(records, train.name, train.census)
-        samples, dropped = _samples(usable, epoch), {record.row: record.note for record in records if record.dropped}
+        samples = await asyncio.to_thread(_samples, train, usable, epoch)
+        dropped = {record.row: record.note for record in records if record.dropped}
+        trained = [sample for sample in samples if sample.side != "mismatched"]
         metrics = {
             "epoch": epoch,
             "cut_rows": sum(record.encoded.cut for record in usable),
             "dropped_rows": len(dropped),
             "samples": len(samples),
-            "tokens": sum(sum(sample.trained) or len(sample.completion_ids) for sample in samples),
+            "tokens": sum(sum(sample.trained) if sample.trained else len(sample.completion_ids) for sample in trained),
             "input_tokens": sum(len(sample.prompt_ids) + len(sample.completion_ids) for sample in samples),
         }
         return Batch(samples, [record.row for record in usable], dropped, end, metrics)
@@ -66,22 +72,34 @@ class SupervisedSource(BatchSource):
         for start in range(0, len(held_out), _EVAL_ROWS_A_CALL):
             records = await asyncio.to_thread(held_out.take, range(len(held_out))[start : start + _EVAL_ROWS_A_CALL])
             records = self.usable(records, held_out.name, held_out.census)
-            for group in await self._context.learner.evaluate(step, [s.example() for s in _samples(records, 0)]):
+            examples = [sample.example() for sample in _samples(held_out, records, epoch=-1)]
+            for group in await self._context.learner.evaluate(step, examples):
                 record = records[group.group]
                 total.add(record.row, group)
                 sums[record.source].add(record.row, group)
-        return {**total.means(), "by_source": {source: each.means() for source, each in sums.items()}}
+        kind = self._settings.traits
+        return {**total.means(kind), "by_source": {source: each.means(kind) for source, each in sums.items()}}
 
 
-def _samples(records: list[Record], epoch: int) -> list[Sample]:
-    samples = []
-    for group, record in enumerate(records):
-        for sequence in record.encoded.sequences:
-            start, end = sequence.trained.index(True), len(sequence.ids) - sequence.trained[::-1].index(True)
-            mask = sequence.trained[start:end]
-            tokens = sequence.ids[:start], sequence.ids[start:end]
-            samples.append(Sample(record.row, epoch, group, *tokens, record.encoded.cut, [] if all(mask) else mask))
-    return samples
+def _samples(dataset: Dataset, records: list[Record], epoch: int) -> list[Sample]:
+    drawn = dataset.reader.encoder.for_step({record.row: record.encoded for record in records}, epoch)
+    return [
+        Sample(record.row, epoch, group, cut_off=record.encoded.cut, **_for_the_learner(sequence, sequences))
+        for group, (record, sequences) in enumerate(zip(records, drawn, strict=True))
+        for sequence in sequences
+    ]
+
+
+def _for_the_learner(sequence: Tokenised, siblings: list[Tokenised]) -> dict[str, Any]:
+    fields = dict(vars(sequence))
+    ids, trained = fields.pop("ids"), fields.pop("trained")
+    if fields.pop("in_place", False):  # See `Example.targets`. What a row's sequences start with is their prompt.
+        ids, trained, shared = [*ids, 0], [False, *trained], shared_length(siblings[0].ids, siblings[-1].ids)
+        start, end = max(1, shared) if len(siblings) > 1 else 1, len(ids)
+    else:
+        start, end = trained.index(True), len(ids) - trained[::-1].index(True)
+    mask = trained[start:end]
+    return {"prompt_ids": ids[:start], "completion_ids": ids[start:end], "trained": [] if all(mask) else mask, **fields}
 
 
 @dataclass
@@ -97,12 +115,11 @@ class _Sums:
         self.tokens += group.tokens
         self.correct += group.correct
 
-    def means(self) -> Metrics:
+    def means(self, kind: Kind) -> Metrics:
         loss = self.loss / self.tokens
         return {
             "rows": len(self.rows),
             "loss": loss,
-            "perplexity": math.exp(min(loss, 700)),
-            "token_accuracy": self.correct / self.tokens,
-            "tokens": self.tokens,
+            kind.accuracy: self.correct / self.tokens,
+            **({"perplexity": math.exp(min(loss, 700)), "tokens": self.tokens} if kind.perplexity else {}),
         }

@@ -10,12 +10,13 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from oarlock.data.columns import ANSWER_KEYS, PROMPT_KEYS, lookup
+from oarlock.data.columns import ANSWER_KEYS, PROMPT_KEYS
 from oarlock.data.messages import as_messages
 from oarlock.data.readers.files import open_file
 from oarlock.data.tokens import Tokens
 from oarlock.run_folder import RunFolder, step_of
 from oarlock_common.errors import InputError
+from oarlock_common.template import lookup
 from oarlock_protos.v1.reward_pb2 import ScoreSample, Turn, Verdict
 
 COMPLETION_KEYS = ("completion", "response", "output", "solution_str", "generation")

@@ -16,7 +16,10 @@ from oarlock.orchestrator import bottleneck
 from oarlock.reward_history import RewardHistory
 from oarlock.run_folder import RunFolder
 
-CURVES = ("reward", "loss", "kl", "completion_length", "tokens_per_second", "entropy", "grad_norm", "logprob_gap")
+CURVES = (
+    *("reward", "loss", "accuracy", "critic_loss", "kl", "completion_length", "tokens_per_second", "entropy"),
+    *("grad_norm", "logprob_gap"),
+)
 _TIMES = ("seconds", "batch_seconds", "learner_seconds", "generation_seconds", "push_seconds")
 MAX_POINTS, _MAX_EVENTS = 400, 200
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from transformers import get_scheduler
 
 from oarlock.orchestrator.advantages import group_advantages, is_tied
-from oarlock.orchestrator.grpo import describe_step
+from oarlock.orchestrator.sampled import describe_step
 from oarlock.orchestrator.schedule import learning_rate
 from oarlock.orchestrator.summaries import accuracy
 from oarlock_common.settings import TrainSettings

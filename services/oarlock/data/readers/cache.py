@@ -22,7 +22,21 @@ _SLOW_BYTES = 100 << 20
 def converted(source: Path, recipe: str, write: Callable[[BinaryIO], None]) -> Path:
     """What `write` makes of `source`. It is named after the recipe and the source's bytes, so it is never stale."""
     before = source.stat()
-    target = cache_folder() / "data" / xxhash.xxh3_128_hexdigest(f"{_VERSION} {recipe} {hash_file(source)}".encode())
+
+    def write_unchanged(output: BinaryIO) -> None:
+        if before.st_size > _SLOW_BYTES:
+            log.info("Converting %s, once, into %s", source, cache_folder())
+        write(output)
+        after = source.stat()
+        if (after.st_size, after.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+            raise changed(str(source))
+
+    return cached(str(source), f"{recipe} {hash_file(source)}", write_unchanged)
+
+
+def cached(source: str, key: str, write: Callable[[BinaryIO], None]) -> Path:
+    """What `write` makes, once for each `key`."""
+    target = cache_folder() / "data" / xxhash.xxh3_128_hexdigest(f"{_VERSION} {key}".encode())
     if target.exists():
         return target
     try:
@@ -31,13 +45,8 @@ def converted(source: Path, recipe: str, write: Callable[[BinaryIO], None]) -> P
             fcntl.flock(lock, fcntl.LOCK_EX)
             if target.exists():  # Another job wrote it while this one waited.
                 return target
-            if before.st_size > _SLOW_BYTES:
-                log.info("Converting %s, once, into %s", source, target.parent)
             with written_aside(target) as aside, aside.open("wb") as output:
                 write(output)
-                after = source.stat()
-                if (after.st_size, after.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
-                    raise changed(str(source))
     except (OSError, OarlockError) as error:
         cause = error if isinstance(error, OSError) else error.__cause__
         if not isinstance(cause, OSError):

@@ -53,6 +53,17 @@ class Chain(Joined):
         return part, index - self._starts[part]
 
 
+class Stretch(Joined):
+    """Some neighbouring rows of other joined tables."""
+
+    def __init__(self, whole: Joined, rows: range) -> None:
+        super().__init__(whole._parts, whole._names, [len(rows)], f"{rows} of {whole.fingerprint}")
+        self._whole, self._rows = whole, rows
+
+    def _find(self, index: int) -> tuple[int, int]:
+        return self._whole._find(self._rows[index])
+
+
 class Mixture(Joined):
     """The shortest epoch in the given proportions that has every row of every part."""
 

@@ -110,6 +110,8 @@ def run(job: JobSettings, allow_changes: bool, cluster: ClusterSettings) -> int:
         "reward": needed["reward"],
         "learner_nodes": nodes,
         "gpus_per_learner": math.ceil(job.learner.ranks / nodes),
+        "companions": len(job.companion_ranks),
+        "gpus_per_companion": max(job.companion_ranks.values(), default=1),
         "gpus_per_replica": job.rollout.tensor_parallel_size,
         "log_mb": job.storage.log_mb,
         "max_rollout": cluster.max_rollout if job.samples_answers else None,

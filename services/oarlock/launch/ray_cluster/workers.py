@@ -21,7 +21,7 @@ from oarlock_protos.v1.orchestrator_pb2 import StatusReply
 log = logging.getLogger(__name__)
 
 _TEND_S, _LEAVE_S = 1.0, 20
-Spec = tuple[str, ServiceOptions, int]  # The role, its options, and which of its learner's nodes it is.
+Spec = tuple[str, ServiceOptions, int]  # The role, its options, and which of its learner's services it is.
 
 
 class RayWorkers:
@@ -57,10 +57,10 @@ class RayWorkers:
     def _specs(self) -> Iterator[Spec]:
         common: dict[str, Any] = {"cluster": str(self._home), "insecure": self._cluster.insecure, "host": ""}
         for role, count in self._wanted.items():
-            nodes = self._cluster.learner_nodes if role == "learner" else 1
+            nodes, more = (self._cluster.learner_nodes, self._cluster.companions) if role == "learner" else (1, 0)
             for name in (f"{role}-{index}" for index in range(count)):
                 yield role, ServiceOptions(id=name, nodes=nodes, **common), 0
-                for node in range(1, nodes):
+                for node in range(1, nodes + more):
                     yield role, ServiceOptions(id=f"{name}.{node}", leader=name, **common), node
 
     def _start(self, role: str, options: ServiceOptions, node: int) -> None:
@@ -71,7 +71,9 @@ class RayWorkers:
             "reward": (cluster.cpus_per_reward, 0),
         }[role]
         needs: dict[str, Any] = {"num_cpus": cpus, "num_gpus": gpus * self._plan.gpus}
-        if role == "learner":
+        if node >= cluster.learner_nodes:  # A companion may be anywhere.
+            needs["num_gpus"] = cluster.gpus_per_companion * self._plan.gpus
+        elif role == "learner":
             group = self._placement_group(options.leader or options.id, {"CPU": cpus, "GPU": needs["num_gpus"]})
             needs["scheduling_strategy"] = PlacementGroupSchedulingStrategy(group, node)
         environment = {trust.VARIABLE: os.environ.get(trust.VARIABLE, "")}

@@ -10,6 +10,8 @@ const TITLES = {
   tokens_per_second: "Tokens a second",
   entropy: "Entropy",
   grad_norm: "Gradient norm",
+  accuracy: "Accuracy",
+  critic_loss: "Critic's loss",
   logprob_gap: "Sampler's gap from the learner",
 };
 

@@ -1,12 +1,23 @@
 """`data.template`: text around a prompt, with `{}` for the prompt and `{name}` for a column."""
 
 import string
+from typing import Any
 
-from oarlock.data.columns import lookup
-from oarlock.data.rows import Row
 from oarlock_common.errors import InputError
 
+Row = dict[str, Any]
 _ADVICE = "Use {} for the prompt, {name} for a column, and {{ and }} for literal braces."
+
+
+def lookup(row: Row, key: str) -> Any:
+    """A column, or with dots a field inside one. Letter case matters only between two that differ by it."""
+    if key in row:
+        return row[key]
+    for name in row:
+        if name.strip().lower() == key.lower():
+            return row[name]
+    outer, dot, inner = key.partition(".")
+    return lookup(value, inner) if dot and isinstance(value := lookup(row, outer), dict) else None
 
 
 class Template:

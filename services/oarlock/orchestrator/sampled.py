@@ -1,4 +1,4 @@
-"""GRPO's batch source: samples groups of answers, scores them, and compares each with its own group."""
+"""The batch source of RL: samples groups of answers, scores them, and compares each with its own group."""
 
 import asyncio
 import json
@@ -6,10 +6,11 @@ import logging
 import statistics
 
 from oarlock.data.order import Cursor
-from oarlock.orchestrator.advantages import group_advantages, is_tied
+from oarlock.orchestrator.advantages import advantages, is_tied
 from oarlock.orchestrator.batch_log import Sample
 from oarlock.orchestrator.group_maker import GroupMaker, Outcome, collect
 from oarlock.orchestrator.groups import FROM_ENVIRONMENT, Group, Order, score_of
+from oarlock.orchestrator.kl_control import kl_coef
 from oarlock.orchestrator.ledger import Metrics
 from oarlock.orchestrator.prompts import Prompts
 from oarlock.orchestrator.replicas import ReplicaPool
@@ -33,7 +34,7 @@ log = logging.getLogger(__name__)
 _TIED = "Its group was tied, and another prompt took its place."
 
 
-class GrpoSource(BatchSource):
+class SampledSource(BatchSource):
     goal = ("reward", 1)
     keeps_tokens = True
 
@@ -146,10 +147,12 @@ class GrpoSource(BatchSource):
             "staleness": step - 1 - oldest,
             **self._replicas.meter.read(),
         }
+        if self._settings.kl.in_reward:
+            metrics["kl_coef"] = kl_coef(self._settings.kl, self._context.ledger.intent(step - 1))
         return Batch(samples, [group.record.row for group in trained], lost | replaced, end, metrics)
 
     def _samples(self, group: Group, number: int, epoch: int) -> list[Sample]:
-        advantages = group_advantages(group.rewards, self._settings.loss.normalize_advantages)
+        credits = advantages(group.rewards, [len(answer.sampled_ids) for answer in group.answers], self._settings.loss)
         prompt, arguments = group.prompt, group.record.encoded.arguments_json
         return [
             Sample(
@@ -163,6 +166,7 @@ class GrpoSource(BatchSource):
                 sampler_logprobs=answer.logprobs,
                 versions=answer.versions,
                 advantage=advantage,
+                no_verdict=score_of(verdict) is None,
                 prompt=prompt,
                 completion=answer.transcript,
                 turns=json.dumps([{"role": t.role, "content": t.content} for t in answer.turns])
@@ -180,7 +184,7 @@ class GrpoSource(BatchSource):
                 replica=",".join(answer.replicas),
                 weights=[f"{version.step}:{version.hash}" for version in answer.weights],
             )
-            for answer, verdict, advantage in zip(group.answers, group.verdicts, advantages, strict=True)
+            for answer, verdict, advantage in zip(group.answers, group.verdicts, credits, strict=True)
         ]
 
     async def evaluate(self, step: int) -> Metrics:

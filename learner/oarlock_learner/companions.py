@@ -1,0 +1,118 @@
+"""The models beside the one that is trained. Each has a say only where no service of its own has spoken."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from deepspeed.accelerator import get_accelerator
+from torch import Tensor
+
+from oarlock_common.settings import JobSettings
+from oarlock_learner.loading import load_policy
+from oarlock_learner.micro_batch import MicroBatch
+from oarlock_learner.objectives.ppo import value_loss
+from oarlock_learner.per_token import PerToken
+from oarlock_learner.policy import Policy, Values
+from oarlock_learner.trainee import Trainee
+from oarlock_learner.updates import Objective, Update, micro_batches, plan_updates, run_updates
+from oarlock_protos.v1.learner_pb2 import Example
+
+CRITIC_FOLDER = "critic"  # In a checkpoint.
+
+
+class Reference:
+    """Frozen, and whole on every rank. Under LoRA it is the trained model with its adapter off."""
+
+    def __init__(
+        self, settings: JobSettings, model_dir: str, probe_ids: Sequence[int], device: torch.device, of: Trainee | None
+    ) -> None:
+        self._settings, self._probe_ids, self._device = settings, probe_ids, device
+        self._model_dir, self._twin = settings.reference.model or model_dir, None if settings.reference.model else of
+        self.is_a_model = not (self._twin and self._twin.adapter)
+
+    @cached_property
+    def policy(self) -> Policy:
+        """Loaded when first asked for: a replayed step may need it although the job no longer does."""
+        policy = load_policy(self._settings, self._model_dir, self._probe_ids, self._device, "causal")
+        return policy.requires_grad_(False).to("cpu" if self._settings.reference.offload else self._device)
+
+    def logprobs(self, settings: JobSettings, examples: Sequence[Example], updates: Sequence[Update] = ()) -> PerToken:
+        """The trained model's twin takes that model's passes in `updates`, so that the two round alike."""
+        if given := PerToken.given(examples, "reference_logprobs"):
+            return given
+        batches = [batch for update in updates if self._twin for batch in update.batches]
+        like = self._twin.policy if self._twin else self.policy
+        batches = batches or micro_batches(like, self._device, settings, examples)
+        with self._at_work() as forward:
+            return PerToken.computed(examples, batches, lambda batch: forward(batch, settings.rollout.temperature))
+
+    @contextlib.contextmanager
+    def _at_work(self) -> Iterator[Any]:
+        if self._twin and self._twin.adapter:
+            with self._twin.adapter.switched_off():
+                yield self._twin.trainer.forward
+            return
+        yield self.policy.to(self._device)
+        if self._settings.reference.offload:
+            self.policy.to("cpu")
+            get_accelerator().empty_cache()
+
+
+class Critic:
+    def __init__(self, settings: JobSettings, model_dir: str, probe_ids: Sequence[int], device: torch.device) -> None:
+        self._offload = settings.critic.offload or settings.rollout.take_turns
+        self.trainee = Trainee(settings, settings.critic.model or model_dir, probe_ids, device, "score")
+        self._trainer = self.trainee.trainer
+        with self._at_work():
+            pass
+
+    @contextlib.contextmanager
+    def _at_work(self) -> Iterator[None]:
+        self._trainer.come_back()
+        yield
+        if self._offload:
+            self._trainer.step_aside(with_weights=True)
+
+    def values(self, settings: JobSettings, examples: Sequence[Example]) -> PerToken:
+        """Of the state before each trained token."""
+        with self._at_work():
+            return self.trainee.scores(settings, examples)
+
+    def train(
+        self,
+        step: int,
+        lr: float,
+        skip: Sequence[int],
+        settings: JobSettings,
+        examples: Sequence[Example],
+        old: PerToken,
+        returns: PerToken,
+    ) -> dict[str, float]:
+        """`lr` and `skip` are the step's. Its own rate keeps the same share of its peak."""
+
+        def objective_of(update: Update) -> Objective:
+            def objective(batch: MicroBatch, found: Values) -> tuple[Tensor, dict[str, Tensor]]:
+                losses, clipped = value_loss(found.values, old.of(batch), returns.of(batch), settings.critic.value_clip)
+                return update.over_tokens(batch, losses), {"clip_fraction": clipped}
+
+            return objective
+
+        own_lr = settings.critic.lr * (lr / settings.train.lr if settings.train.lr else 1)
+        self._trainer.configure(own_lr, settings.train, [-1 - index for index in skip if index < 0])
+        with self._at_work():
+            updates = plan_updates(self._trainer, step, settings, examples)
+            metrics = run_updates(self._trainer, settings, updates, objective_of)
+        skipped = [int(name.partition("/")[2]) for name in metrics if name.startswith("skipped_update/")]
+        figures = {f"critic_{name}": value for name, value in metrics.items() if "/" not in name}
+        return figures | {f"skipped_update/{-1 - index}": 1 for index in skipped}
+
+    def save(self, checkpoint: Path) -> None:
+        with self._at_work():
+            self._trainer.save(checkpoint / CRITIC_FOLDER)
+
+    def restore(self, checkpoint: Path) -> None:
+        with self._at_work():
+            self._trainer.restore(checkpoint / CRITIC_FOLDER)

@@ -1,0 +1,71 @@
+"""A step, and an evaluation, for the kinds of training that read their batches from a file."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock_common.settings import JobSettings
+from oarlock_learner.micro_batch import MicroBatch
+from oarlock_learner.packing import trained_count
+from oarlock_learner.per_token import PerToken
+from oarlock_learner.steps.criteria import CRITERIA, Criterion, Setting
+from oarlock_learner.steps.step import Models, Step
+from oarlock_learner.tally import from_all_ranks
+from oarlock_learner.updates import Objective, Update, is_reported, micro_batches, plan_updates, run_updates
+from oarlock_protos.v1.learner_pb2 import Example, GroupLoss
+
+
+def _is_trained(example: Example) -> bool:
+    return trained_count(example) > 0 and example.side != "mismatched"
+
+
+class _Criteria:
+    def __init__(self, models: Models, settings: JobSettings, examples: Sequence[Example]) -> None:
+        self._settings, self._actor, self._reference = settings, models.actor, PerToken([], [])
+        self._mismatched = [example for example in examples if example.side == "mismatched"]
+        if "reference" in settings.companions and examples:
+            self._reference = models.reference.logprobs(settings, examples)
+
+    def of(self, examples: Sequence[Example]) -> Criterion:
+        """For some of the rows, under the weights as they are now. A collective."""
+        groups = {example.group for example in examples}
+        mismatched = [example for example in self._mismatched if example.group in groups]
+        return CRITERIA[self._settings.kind](Setting(self._settings, self._actor, self._reference, mismatched))
+
+
+def train_step(models: Models, step: Step) -> dict[str, float]:
+    settings, trainer = step.settings, models.actor.trainer
+    criteria = _Criteria(models, settings, step.examples)
+
+    def objective_of(update: Update) -> Objective:
+        criterion = criteria.of(update.examples)
+
+        def objective(batch: MicroBatch, scores: Any) -> tuple[Tensor, dict[str, Tensor]]:
+            terms = criterion(batch, scores)
+            loss = terms.losses.sum() / update.size.rows if terms.by_row else update.over_tokens(batch, terms.losses)
+            return loss, {**terms.figures, settings.traits.accuracy: terms.correct}
+
+        return objective
+
+    updates = plan_updates(trainer, step.number, settings, list(filter(_is_trained, step.examples)))
+    return run_updates(trainer, settings, updates, objective_of)
+
+
+@torch.no_grad()
+def evaluate(models: Models, settings: JobSettings, examples: Sequence[Example]) -> list[GroupLoss]:
+    trainer, trained, sums = models.actor.trainer, list(filter(_is_trained, examples)), []
+    if not trained:
+        return []
+    criterion = _Criteria(models, settings, examples).of(trained)
+    for batch in micro_batches(trainer.policy, trainer.device, settings, trained):
+        scores = trainer.forward(batch)
+        if is_reported(trainer.policy, batch):
+            terms, groups = criterion(batch, scores), [example.group for example in batch.examples]
+            groups, sizes = (list(dict.fromkeys(groups)), 1) if terms.by_row else (groups, batch.lengths.tolist())
+            parts = zip(groups, terms.losses.cpu().split(sizes), terms.correct.cpu().split(sizes), strict=True)
+            sums += [
+                (group, float(losses.double().sum()), len(right), int(right.sum())) for group, losses, right in parts
+            ]
+    return [GroupLoss(group=g, loss=loss, tokens=n, correct=right) for g, loss, n, right in from_all_ranks(sums)]

@@ -1,0 +1,39 @@
+"""A model that is being trained, with its adapter and its optimiser."""
+
+from collections.abc import Sequence
+
+import torch
+
+from oarlock_common.kinds import Head
+from oarlock_common.settings import JobSettings
+from oarlock_learner.loading import load_policy
+from oarlock_learner.lora import Adapter
+from oarlock_learner.per_token import PerToken
+from oarlock_learner.updates import micro_batches
+from oarlock_learner.weights import Weights
+from oarlock_learner.zero import ZeroTrainer
+from oarlock_protos.v1.learner_pb2 import Example
+
+
+class Trainee:
+    def __init__(
+        self,
+        settings: JobSettings,
+        model_dir: str,
+        probe_ids: Sequence[int],
+        device: torch.device,
+        head: Head | None = None,
+    ) -> None:
+        self.policy = load_policy(settings, model_dir, probe_ids, device, head)
+        self.adapter = Adapter(self.policy.model, settings) if settings.lora else None
+        if settings.learner.gradient_checkpointing:
+            self.policy.model.gradient_checkpointing_enable({"use_reentrant": False})
+        self.trainer = ZeroTrainer(self.policy, settings, device)
+        self.weights = Weights(self.policy.model, self.adapter, self.trainer.on_host)
+
+    def scores(self, settings: JobSettings, examples: Sequence[Example]) -> PerToken:
+        """Its log-probabilities or values, as they are now. A collective."""
+        batches = micro_batches(self.policy, self.trainer.device, settings, examples)
+        return PerToken.computed(
+            examples, batches, lambda each: self.trainer.forward(each, settings.rollout.temperature)
+        )

@@ -1,0 +1,141 @@
+"""Rows that say which responses are good: pairs for reward models and DPO, and single labelled ones for KTO."""
+
+import dataclasses
+import itertools
+import math
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from oarlock.data.columns import PROMPT_KEYS, Columns, find, require, value_of
+from oarlock.data.conversations import without_end
+from oarlock.data.encoders import DemonstrationEncoder, Dropped, Encoded, Encoder
+from oarlock.data.messages import Messages, as_messages, as_tools
+from oarlock.data.rows import Row
+from oarlock.data.tokens import Labelled, Tokenised
+from oarlock_common.errors import InputError
+from oarlock_common.template import lookup
+
+_SIDES = ("chosen", "rejected")
+_LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+
+
+def shared_length(first: list[Any], second: list[Any]) -> int:
+    return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, first, second)))
+
+
+class _PairEncoder(Encoder):
+    def detect(self, row: Row) -> Columns:
+        data = self._data
+        keys = [require(row, getattr(data, f"{side}_key"), (), f"data.{side}_key") for side in _SIDES]
+        prompt = require(row, data.prompt_key, (), "data.prompt_key") if data.prompt_key else find(row, PROMPT_KEYS)
+        return Columns(prompt or "", keys[0], "data.chosen_key", keys[1])
+
+    def _sides(self, row: Row, layout: Columns) -> list[tuple[str | Messages, str | Messages | None]]:
+        """The context and the response of each. With no prompt, a text has the context "", and a chat no response."""
+        keys = [layout.second or "", layout.third]
+        values = [value_of(row, key, f"data.{side}_key") for key, side in zip(keys, _SIDES, strict=True)]
+        if not all(value.strip() if isinstance(value, str) else value != [] for value in values):
+            raise Dropped("empty response", "has an empty side")
+        values = list(map(as_messages, values))
+        if all(isinstance(value, list) and value[0]["role"] in ("system", "user") for value in values):
+            return [(self._context(value, row, layout), None) for value in values]
+        if not layout.first:
+            if not all(isinstance(value, str) for value in values):
+                raise InputError("with no prompt, both sides must be whole texts or whole chats. Set data.prompt_key.")
+            return [("", value) for value in values]
+        prompt = layout.prompt(row, self._template.names)
+        context = self._context(prompt, row, layout)
+        return [(context, dataclasses.replace(layout, second=key).response(row, prompt)) for key in keys]
+
+    def _pair(self, sequences: list[Tokenised], cut: bool, **fields: Any) -> Encoded:
+        if sequences[0].ids == sequences[1].ids:
+            raise Dropped("sides alike", f"has two sides that are the same{' within data.max_length' * cut}")
+        return Encoded(
+            [Labelled(s.ids, s.trained, side, **fields) for s, side in zip(sequences, _SIDES, strict=True)], cut
+        )
+
+
+class RewardPairEncoder(_PairEncoder):
+    def encode(self, row: Row, layout: Columns) -> Encoded:
+        wholes = [self._whole(context, response, row) for context, response in self._sides(row, layout)]
+        if (cut := (longest := max(map(len, wholes))) > self._max_length) and self._data.overlong != "cut":
+            raise self._too_long(longest, "too long")
+        sequences = []
+        for ids in (whole[: self._max_length] for whole in wholes):
+            while len(ids) > 1 and ids[-1] == self._tokens.pad_id:  # transformers reads the last that is not padding.
+                ids.pop()
+            sequences.append(Tokenised(ids, [False] * (len(ids) - 1) + [True]))
+        return self._pair(sequences, cut, in_place=True, margin=self._margin(row))
+
+    def _whole(self, context: str | Messages, response: str | Messages | None, row: Row) -> list[int]:
+        tokens = self._tokens
+        if isinstance(context, str):
+            return tokens.encode(context + without_end(tokens, self._as_text(response)) + tokens.end_token()).ids
+        text = tokens.render(self._conversation(context, response), False, as_tools(lookup(row, "tools")))
+        return tokens.encode(text, rendered=True).ids
+
+    def _margin(self, row: Row) -> float:
+        value = value_of(row, key, "data.margin_key") if (key := self._data.margin_key) else 0
+        try:
+            if math.isfinite(margin := float(value or 0)):
+                return margin
+        except (TypeError, ValueError):
+            pass
+        raise InputError(f"`{key}` should be a number; got {value!r:.80}.")
+
+
+class DpoEncoder(_PairEncoder):
+    def encode(self, row: Row, layout: Columns) -> Encoded:
+        sides = self._sides(row, layout)
+        (first, response), (second, _) = sides
+        if first == "":
+            answered = self._after_the_shared_text([self._as_text(text) for _, text in sides])
+        elif response is None and isinstance(first, list) and isinstance(second, list):
+            shared = min(shared_length(first, second), len(first) - 1)
+            if not shared:
+                raise InputError("its two conversations do not start with the same prompt.")
+            answered = [self._answered(chat[:shared], chat[shared:], shared, row) for chat in (first, second)]
+        else:
+            answered = [self._answered(context, text, len(context), row) for context, text in sides]
+        fitted = [self._fitted(one_text(sequences)) for sequences in answered]
+        return self._pair([each.sequences[0] for each in fitted], any(each.cut for each in fitted))
+
+    def _after_the_shared_text(self, texts: list[str]) -> list[list[Tokenised]]:
+        tokens = self._tokens
+        wholes = [tokens.encode(without_end(tokens, text) + tokens.end_token()).ids for text in texts]
+        start = max(1, min(shared_length(*wholes), *(len(ids) - 1 for ids in wholes)))
+        return [[Tokenised(ids, [place >= start for place in range(len(ids))])] for ids in wholes]
+
+
+def one_text(sequences: list[Tokenised]) -> list[Tokenised]:
+    if len(sequences) > 1:
+        raise InputError("its response has several turns, which this chat template cannot keep in one text.")
+    return sequences
+
+
+class KtoEncoder(DemonstrationEncoder):
+    def detect(self, row: Row) -> Columns:
+        label = require(row, self._data.label_key, ("label",), "data.label_key")
+        return dataclasses.replace(super().detect(row), third=label)
+
+    def encode(self, row: Row, layout: Columns) -> Encoded:
+        given = value_of(row, layout.third, "data.label_key")
+        if (label := _LABELS.get(str(given).strip().lower())) is None:
+            raise InputError(f"`{layout.third}` should be true or false, or 1 or 0; got {given!r:.80}.")
+        encoded = super().encode(row, layout)
+        [sequence] = one_text(encoded.sequences)
+        return Encoded([Labelled(sequence.ids, sequence.trained, "desirable" if label else "undesirable")], encoded.cut)
+
+    def _first_trained(self, context: str | Messages, prompt: str | Messages, response: Any) -> int:
+        """The label is the last turn's."""
+        return len(context) - (response is None)
+
+    def for_step(self, rows: Mapping[int, Encoded], epoch: int) -> list[list[Tokenised]]:
+        """Each prompt also gets the next row's response, from which the baseline is estimated."""
+        own, result = [encoded.sequences[0] for encoded in rows.values()], list[list[Tokenised]]()
+        for sequence, other in zip(own, own[1:] + own[:1], strict=True):
+            end, start, limit = sequence.trained.index(True), other.trained.index(True), self._max_length
+            ids, trained = sequence.ids[:end] + other.ids[start:], [False] * end + other.trained[start:]
+            result.append([sequence, Labelled(ids[:limit], trained[:limit], "mismatched")])
+        return result

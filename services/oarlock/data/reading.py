@@ -1,0 +1,30 @@
+"""Puts together what reads a job's rows, for its kind of training."""
+
+from oarlock.data.blocks import Blocks
+from oarlock.data.dataset import RowReader
+from oarlock.data.encoders import DemonstrationEncoder, DocumentEncoder, Encoder, PromptEncoder
+from oarlock.data.masking import MaskEncoder
+from oarlock.data.preferences import DpoEncoder, KtoEncoder, RewardPairEncoder
+from oarlock.data.rows import Rows
+from oarlock.data.steps import StepsEncoder
+from oarlock.data.tokens import Tokens
+from oarlock_common.settings import JobSettings
+
+ENCODERS: dict[str, type[Encoder]] = {
+    "grpo": PromptEncoder,
+    "ppo": PromptEncoder,
+    "sft": DemonstrationEncoder,
+    "pretrain": DocumentEncoder,
+    "reward_model": RewardPairEncoder,
+    "dpo": DpoEncoder,
+    "kto": KtoEncoder,
+    "prm": StepsEncoder,
+    "mlm": MaskEncoder,
+}
+
+
+def reader_of(rows: Rows, settings: JobSettings, tokens: Tokens, limit: int | None) -> RowReader:
+    encoder = ENCODERS[settings.kind](settings, tokens)
+    if isinstance(encoder, MaskEncoder) and not settings.mlm.line_by_line:
+        rows = Blocks(rows, tokens, settings.data, limit)
+    return RowReader(rows, encoder, settings, limit)

@@ -1,0 +1,41 @@
+"""The kinds of training, and what each asks of the settings and the model."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+KindName = Literal["grpo", "ppo", "sft", "pretrain", "reward_model", "dpo", "kto", "prm", "mlm"]
+# What a model gives at a position: the next token's distribution, a masked token's, a score, or a step's verdict.
+Head = Literal["causal", "masked", "score", "steps"]
+
+
+@dataclass(frozen=True)
+class Kind:
+    head: Head
+    sections: tuple[str, ...] = ()  # Those that it uses, of the ones that not every kind does.
+    defaults: dict[str, dict[str, Any]] = field(default_factory=dict)  # Where they are not the schema's.
+    in_pairs: bool = False  # A row's two sequences make one term of the loss.
+    accuracy: str = "accuracy"  # The name under which an evaluation reports it.
+    perplexity: bool = False  # Its loss is a cross-entropy over the vocabulary.
+
+
+_RL = ("reward", "environment", "rollout", "kl", "reference")
+KINDS: dict[str, Kind] = {
+    "grpo": Kind("causal", _RL),
+    "ppo": Kind(
+        "causal",
+        (*_RL, "critic"),
+        {
+            "rollout": {"group_size": 1},
+            "loss": {"advantage": "gae"},
+            "kl": {"coef": 0.01, "estimator": "k1", "in_reward": True},
+        },
+    ),
+    "sft": Kind("causal", (), {"train": {"lr": 2e-5}}, accuracy="token_accuracy", perplexity=True),
+    "pretrain": Kind("causal", (), {"train": {"lr": 2e-5}}, accuracy="token_accuracy", perplexity=True),
+    "reward_model": Kind("score", (), {"train": {"lr": 1e-5}}, in_pairs=True),
+    "dpo": Kind("causal", ("dpo", "reference"), in_pairs=True),
+    "kto": Kind("causal", ("kto", "reference")),
+    "prm": Kind("steps", ("prm",), {"train": {"lr": 1e-5}}),
+    "mlm": Kind("masked", ("mlm",), {"train": {"lr": 5e-5}}, perplexity=True),
+}
+OPTIONAL_SECTIONS = tuple(dict.fromkeys(section for kind in KINDS.values() for section in kind.sections))
