@@ -26,6 +26,7 @@ class LossSettings(Section):
     )
     policy: str = Field(default="clip", description="The policy's loss: `clip`, `gspo`, or `file.py:function`.")
     normalize_advantages: bool = Field(default=True, description="Divide `grpo` advantages by the group's deviation.")
+    advantage_eps: Float = Field(default=1e-6, gt=0, description="Added to that deviation.")
     gamma: Float = Field(default=1, ge=0, le=1, description="The discount, where advantages differ by token.")
     gae_lambda: Float = Field(default=1, ge=0, le=1, description="GAE's lambda.")
     clip_low: Float = Field(default=0.2, ge=0, description="The ratio is clipped below at 1 minus this.")

@@ -92,6 +92,10 @@ class DataSettings(Section):
         description="Most tokens in a prompt and its answer together. Unset: 2048, or for RL 1024 + "
         "`rollout.max_new_tokens` for each turn; and within the model's context.",
     )
+    max_prompt_length: Int | None = Field(default=None, ge=1, description="RL: a longer prompt is overlong too.")
+    trained: Literal["responses", "last", "all"] = Field(
+        default="responses", description="SFT: every assistant turn, only the last, or every token of the row."
+    )
     overlong: Literal["cut", "drop", "error"] = Field(
         default="cut", description="What to do with a longer row. An RL prompt is never cut, but dropped."
     )
@@ -281,6 +285,7 @@ class LearnerSettings(Section):
 
 class EvalSettings(Section):
     every: Int = Field(default=20, ge=0, description="Steps between evaluations. The first and last are always run.")
+    each_epoch: bool = Field(default=False, description="Also evaluate at the end of each epoch.")
     limit: Int | None = Field(default=None, ge=1, description="Use only the first so many held-out rows.")
     temperature: Float = Field(default=0, ge=0, description="RL: 0 is greedy.")
     samples: Int = Field(default=1, ge=1, description="RL: answers to each prompt, and the largest k of pass@k.")
@@ -295,6 +300,7 @@ class EvalSettings(Section):
 
 class CheckpointSettings(Section):
     every: Int = Field(default=20, ge=0, description="Steps between checkpoints. The last step is always saved.")
+    each_epoch: bool = Field(default=False, description="Also save at the end of each epoch.")
     every_s: Float = Field(default=0, ge=0, description="Also save after so many seconds without one. 0: never.")
     keep: Int = Field(default=2, ge=1, description="How many of the newest to keep.")
     keep_best: bool = Field(default=False, description="Also keep the one with the best held-out loss or reward.")

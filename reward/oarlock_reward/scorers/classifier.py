@@ -10,6 +10,7 @@ from oarlock_reward.scorers.model import ModelOptions, ModelScorer
 class ClassifierOptions(ModelOptions):
     label: str | None = None
     text: Literal["both", "completion"] = "both"
+    normalize: bool = False
 
 
 class Classifier(ModelScorer):
@@ -45,7 +46,8 @@ class Classifier(ModelScorer):
     def _scores(self, inputs: dict[str, Any], details: list[Any]) -> list[float]:
         logits = self._model(**inputs).logits.float()
         if self._label is None:
-            return logits[:, 0].tolist()
+            stored = self._model.config if self._options.normalize else None
+            return ((logits[:, 0] - getattr(stored, "mean", 0)) / getattr(stored, "std", 1)).tolist()
         independent = self._model.config.problem_type == "multi_label_classification"
         return (logits.sigmoid() if independent else logits.softmax(-1))[:, self._label].tolist()
 

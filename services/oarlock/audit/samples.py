@@ -79,7 +79,10 @@ def _check_advantages(step: Step, group: list[Sample]) -> None:
     if len(scores) > 1 and is_relative:
         mean = math.fsum(scores) / len(scores)
         deviation = math.sqrt(math.fsum((score - mean) ** 2 for score in scores) / (len(scores) - 1))
-        scales = {"grpo": deviation + 1e-6 if loss["normalize_advantages"] else 1.0, "rloo": 1 - 1 / len(scores)}
+        scales = {
+            "grpo": deviation + loss.get("advantage_eps", 1e-6) if loss["normalize_advantages"] else 1.0,
+            "rloo": 1 - 1 / len(scores),
+        }
         scale = scales.get(estimator, 1.0)
     for sample in group:
         unjudged = sample["reward"] is None or (is_relative and len(group) > 1 and len(set(scores)) == 1)

@@ -15,6 +15,7 @@ def main() -> None:
         doctor,
         evaluate,
         export,
+        importing,
         jobs,
         likelihood,
         page,
@@ -42,6 +43,7 @@ def main() -> None:
     ):
         app.command()(command)
     app.command("eval")(evaluate.evaluate)
+    app.command("import")(importing.import_command)
     app.command("credentials")(cluster.make_credentials)
     app.add_typer(reward.app, name="reward")
     try:

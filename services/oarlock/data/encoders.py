@@ -73,6 +73,13 @@ class Encoder:
             for message in context + reply
         ]
 
+    def _whole(self, context: str | Messages, response: str | Messages | None, row: Row) -> list[int]:
+        tokens = self._tokens
+        if isinstance(context, str):
+            return tokens.encode(context + without_end(tokens, self._as_text(response)) + tokens.end_token()).ids
+        text = tokens.render(self._conversation(context, response), False, as_tools(lookup(row, "tools")))
+        return tokens.encode(text, rendered=True).ids
+
     def _answered(
         self, context: str | Messages, response: str | Messages | None, first: int, row: Row
     ) -> list[Tokenised]:
@@ -111,8 +118,8 @@ class Encoder:
             raise self._too_long(max(len(s.ids) for s in sequences), "too long" if kept else "prompt too long")
         return Encoded(kept, cut)
 
-    def _too_long(self, length: int, reason: str) -> Exception:
-        detail = f"has {length} tokens, and data.max_length is {self._max_length}"
+    def _too_long(self, length: int, reason: str, setting: str = "max_length") -> Exception:
+        detail = f"has {length} tokens, and data.{setting} is {getattr(self._data, setting)}"
         if self._data.overlong == "error":
             return InputError(f"it {detail}. Raise that, or change data.overlong.")
         return Dropped(reason, detail)
@@ -135,6 +142,8 @@ class PromptEncoder(Encoder):
             )
         if len(sequence.ids) >= self._max_length:
             raise self._too_long(len(sequence.ids), "prompt too long")
+        if len(sequence.ids) > (self._data.max_prompt_length or self._max_length):
+            raise self._too_long(len(sequence.ids), "prompt too long", "max_prompt_length")
         arguments = {**row, "prompt": prompt, **({} if answer is None else {"answer": answer})}
         return Encoded([sequence], arguments=arguments, context=context)
 
@@ -149,10 +158,16 @@ class DemonstrationEncoder(Encoder):
         if isinstance(response, list) and response[0]["role"] in ("system", "user"):
             prompt, response = response, None  # It is the whole conversation, and repeats the prompt.
         context = self._context(prompt, row, layout)
-        return self._fitted(self._answered(context, response, self._first_trained(context, prompt, response), row))
+        sequences = self._answered(context, response, self._first_trained(context, prompt, response), row)
+        if self._data.trained == "all" and sequences:
+            ids = self._whole(context, response, row)
+            sequences = [Tokenised(ids, [False] + [True] * (len(ids) - 1))]
+        return self._fitted(sequences)
 
     def _first_trained(self, context: str | Messages, prompt: str | Messages, response: Any) -> int:
         """With a column for the response, assistant turns inside the prompt are only context."""
+        if self._data.trained == "last" and response is None:
+            return len(context) - 1
         return 0 if response is None or isinstance(prompt, str) else len(context)
 
 

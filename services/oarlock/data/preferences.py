@@ -10,11 +10,10 @@ from typing import Any
 from oarlock.data.columns import PROMPT_KEYS, Columns, find, require, value_of
 from oarlock.data.conversations import without_end
 from oarlock.data.encoders import DemonstrationEncoder, Dropped, Encoded, Encoder
-from oarlock.data.messages import Messages, as_messages, as_tools
+from oarlock.data.messages import Messages, as_messages
 from oarlock.data.rows import Row
 from oarlock.data.tokens import Labelled, Tokenised
 from oarlock_common.errors import InputError
-from oarlock_common.template import lookup
 
 _SIDES = ("chosen", "rejected")
 _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
@@ -67,13 +66,6 @@ class RewardPairEncoder(_PairEncoder):
                 ids.pop()
             sequences.append(Tokenised(ids, [False] * (len(ids) - 1) + [True]))
         return self._pair(sequences, cut, in_place=True, margin=self._margin(row))
-
-    def _whole(self, context: str | Messages, response: str | Messages | None, row: Row) -> list[int]:
-        tokens = self._tokens
-        if isinstance(context, str):
-            return tokens.encode(context + without_end(tokens, self._as_text(response)) + tokens.end_token()).ids
-        text = tokens.render(self._conversation(context, response), False, as_tools(lookup(row, "tools")))
-        return tokens.encode(text, rendered=True).ids
 
     def _margin(self, row: Row) -> float:
         value = value_of(row, key, "data.margin_key") if (key := self._data.margin_key) else 0

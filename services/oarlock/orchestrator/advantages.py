@@ -8,21 +8,19 @@ from oarlock_common.errors import InputError
 from oarlock_common.objective_settings import LossSettings
 from oarlock_common.own_functions import own_function
 
-_EPSILON = 1e-6
-
 
 def is_tied(rewards: Sequence[float | None]) -> bool:
     """Whether a group of two or more has nothing to teach, because its verdicts are all the same."""
     return len(rewards) > 1 and len({reward for reward in rewards if reward is not None}) <= 1
 
 
-def group_advantages(rewards: Sequence[float | None], normalize: bool) -> list[float]:
-    """(R - mean) / (std + 1e-6), with the sample deviation. None is "no verdict": it gets 0 and moves neither."""
+def group_advantages(rewards: Sequence[float | None], normalize: bool, epsilon: float = 1e-6) -> list[float]:
+    """(R - mean) / (std + epsilon), with the sample deviation. None is no verdict: it gets 0 and moves neither."""
     scored = [reward for reward in rewards if reward is not None]
     if is_tied(rewards) or not scored:
         return [0.0] * len(rewards)  # Exactly: dividing a rounding residue by 1e-6 would train on noise.
     mean, deviation = (statistics.mean(scored), statistics.stdev(scored)) if len(scored) > 1 else (0.0, 1.0)
-    scale = deviation + _EPSILON if normalize else 1.0
+    scale = deviation + epsilon if normalize else 1.0
     return [0.0 if reward is None else (reward - mean) / scale for reward in rewards]
 
 
@@ -31,7 +29,7 @@ def advantages(rewards: Sequence[float | None], lengths: Sequence[int], loss: Lo
     scored = {index: reward for index, reward in enumerate(rewards) if reward is not None}
     match loss.advantage:
         case "grpo":
-            return group_advantages(rewards, loss.normalize_advantages)
+            return group_advantages(rewards, loss.normalize_advantages, loss.advantage_eps)
         case "dr_grpo" | "reinforce++_baseline":
             return group_advantages(rewards, normalize=False)
         case "rloo":  # R less the mean of the others is n / (n - 1) times R less the mean of all.

@@ -76,7 +76,7 @@ def read_inputs(settings: JobSettings, scorer: Scorer, started: datetime.datetim
         "eval": _digest(
             held_out and held_out.fingerprint,
             settings.environment and (settings.environment.max_turns, environment and digest(environment)),
-            settings.eval.model_dump(exclude={"every", "limit"}),
+            settings.eval.model_dump(exclude={"every", "each_epoch", "limit"}),
             settings.rollout.max_new_tokens,
             *(getattr(settings, name).model_dump() for name in ("dpo", "kto", "mlm") if name == settings.kind),
         ),

@@ -13,6 +13,7 @@ from oarlock.orchestrator.source import BatchSource, Context
 from oarlock.orchestrator.store import RunStore
 from oarlock_common.errors import OarlockError
 from oarlock_common.points import reached
+from oarlock_common.settings import CheckpointSettings, EvalSettings
 from oarlock_common.tasks import to_the_end
 from oarlock_protos.v1.common_pb2 import WeightsManifest
 from oarlock_protos.v1.learner_pb2 import LoadLearnerReply, StepReply
@@ -112,17 +113,18 @@ class StepLoop:
         step, settings = weights.version.step, self._settings
         self._source.publish(weights, self._base)
         self._store.write_samples(step, self._source.keeps_tokens)
-        if step and (self._is_due(step, settings.checkpoint.every) or self._checkpoints.is_overdue()):
+        if step and (self._is_due(step, settings.checkpoint) or self._checkpoints.is_overdue()):
             await self._save(step, then_go_on=step < self._last_step)
-        if settings.data.has_eval and self._is_due(step, settings.eval.every) and not self._store.is_evaluated(step):
+        if settings.data.has_eval and self._is_due(step, settings.eval) and not self._store.is_evaluated(step):
             with self._activity.phase("evaluate", f"the evaluation of step {step}"):
                 metrics = await self._source.evaluate(step)
             self._progress.evaluation(self._store.record_evaluation(step, metrics))
         if step and self._checkpoints.best([*self._ledger.checkpoints(), step]) == step:
             await self._save(step)
 
-    def _is_due(self, step: int, every: int) -> bool:
-        return step in (0, self._last_step) or (every > 0 and step % every == 0)
+    def _is_due(self, step: int, when: CheckpointSettings | EvalSettings) -> bool:
+        ends_epoch = when.each_epoch and (intent := self._ledger.intent(step)) is not None and not intent.cursor.offset
+        return step in (0, self._last_step) or (when.every > 0 and step % when.every == 0) or ends_epoch
 
     async def _save(self, step: int, then_go_on: bool = False) -> None:
         await self._wait_for_room()

@@ -1,0 +1,99 @@
+"""What the peers' translations share: devices, trackers, adapters, and a look at the model and the data."""
+
+import contextlib
+import importlib.util
+import os
+from pathlib import Path
+from typing import Any
+
+from oarlock.compat.translation import Translation
+from oarlock.data.rows import Row, open_data
+from oarlock.job_file import build_job, model_location
+from oarlock.models import resolve_model
+from oarlock_common import devices
+from oarlock_common.errors import OarlockError
+
+DECAY = "it also applies to biases and norms"
+KEEPS_TWO = "The peer would keep every checkpoint. Oarlock keeps the newest two, or checkpoint.keep."
+
+
+def accelerators(job: Translation) -> int:
+    found = [device for device in devices.detect() if device.kind != "cpu"]
+    visible = job.environment.get("CUDA_VISIBLE_DEVICES")
+    return (
+        len(found)
+        if visible is None
+        else min(len(found), len([each for each in visible.split(",") if each.isdecimal()]))
+    )
+
+
+def use_devices(job: Translation, wanted: int | None) -> int:
+    """Returns how many accelerators the job gets. The batch stays as large as the command made it."""
+    have = accelerators(job)
+    ranks = min(wanted or have, have)
+    if not have:
+        job.notes.append("No GPU is visible, so the job runs on the CPU, with the same batch size.")
+    elif ranks < (wanted or 0):
+        job.notes.append(f"{wanted} GPUs are named and {have} are here. For more, see docs/deploying.md.")
+    job["learner.ranks"] = ranks if ranks > 1 else None
+    if ranks % (job["learner.sequence_parallel"] or 1) or not ranks:
+        job["learner.sequence_parallel"] = None
+    return ranks
+
+
+def share_devices(job: Translation, ranks: int, memory_share: float | None, take_turns: bool) -> None:
+    """Replicas on the learner's own GPUs."""
+    size = min(job["rollout.tensor_parallel_size"] or 1, max(1, ranks))
+    job["rollout.tensor_parallel_size"] = size if size > 1 else None
+    if ranks:
+        job["rollout.replicas"], job["rollout.take_turns"] = ranks // size, take_turns or None
+        job["rollout.memory_share"] = memory_share
+
+
+def use_trackers(job: Translation, names: list[str]) -> None:
+    if others := [name for name in names if name not in ("console", "none", "file", "tensorboard", "wandb")]:
+        job.notes.append(f"There is no logger for {', '.join(others)}. The figures are in metrics.jsonl.")
+    netrc = Path.home() / ".netrc"
+    has_login = any({**os.environ, **job.environment}.get(name) for name in ("WANDB_API_KEY", "WANDB_MODE"))
+    has_login = has_login or (netrc.is_file() and b"wandb" in netrc.read_bytes())
+    if not (wandb := "wandb" in names and has_login and importlib.util.find_spec("wandb") is not None):
+        job["track"] = None
+        job.notes += ["W&B is left off. It needs the `wandb` extra, and a login or WANDB_API_KEY."] * ("wandb" in names)
+    job["track.wandb"], job["track.tensorboard"] = wandb or None, "tensorboard" in names or None
+
+
+def use_lora(job: Translation, wanted: bool) -> None:
+    if not wanted:
+        job["lora"] = None
+    elif job["lora.dropout"] and job["kind"] in ("grpo", "ppo"):
+        job["lora.dropout"] = 0
+        job.notes.append("LoRA's dropout is off, since with it the learner would differ from the sampler.")
+
+
+def fit_to_model(job: Translation) -> None:
+    with contextlib.suppress(OarlockError):
+        if (wanted := job["data.max_length"]) and job["model"]:
+            context = resolve_model(model_location(job["model"]), job["hub"] or "huggingface", False).context_length
+            if context and context < wanted:
+                job["data.max_length"] = context
+                job.notes.append(f"data.max_length is lowered from {wanted} to the model's context.")
+
+
+def first_row(job: Translation, path: str, **source: Any) -> Row | None:
+    """None if it cannot be read now."""
+    data = {"train": [{"path": path, "limit": 1, "config": job["data.config"], **source}]}
+    tree = {"kind": "sft", "model": "any", "output_dir": ".", "hub": job["hub"] or "huggingface", "data": data}
+    with contextlib.suppress(OarlockError):
+        return open_data(build_job(tree, []), "train")[0]
+    return None
+
+
+def one_or_list(sources: list[Any] | None) -> Any:
+    return sources[0] if sources and len(sources) == 1 and isinstance(sources[0], str) else sources or None
+
+
+def choose_gsm8k_config(job: Translation, names: list[str]) -> None:
+    if not job["data.config"] and any(
+        name.rpartition("/")[2] == "gsm8k" and not os.path.exists(name) for name in names
+    ):
+        job["data.config"] = "main"

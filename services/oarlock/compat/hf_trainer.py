@@ -1,0 +1,139 @@
+"""The arguments of transformers' Trainer, which TRL and run_mlm.py share."""
+
+from oarlock.compat import common
+from oarlock.compat.rules import (
+    ATTENTION,
+    LOGGING,
+    MEMORY,
+    PLACEMENT,
+    PRECISION,
+    REMOTE_CODE,
+    SPEED,
+    Needless,
+    Refused,
+    Secret,
+    Table,
+    To,
+    Used,
+    count,
+    limit,
+    mapping,
+    number,
+    one_of,
+    switch,
+    text,
+    whole,
+    words,
+)
+from oarlock.compat.translation import Translation
+
+_SCHEDULES = one_of("linear", "cosine", "constant", "constant_with_warmup", "cosine_with_min_lr")
+_WHEN = one_of("no", "steps", "epoch")
+_ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit")
+
+
+def _when(value: object) -> str:
+    return "no" if value is False else _WHEN(value)  # As YAML reads "no".
+
+
+def table(lr: float, checkpoints_gradients: bool | None = None) -> Table:
+    return {
+        "model_name_or_path": To("model"),
+        "output_dir": To("output_dir", text, "trainer_output", "the model is in its model/"),
+        "seed": To("seed", whole, 42),
+        "data_seed": Refused("one seed fixes everything. Use --seed"),
+        "per_device_train_batch_size": Used("train.batch_size", count, 8),
+        "gradient_accumulation_steps": Used("train.batch_size", count, 1),
+        "num_train_epochs": Used("train.epochs", number, 3),
+        "max_steps": To("train.steps", limit),
+        "learning_rate": To("train.lr", number, lr),
+        "lr_scheduler_type": Used("train.schedule", _SCHEDULES, "linear"),
+        "lr_scheduler_kwargs": Used("train.min_lr_ratio", mapping, {}),
+        "warmup_steps": Used("train.warmup_steps train.warmup_ratio", number, 0),
+        "warmup_ratio": Used("train.warmup_ratio", number, 0),
+        "weight_decay": To("train.weight_decay", number, 0, common.DECAY),
+        "adam_beta1": Used("train.betas", number, 0.9),
+        "adam_beta2": Used("train.betas", number, 0.999),
+        "adam_epsilon": To("train.eps", number),
+        "max_grad_norm": To("train.max_grad_norm", number, 1),
+        "optim": Refused(
+            "the optimiser is AdamW. To save memory, add learner.offload_optimizer to the job file", _ADAMW
+        ),
+        "label_smoothing_factor neftune_noise_alpha": Refused("there is no such term. Remove it", (0,)),
+        "train_sampling_strategy": To("data.shuffle", one_of(random=True, sequential=False)),
+        "group_by_length": Refused("batches have no padding to save. Remove it"),
+        "dataloader_drop_last": Refused("an epoch trains every row. Remove it"),
+        "gradient_checkpointing": To("learner.gradient_checkpointing", switch, checkpoints_gradients),
+        "eval_strategy evaluation_strategy": Used("data.eval eval.every eval.each_epoch", _when, "no"),
+        "eval_steps": Used("eval.every", count),
+        "logging_steps": Used("eval.every", number, note="every step goes to metrics.jsonl"),
+        "save_strategy": Used("checkpoint.every checkpoint.each_epoch", _when, "steps"),
+        "save_steps": Used("checkpoint.every", count, 500),
+        "save_total_limit": To("checkpoint.keep", count),
+        "load_best_model_at_end": To("checkpoint.keep_best", switch, note="get it with `oarlock export --best`"),
+        "metric_for_best_model": Refused("the best is by held-out loss, or in RL by reward", ("loss", "eval_loss")),
+        "resume_from_checkpoint": Used("", str, note="the run in output_dir is resumed, from its newest checkpoint"),
+        "overwrite_output_dir": Used("", switch, note="a run in the folder is moved aside"),
+        "report_to": Used("track.tensorboard track.wandb", words, []),
+        "run_name": To("track.name"),
+        "token hub_token use_auth_token": Secret("HF_TOKEN"),
+        "use_cpu no_cuda": Used("", switch, note="GPUs are hidden from the job, with --run"),
+        "push_to_hub": Refused("upload the run's model/ with `hf upload`"),
+        "model_revision": Refused("download that revision, and give its folder", ("main",)),
+        "trust_remote_code": REMOTE_CODE,
+        "bf16 fp16 tf32 dtype torch_dtype *_full_eval": PRECISION,
+        "attn_implementation padding_free pad_to_multiple_of": ATTENTION,
+        "per_device_eval_batch_size eval_accumulation_steps auto_find_batch_size": MEMORY,
+        "eval_on_start": Needless("the first and the last step are always evaluated"),
+        "remove_unused_columns no_remove_unused_columns": Needless("columns that the job does not read are ignored"),
+        "full_determinism": Needless("every random choice follows from the seed"),
+        "save_only_model save_safetensors": Needless("any checkpoint can be resumed, or exported"),
+        "logging_* log_* disable_tqdm": LOGGING,
+        "local_rank ddp_* num_processes num_machines accelerate_config": PLACEMENT,
+        "fsdp fsdp_config deepspeed": Needless("it only saves memory, as learner.zero_stage does"),
+        "dataloader_* dataset_num_proc preprocessing_num_workers overwrite_cache cache_dir torch_compile* "
+        "use_liger_kernel gradient_checkpointing_kwargs activation_offloading *streaming low_cpu_mem_usage": SPEED,
+    }
+
+
+def finish(job: Translation, logging_steps: int) -> int:
+    """Returns the number of accelerators. The batch counts what the Trainer's does."""
+    value = job.value
+    job.require("model_name_or_path")
+    if value("use_cpu"):
+        job.environment["CUDA_VISIBLE_DEVICES"] = ""
+    named = next((flag.value for flag in job.command.flags if flag.name == "num_processes"), None)
+    processes = int(str(named)) if str(named).isdecimal() else job.command.processes
+    ranks = common.use_devices(job, processes)
+    job["train.batch_size"] = (
+        value("per_device_train_batch_size") * value("gradient_accumulation_steps") * (processes or ranks or 1)
+    )
+    if not job["train.steps"]:
+        job["train.epochs"] = value("num_train_epochs")
+        if not isinstance(value("num_train_epochs"), int):
+            job.refuse("num_train_epochs", "it must be whole. Give --max_steps instead")
+    job["train.betas"] = [value("adam_beta1"), value("adam_beta2")]
+    _use_schedule(job)
+
+    if value("eval_strategy") == "steps":
+        job["eval.every"] = value("eval_steps") or int(value("logging_steps") or logging_steps)
+    else:
+        job["eval.every"], job["eval.each_epoch"] = 0, value("eval_strategy") == "epoch" or None
+    job["checkpoint.every"] = value("save_steps") if value("save_strategy") == "steps" else 0
+    job["checkpoint.each_epoch"] = value("save_strategy") == "epoch" or None
+    job.notes += [common.KEEPS_TWO] * (value("save_strategy") != "no" and not job["checkpoint.keep"])
+    common.use_trackers(job, ["tensorboard", "wandb"] if value("report_to") == ["all"] else value("report_to"))
+    return ranks
+
+
+def _use_schedule(job: Translation) -> None:
+    value, schedule, options = job.value, job.value("lr_scheduler_type"), job.value("lr_scheduler_kwargs")
+    job["train.schedule"] = schedule.partition("_")[0]
+    if schedule != "constant":  # Which has no warm-up.
+        steps = value("warmup_steps")
+        job["train.warmup_steps" if steps >= 1 else "train.warmup_ratio"] = steps or value("warmup_ratio") or None
+    if schedule == "cosine_with_min_lr" and options.keys() in ({"min_lr_rate"}, {"min_lr"}):
+        [least] = map(float, options.values())
+        job["train.min_lr_ratio"] = least / (job["train.lr"] if "min_lr" in options else 1)
+    elif options or schedule == "cosine_with_min_lr":
+        job.refuse("lr_scheduler_kwargs", "it must hold just min_lr_rate or min_lr, for cosine_with_min_lr")

@@ -1,0 +1,73 @@
+"""From a peer's command to a job file."""
+
+import copy
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from oarlock.compat import common, openrlhf, openrlhf_ppo, run_mlm, trl, verl
+from oarlock.compat.command import parse
+from oarlock.compat.translation import Translation
+from oarlock.job_file import build_job, fields
+from oarlock.run_folder import RunFolder
+from oarlock_common.errors import InputError
+from oarlock_common.settings import JobSettings
+
+PEERS = {
+    "openrlhf": openrlhf.PROGRAMS | openrlhf_ppo.PROGRAMS,
+    "verl": verl.PROGRAMS,
+    "trl": trl.PROGRAMS,
+    "transformers": run_mlm.PROGRAMS,
+}
+
+
+def translate(words: Sequence[str]) -> Translation:
+    command = parse(words)
+    program = PEERS[command.peer][command.task]
+    program.finish(job := Translation(command, program.table))
+    if not job.refused:
+        common.fit_to_model(job)
+    if not job.resumes:
+        job.notes.append("As in the peer, --run starts afresh, and moves an earlier run aside. `oarlock run` resumes.")
+    job.tree = _in_order(job.tree)
+    return job
+
+
+def _in_order(tree: dict[str, Any]) -> dict[str, Any]:
+    """The schema's, and without empty sections."""
+    ordered: dict[str, Any] = {}
+    for name, _ in fields():
+        section, _, key = name.rpartition(".")
+        if key in (own := tree.get(section, {}) if section else tree):
+            (ordered.setdefault(section, {}) if section else ordered)[key] = own[key]
+    given = {f"{name}.{key}" for name, section in tree.items() if isinstance(section, dict) for key in section}
+    assert not (unknown := given - dict(fields()).keys()), f"A table names {unknown}, which is no setting."
+    return ordered
+
+
+def settings_of(job: Translation) -> JobSettings:
+    if job.refused:
+        raise InputError(f"No job was made, because of {', '.join(job.refused)}. See the lines marked `refused`.")
+    return build_job(copy.deepcopy(job.tree), [])
+
+
+def job_file(job: Translation) -> str:
+    return yaml.safe_dump(job.tree, sort_keys=False, allow_unicode=True, width=120)
+
+
+def move_aside(output_dir: str) -> Path | None:
+    """Returns where an earlier run in the folder has gone."""
+    run = RunFolder(Path(output_dir))
+    if not run.ledger.exists():
+        return None
+    run.claim().close()  # Refuses one that is still going.
+    names = (run.root / f"earlier-{number}" for number in itertools.count(1))
+    (target := next(name for name in names if not name.exists())).mkdir()
+    own = (run.job_file, run.metrics, run.evaluations, run.model, run.checkpoints, run.tensorboard)
+    for path in (*own, run.samples(0).parent, run.log("").parent, run.state):  # The folder may hold the user's files.
+        if path.exists():
+            path.rename(target / path.name)
+    return target
