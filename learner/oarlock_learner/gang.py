@@ -50,6 +50,8 @@ class Gang:
             "GLOO_SOCKET_IFNAME": interface,
             "NCCL_SOCKET_IFNAME": interface,
             "THP_MEM_ALLOC_ENABLE": "1",  # Huge pages for torch's large host tensors, which saves most page faults.
+            # oneDNN keeps a kernel for each shape, and nearly every pass has a new length.
+            **dict.fromkeys(("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), "48"),
             "OMP_NUM_THREADS": str(max(1, devices.cpu_cores() // place.ranks)),
             **(cpu_engine_environment() if device == "cpu" else {}),
         }

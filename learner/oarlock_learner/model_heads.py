@@ -42,6 +42,8 @@ def _read_model(settings: JobSettings, head: Head, model_dir: str, device: torch
     auto, config = getattr(transformers, class_name), _without_dropout(AutoConfig.from_pretrained(model_dir))
     if type(config) not in auto._model_mapping or (head != "masked" and is_masked_model(model_dir)):
         raise InputError(f"`kind: {settings.kind}` needs {noun}, and {model_dir} is a {config.model_type}. Change one.")
+    if not labels and any(name.endswith("Classification") for name in config.architectures or ()):
+        raise InputError(f"{model_dir} is a classifier, and not {noun}. To use it as a reward, write model:PATH.")
     if labels:
         config.num_labels = labels
     model, found = auto.from_pretrained(

@@ -103,7 +103,7 @@ class ZeroTrainer:
         self.policy, self.device = policy, device
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         self.update_time = Stopwatch(self.clock)
-        self._can_offload, self._is_aside = learner.stage > 0 and not learner.offload_optimizer, False
+        self._can_offload, self._is_aside = not learner.offload_optimizer, False
         self._partitioned = learner.stage == 3
         self._has_frozen = any(not parameter.requires_grad for parameter in policy.parameters())
         unwrapped = learner.stage == 0 and learner.dtype != "bf16"
@@ -130,21 +130,29 @@ class ZeroTrainer:
     def step_aside(self, with_weights: bool = False) -> None:
         """Leaves on the device at most the model's weights, which are enough for passes with no gradient."""
         if self._can_offload and not self._is_aside:
-            # At stage 3, DeepSpeed moves only its own Adam's state, and the fp32 weights with it.
-            states = _OFFLOADED * (not self._partitioned) + [OffloadStateTypeEnum.lp_params] * with_weights
-            self._engine.offload_states(include=states, pin_memory=False)
+            if self._deepspeed_offloads:
+                # At stage 3, it moves only its own Adam's state, and the fp32 weights with that.
+                states = _OFFLOADED * (not self._partitioned) + [OffloadStateTypeEnum.lp_params] * with_weights
+                self._engine.offload_states(include=states, pin_memory=False)
             self._move_moments(torch.device("cpu"))
             self._is_aside = True
         get_accelerator().empty_cache()
 
     def come_back(self) -> None:
         if self._is_aside:
-            self._engine.reload_states()
+            if self._deepspeed_offloads:
+                self._engine.reload_states()
             self._move_moments(self.device)
             self._is_aside = False
 
+    @property
+    def _deepspeed_offloads(self) -> bool:
+        """Not at stage 0, nor in bf16 at stage 1."""
+        return hasattr(self._engine.optimizer, "offload_states")
+
     def _move_moments(self, device: torch.device) -> None:
-        for state in self._engine.basic_optimizer.state.values() if self._partitioned else ():
+        adam, is_left = self._engine.basic_optimizer, self._partitioned or not self._deepspeed_offloads
+        for state in adam.state.values() if adam and is_left else ():
             state |= {name: state[name].to(device) for name in ("exp_avg", "exp_avg_sq")}
 
     def configure(self, lr: float, train: TrainSettings, skip: Sequence[int] = ()) -> None:

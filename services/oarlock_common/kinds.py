@@ -27,7 +27,7 @@ KINDS: dict[str, Kind] = {
         {
             "rollout": {"group_size": 1},
             "loss": {"advantage": "gae"},
-            "kl": {"coef": 0.01, "estimator": "k1", "in_reward": True},
+            "kl": {"coef": 0.01, "in_reward": True},
         },
     ),
     "sft": Kind("causal", (), {"train": {"lr": 2e-5}}, accuracy="token_accuracy", perplexity=True),

@@ -74,7 +74,8 @@ class KlSettings(Section):
         default=0, ge=0, description="Weight of the KL to the reference. At 0 none is loaded. PPO's default is 0.01."
     )
     estimator: KlEstimator = Field(
-        default="k3", description="A `+` keeps the value and uses the gradient of `k2`. PPO's default is `k1`."
+        default="k3",
+        description="A `+` keeps the value and uses the gradient of `k2`. In the reward the default is `k1`.",
     )
     in_reward: bool = Field(
         default=False, description="Take it off each token's reward, and not add it to the loss. PPO's default is true."
@@ -83,6 +84,11 @@ class KlSettings(Section):
         default=None, gt=0, description="Adapt the weight, to hold a KL in the reward near this. Unset: it is fixed."
     )
     horizon: Int = Field(default=10_000, ge=1, description="Over so many samples it adapts by at most a fifth.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _usual_estimator(cls, tree: Any) -> Any:
+        return {"estimator": "k1", **tree} if isinstance(tree, dict) and tree.get("in_reward") is True else tree
 
     @model_validator(mode="after")
     def _target_has_effect(self) -> Self:

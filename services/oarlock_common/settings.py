@@ -55,7 +55,7 @@ class DataSettings(Section):
         default=None,
         gt=0,
         lt=1,
-        description="In place of `data.eval`, hold out this share of the rows, from the first.",
+        description="In place of `data.eval`, hold out this share of each source's rows, the first.",
     )
     config: str | None = Field(default=None, description="The Hub dataset's configuration.")
     directory: str | None = Field(default=None, description="A folder inside the dataset.")

@@ -174,3 +174,7 @@ def test_memory_on_gpus_follows_zero_and_the_replicas_share(two_gpus, monkeypatc
     assert levels(kind="sft", learner={"ranks": 2, "zero_stage": 3}) == ["ok", "ok"]
     assert levels(lora={"rank": 8}) == ["ok", "ok"]
     assert "error" in levels(lora={"rank": 8}, rollout={"memory_share": 0.1})
+    assert levels(kind="dpo", lora={"rank": 8}, reference={"ranks": 1}) == ["ok", "ok"]
+    sharing = {"lora": {"rank": 8}, "learner": {"ranks": 2, "micro_batch_tokens": 30000}}
+    found = [levels(**sharing, rollout={"memory_share": 0.6, "take_turns": turns})[0] for turns in (False, True)]
+    assert found == ["error", "ok"]

@@ -1,12 +1,15 @@
 """What limits a job, what is done about it, and how a learner is spread over nodes."""
 
+import asyncio
+
 import pytest
 
 from oarlock.launch.autoscale import Autoscaler, next_count
 from oarlock.orchestrator.bottleneck import limit
+from oarlock.orchestrator.registry import Registry
 from oarlock_common.errors import InputError
 from oarlock_learner.gang import ranks_by_node
-from oarlock_protos.v1.orchestrator_pb2 import Device, JobStatus, ServiceInfo, StatusReply
+from oarlock_protos.v1.orchestrator_pb2 import Device, JobStatus, ServiceInfo, StatusReply, Term
 from tests.support.processes import wait_until
 from tests.support.soundness import assert_sound
 
@@ -93,3 +96,20 @@ def test_gpus_fill_one_node_first_and_cpu_ranks_spread():
     assert [ranks_by_node(ranks, 3, cpu) for ranks in (1, 2, 7)] == [[1], [1, 1], [3, 2, 2]]
     with pytest.raises(InputError, match="sees 12 device"):
         ranks_by_node(13, 3, gpus)
+
+
+def test_a_learner_that_waits_for_rewards_gets_no_more_replicas():
+    assert next_count(4, learner_idle=0.7, replicas_idle=0.95) == 3
+
+
+def test_a_learner_winds_up_when_one_of_its_further_nodes_is_told_to_leave():
+    async def scenario():
+        registry = Registry(term := Term(cluster="c", number=1), lease_s=30)
+        registry.renew(ServiceInfo(role="learner", id="first", address="127.0.0.1:1", term=term))
+        held = registry.take("job", "learner")
+        for draining in (False, True):
+            member = {"id": "second", "leader": "first", "job": "job", "draining": draining}
+            assert registry.renew(ServiceInfo(role="learner", address="127.0.0.1:2", term=term, **member))
+            assert held.leaving.is_set() == draining
+
+    asyncio.run(scenario())

@@ -158,7 +158,7 @@ def test_s6_f14_f25_neither_a_nan_on_one_rank_nor_a_checkpoint_changes_what_foll
 
 
 @pytest.mark.parametrize(
-    "learner", [{"zero_stage": 0}, {"zero_stage": 2, "dtype": "bf16"}, {"zero_stage": 3}], ids=name
+    "learner", [{"zero_stage": 0}, *({"zero_stage": n, "dtype": "bf16"} for n in (1, 2)), {"zero_stage": 3}], ids=name
 )
 def test_stepping_aside_between_steps_changes_no_bit(gang, tiny_model, learner, tmp_path):
     ranks, model, results = gang(2), oracle.load(tiny_model()), []

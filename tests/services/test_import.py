@@ -106,6 +106,7 @@ def assert_has(job, expected):
         "eval.each_epoch": True, "checkpoint.every": 0,
     }),
     (TRL.replace("KIND", "dpo") + " --loss_type ipo", {"dpo.loss": "ipo", "dpo.per_token": True, "data.chat": False}),
+    (f"{TRL_GRPO} --beta 0.04 --accelerate_config zero2", {"kl.estimator": "k3+", "train.batch_size": 8}),
     (TRL.replace("KIND", "kto"), {"kto.beta": 0.1, "train.lr": 1e-6}),
     (f"{TRL_GRPO} --gradient_accumulation_steps 4 --num_generations 4 --num_iterations 2 --max_steps 10 --use_peft", {
         "train.batch_size": 8, "train.update_epochs": 2, "train.steps": 5, "loss.advantage_eps": 1e-4,
@@ -134,6 +135,10 @@ def test_the_peers_defaults_and_units_carry_over(translate, command, expected):
         (f"{VERL} algorithm.adv_estimator=remax", "algorithm.adv_estimator", "only gae, grpo"),
         (f"{GRPO} algorithm.use_kl_in_reward=True", "algorithm.use_kl_in_reward", "use_kl_loss"),
         (f"{GRPO} +{ACTOR}.new_term=1", f"+{ACTOR}.new_term", "unknown"),
+        (f"{SFT} --bf16 -use_wandb TOKEN", "-use_wandb", "unknown"),
+        (f"{SFT} --bf16 \N{EN DASH}lora_rank 8", "\N{EN DASH}lora_rank", "Did you mean lora_rank?"),
+        (f"{TRL_GRPO} --top_k 1", "--top_k", "temperature"),
+        (f"{TRL_SFT} --resume_from_checkpoint old/checkpoint-5", "--resume_from_checkpoint", "as the model"),
         (f"{TRL_SFT} --packing", "--packing", "raise the batch size"),
         (f"{TRL_SFT} --num_train_epochs 0.5", "--num_train_epochs", "--max_steps"),
         (f"{TRL_GRPO} --scale_rewards batch", "--scale_rewards", "group"),
@@ -170,6 +175,20 @@ def test_a_pasted_command_means_the_same(translate):
     script = f"# GRPO\nX=1 nohup {' '.join(words)} \\\r\n  trainer.logger=['console','tensorboard'] $@ 2>&1 | tee log"
     on_ray = ["ray", "job", "submit", "--runtime-env=env.yaml", "--", *messy]
     assert [translate(each).tree for each in (messy, [script], on_ray)] == [clean] * 3
+
+
+def test_a_quoted_script_is_read_as_a_shell_would(translate):
+    command = " ".join(filled(SFT, MODEL="./model", DATA="rows.jsonl", OUT="out"))
+    lines = [
+        "export CUDA_VISIBLE_DEVICES=0; set -x",
+        f"{command}>log \\",
+        "--seed 3 # --lora_rank 8",
+        "eval.py --max_len 64",
+    ]
+    job = translate(["\n".join(lines)])
+    assert (job.tree, job.environment) == (translate(f"{SFT} --seed 3").tree, {"CUDA_VISIBLE_DEVICES": "0"})
+    with pytest.raises(InputError, match="so that the shell expands"):
+        translate([f"{command} --save_path $HOME/out"])
 
 
 def test_trl_reads_a_yaml_file_and_run_mlm_a_json_one(translate, tmp_path):
@@ -213,7 +232,12 @@ def test_gpus_are_used_where_there_are_any(translate, monkeypatch):
 
 @pytest.mark.parametrize(
     "command",
-    [f"{SFT} --use_wandb=TOKEN", f"{SFT} --logger.wandb.key TOKEN", f"WANDB_API_KEY=TOKEN {SFT} --use_wandb True"],
+    [
+        f"{SFT} --use_wandb=TOKEN",
+        f"{SFT} '--use_wandb TOKEN'",
+        f"{SFT} --logger.wandb.key TOKEN",
+        f"WANDB_API_KEY=TOKEN {SFT} --use_wandb True",
+    ],
 )
 def test_a_wandb_key_goes_only_to_the_environment(translate, command):
     job = translate(command)

@@ -30,8 +30,10 @@ class Classifier(ModelScorer):
         has_chat = bool(tokenizer.chat_template)
         if is_chat := bool(prompt) and (form.is_chat(has_chat) if isinstance(prompt, str) else has_chat):
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            if form.system_prompt and messages[0]["role"] != "system":
-                messages = [{"role": "system", "content": form.system_prompt}, *messages]
+            own = sample.row.get("system") if self._is_ours else None
+            system = own if isinstance(own, str) and own.strip() else form.system_prompt
+            if system and messages[0]["role"] != "system":
+                messages = [{"role": "system", "content": system}, *messages]
             text = tokenizer.apply_chat_template(messages + sample.turns, tokenize=False, **form.chat_template_kwargs)
         else:
             text = self._as_text(prompt) + sample.transcript + (tokenizer.eos_token if self._is_ours else "")

@@ -8,7 +8,7 @@ import typer
 from oarlock_common.errors import OarlockError
 
 
-def main() -> None:
+def build_app() -> typer.Typer:
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Read when gRPC is imported.
     from oarlock.cli import (
         cluster,
@@ -46,8 +46,12 @@ def main() -> None:
     app.command("import")(importing.import_command)
     app.command("credentials")(cluster.make_credentials)
     app.add_typer(reward.app, name="reward")
+    return app
+
+
+def main() -> None:
     try:
-        app(prog_name="oarlock")
+        build_app()(prog_name="oarlock")
     except OarlockError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)

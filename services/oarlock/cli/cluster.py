@@ -18,6 +18,8 @@ from oarlock_common.cluster import default_folder, is_address, orchestrator_addr
 from oarlock_common.errors import DeniedError, InputError, UnavailableError
 from oarlock_common.service import run_process
 
+_LEAVE_RAY_S = 60
+
 
 def up(
     file: Annotated[Path | None, typer.Argument(metavar="[CLUSTER.yaml]", help="Default: one of each service.")] = None,
@@ -66,7 +68,8 @@ def down(cluster: Cluster = None, credentials: Credentials = None) -> None:
     with contextlib.suppress(UnavailableError):
         while not supervised_here and client.services():
             time.sleep(0.2)
-    while Record(folder).address:
+    deadline = time.monotonic() + (0 if supervised_here else _LEAVE_RAY_S)  # The record may be of a Ray that has gone.
+    while Record(folder).address and time.monotonic() < deadline:
         time.sleep(0.2)
     print("The cluster is down.", file=sys.stderr)
 

@@ -2,12 +2,12 @@
 
 import itertools
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from oarlock.compat.script import statements
 from oarlock.job_file import read_tree
 from oarlock_common.errors import InputError
 
@@ -20,8 +20,10 @@ _PROGRAMS = {
 _KNOWN = "OpenRLHF's train_sft, train_rm, train_dpo, train_kto, train_prm and train_ppo_ray; veRL's main_ppo; "
 _KNOWN += "trl sft, dpo, kto and grpo; and run_mlm.py"
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
-_SHELL = re.compile(r"\||&|&&|;|\d?>>?\S*|&>\S*")  # From here on, a quoted command is the shell's.
+_FLAG = re.compile("--|[-\N{EN DASH}\N{EM DASH}]+[A-Za-z][\\w.-]*(=|$)")
+_FROM_ACCELERATE = {"gradient_accumulation_steps": "gradient_accumulation_steps", "gradient_clipping": "max_grad_norm"}
 _PER_NODE = ("num_gpus", "nproc_per_node")
+DEVICE_FLAGS = (*_PER_NODE, "num_processes", "nnodes", "num_nodes", "include", "gpu_ids", "config_file")
 
 
 class Flag(NamedTuple):
@@ -41,41 +43,43 @@ class Command:
 
 
 def parse(words: Sequence[str]) -> Command:
-    words = _tidied(words)
-    for start, (pattern, peer) in itertools.product(range(len(words)), _PROGRAMS.items()):
-        length = 2 if Path(words[start]).name == "trl" else 1
-        if not words[start].startswith("-") and (found := re.fullmatch(pattern, " ".join(words[start:][:length]))):
-            rest = words[start + length :]
-            flags = list(_overrides(rest) if peer == "verl" else _with_files(rest, peer))
-            return _launched(Command(peer, found[1], flags), words[:start])
+    exported: list[str] = []
+    for statement in map(_tidied, statements(words[0]) if len(words) == 1 else [words]):
+        for start, (pattern, peer) in itertools.product(range(len(statement)), _PROGRAMS.items()):
+            length = 2 if Path(statement[start]).name == "trl" else 1
+            name = " ".join(statement[start:][:length])
+            if not name.startswith("-") and (found := re.fullmatch(pattern, name)):
+                rest = statement[start + length :]
+                flags = list(_overrides(rest) if peer == "verl" else _with_files(rest, peer))
+                return _launched(Command(peer, found[1], flags), [*exported, *statement[:start]])
+        if statement[:1] == ["cd"]:
+            raise InputError("The command changes its folder. Do that first, and leave the `cd` out.")
+        exported += statement[1:] if statement[:1] == ["export"] else []
     raise InputError(f"The command runs no program that Oarlock knows. Those are {_KNOWN}.")
 
 
 def _tidied(words: Sequence[str]) -> list[str]:
     """A backslash that ended a line arrives as a word, or as a space before the next."""
-    if len(words) == 1:
-        try:
-            words = shlex.split(re.sub(r"(?m)^\s*#.*$|\\[ \t]*\r?$", " ", words[0]))
-        except ValueError as error:
-            raise InputError(f"The command cannot be split into words: {error}.") from None
-        words = list(itertools.takewhile(lambda word: not _SHELL.fullmatch(word), words))
-    words = [re.sub(r"^[\\\s]+(?=--|[+\w.]+=|$)", "", word).removesuffix("\r") for word in words]
-    return [word for word in words if word not in ("", "$@", "${@}")]
+    words = [re.sub(r"^[\\\s]+(?=--|[+\w.]+=|$)", "", word).removesuffix("\r") for word in words if word]
+    apart = (word.split(None, 1) if re.match(r"--[\w.-]+\s", word) else [word] for word in words)
+    return [part for parts in apart for part in parts if part not in ("", "$@")]
 
 
-def _dashed(words: Sequence[str]) -> Iterator[Flag]:
-    starts = [index for index, word in enumerate(words) if word.startswith("--")]
+def _dashed(words: Sequence[str], start_of_flag: re.Pattern[str] = _FLAG) -> Iterator[Flag]:
+    """A flag with the wrong dashes keeps them in its name, and so is unknown."""
+    starts = [index for index, word in enumerate(words) if start_of_flag.match(word)]
     for start, end in itertools.pairwise([*starts, len(words)]):
         typed, equals, first = words[start].partition("=")
         values = [first] * bool(equals) + list(words[start + 1 : end])
-        yield Flag(typed, typed[2:].replace("-", "_"), values[0] if len(values) == 1 else values or True)
+        name = typed[2:].replace("-", "_") if typed.startswith("--") else typed
+        yield Flag(typed, name, None if values == ["None"] else values[0] if len(values) == 1 else values or True)
 
 
 def _with_files(words: Sequence[str], peer: str) -> Iterator[Flag]:
     """TRL takes a YAML file, which its flags override, and run_mlm.py a JSON file."""
     flags = list(_dashed(words))
     files = [flag.value for flag in flags if flag.name == "config" and peer == "trl"]
-    if words and not words[0].startswith("--"):
+    if words and not _FLAG.match(words[0]):
         if peer != "transformers" or not words[0].endswith(".json"):
             raise InputError("The word after the program's name is no flag. Check the command's quotes.")
         files.append(words[0])
@@ -104,21 +108,33 @@ def _hydra_value(text: str) -> Any:
     return None if text.lower() in ("null", "none") else text
 
 
+def _accelerate_file(name: str) -> dict[str, Any]:
+    """TRL has some of its own, for one GPU or for eight."""
+    if re.fullmatch(r"single_gpu|multi_gpu|(fsdp|zero)\d", name):
+        return {"num_processes": 1 if name == "single_gpu" else 8}
+    tree = read_tree(Path(name))
+    return tree | (tree.get("deepspeed_config") or {})
+
+
 def _launched(command: Command, words: Sequence[str]) -> Command:
     before_flags = itertools.takewhile(lambda word: not word.startswith("--"), words)
     command.environment = {found[1]: found[2] for word in before_flags if (found := _ASSIGNMENT.fullmatch(word))}
-    command.launcher = [flag for flag in _dashed(words) if flag.name not in ("", "module")]
-    given = {flag.name: str(flag.value[0] if isinstance(flag.value, list) else flag.value) for flag in command.launcher}
-    if "config_file" in given:  # accelerate's
-        given = {name: str(value) for name, value in read_tree(Path(given["config_file"])).items()} | given
-    if steps := given.get("gradient_accumulation_steps"):
-        command.flags.insert(0, Flag("--gradient_accumulation_steps", "gradient_accumulation_steps", steps))
-    counts = {name: int(text) for name, text in given.items() if text.isdecimal()}
-    if found := re.fullmatch(r"localhost:([\d,]+)", given.get("include", "")):
+    command.launcher = [flag for flag in _dashed(words, re.compile("--")) if flag.name not in ("", "module")]
+    flags = [
+        *command.launcher,
+        *(flag for flag in command.flags if flag.name in ("num_processes", "accelerate_config")),
+    ]
+    given = {flag.name: str(flag.value[0] if isinstance(flag.value, list) else flag.value) for flag in flags}
+    if file := given.get("config_file") or given.get("accelerate_config"):
+        given = {name: str(value) for name, value in _accelerate_file(file).items()} | given
+    for theirs, name in _FROM_ACCELERATE.items():
+        if given.get(theirs, "auto") != "auto":
+            command.flags.insert(0, Flag(theirs, name, given[theirs]))
+    if found := re.fullmatch(r"(?:localhost:)?([\d,]+)", given.get("include") or given.get("gpu_ids", "")):
         command.environment["CUDA_VISIBLE_DEVICES"] = found[1]
+    counts = {name: int(text) for name, text in given.items() if text.isdecimal()}
     visible = [each for each in command.environment.get("CUDA_VISIBLE_DEVICES", "").split(",") if each.strip()]
     per_node = next((counts[name] for name in _PER_NODE if name in counts), len(visible))
-    command.processes = (
-        counts.get("num_processes") or per_node * counts.get("nnodes", counts.get("num_nodes", 1)) or None
-    )
+    nodes = counts.get("nnodes", counts.get("num_nodes", 1))
+    command.processes = counts.get("num_processes") or per_node * nodes or None
     return command

@@ -1,5 +1,8 @@
 """The arguments of transformers' Trainer, which TRL and run_mlm.py share."""
 
+import contextlib
+from pathlib import Path
+
 from oarlock.compat import common
 from oarlock.compat.rules import (
     ATTENTION,
@@ -26,6 +29,8 @@ from oarlock.compat.rules import (
     words,
 )
 from oarlock.compat.translation import Translation
+from oarlock.job_file import read_tree
+from oarlock.run_folder import RunFolder
 
 _SCHEDULES = one_of("linear", "cosine", "constant", "constant_with_warmup", "cosine_with_min_lr")
 _WHEN = one_of("no", "steps", "epoch")
@@ -89,8 +94,11 @@ def table(lr: float, checkpoints_gradients: bool | None = None) -> Table:
         "full_determinism": Needless("every random choice follows from the seed"),
         "save_only_model save_safetensors": Needless("any checkpoint can be resumed, or exported"),
         "logging_* log_* disable_tqdm": LOGGING,
-        "local_rank ddp_* num_processes num_machines accelerate_config": PLACEMENT,
-        "fsdp fsdp_config deepspeed": Needless("it only saves memory, as learner.zero_stage does"),
+        "local_rank ddp_* num_machines": PLACEMENT,
+        "num_processes accelerate_config": Used("train.batch_size learner.ranks"),
+        "fsdp fsdp_config": Needless("it only saves memory, as learner.zero_stage does"),
+        "deepspeed": Used("learner.zero_stage learner.offload_optimizer"),
+        "no_gradient_checkpointing": To("learner.gradient_checkpointing", lambda value: not switch(value)),
         "dataloader_* dataset_num_proc preprocessing_num_workers overwrite_cache cache_dir torch_compile* "
         "use_liger_kernel gradient_checkpointing_kwargs activation_offloading *streaming low_cpu_mem_usage": SPEED,
     }
@@ -102,8 +110,7 @@ def finish(job: Translation, logging_steps: int) -> int:
     job.require("model_name_or_path")
     if value("use_cpu"):
         job.environment["CUDA_VISIBLE_DEVICES"] = ""
-    named = next((flag.value for flag in job.command.flags if flag.name == "num_processes"), None)
-    processes = int(str(named)) if str(named).isdecimal() else job.command.processes
+    processes = job.command.processes
     ranks = common.use_devices(job, processes)
     job["train.batch_size"] = (
         value("per_device_train_batch_size") * value("gradient_accumulation_steps") * (processes or ranks or 1)
@@ -114,6 +121,12 @@ def finish(job: Translation, logging_steps: int) -> int:
             job.refuse("num_train_epochs", "it must be whole. Give --max_steps instead")
     job["train.betas"] = [value("adam_beta1"), value("adam_beta2")]
     _use_schedule(job)
+    _use_deepspeed_file(job)
+    resumed = str(value("resume_from_checkpoint"))
+    if "checkpoint-" in resumed and not RunFolder(Path(job["output_dir"])).ledger.exists():
+        job.refuse(
+            "resume_from_checkpoint", "the Trainer's state cannot be read. Give that folder as the model instead"
+        )
 
     if value("eval_strategy") == "steps":
         job["eval.every"] = value("eval_steps") or int(value("logging_steps") or logging_steps)
@@ -126,6 +139,21 @@ def finish(job: Translation, logging_steps: int) -> int:
     return ranks
 
 
+def _use_deepspeed_file(job: Translation) -> None:
+    """What it says other than "auto" would take the place of the flags."""
+    if not (name := job.value("deepspeed")):
+        return
+    config = read_tree(Path(name))
+    zero, own = config.get("zero_optimization") or {}, [config.get("gradient_clipping", "auto")]
+    own += [each for part in ("optimizer", "scheduler") for each in (config.get(part) or {}).get("params", {}).values()]
+    if any(each != "auto" for each in own):
+        job.refuse(
+            "deepspeed", 'its file sets the optimiser, the schedule or the clip. Make those "auto", and use flags'
+        )
+    job["learner.zero_stage"] = zero.get("stage")
+    job["learner.offload_optimizer"] = (zero.get("offload_optimizer") or {}).get("device") in ("cpu", "nvme") or None
+
+
 def _use_schedule(job: Translation) -> None:
     value, schedule, options = job.value, job.value("lr_scheduler_type"), job.value("lr_scheduler_kwargs")
     job["train.schedule"] = schedule.partition("_")[0]
@@ -133,7 +161,8 @@ def _use_schedule(job: Translation) -> None:
         steps = value("warmup_steps")
         job["train.warmup_steps" if steps >= 1 else "train.warmup_ratio"] = steps or value("warmup_ratio") or None
     if schedule == "cosine_with_min_lr" and options.keys() in ({"min_lr_rate"}, {"min_lr"}):
-        [least] = map(float, options.values())
-        job["train.min_lr_ratio"] = least / (job["train.lr"] if "min_lr" in options else 1)
-    elif options or schedule == "cosine_with_min_lr":
+        with contextlib.suppress(ValueError, ZeroDivisionError):
+            [least] = map(number, options.values())
+            job["train.min_lr_ratio"] = least / (job["train.lr"] if "min_lr" in options else 1)
+    if (options or schedule == "cosine_with_min_lr") and job["train.min_lr_ratio"] is None:
         job.refuse("lr_scheduler_kwargs", "it must hold just min_lr_rate or min_lr, for cosine_with_min_lr")

@@ -72,6 +72,9 @@ _TABLE: Table = {
     "freezing_actor_steps critic.freezing_steps": To("critic.warmup_steps", interval),
     "actor_learning_rate actor.adam.lr": To("train.lr", number, 1e-6),
     "critic_learning_rate critic.adam.lr": To("critic.lr", number, 9e-6),
+    "critic.adam.* critic.lr_* critic.m??_*": Refused(
+        "but for its rate, the critic has the actor's optimiser. Remove it"
+    ),
     "enable_vllm_is_correction algo.advantage.is_correction_enable": Used("loss.importance", switch),
     "vllm_is_truncated_threshold algo.advantage.is_correction_threshold": Used(
         "loss.importance_cap", numbers, [0.5, 5], "small weights are not raised to a floor"
@@ -125,6 +128,9 @@ def _finish(job: Translation) -> None:
     prompt, answer = job["data.max_prompt_length"], value("generate_max_len")
     job["data.max_length"] = longest = value("max_len") or (prompt or 1024) + (answer or 1024)
     job["rollout.max_new_tokens"] = answer or longest - (prompt or 1)
+    if job["environment.use"]:  # In OpenRLHF, only its length ends an episode that is not done.
+        job["environment.max_turns"] = longest
+    job.notes.append("Rewards are not clipped to OpenRLHF's range of -10 to 10.")
     prompts, left_over = divmod(value("train_batch_size"), job["rollout.group_size"])
     if left_over:
         job.refuse("train_batch_size", "an update holds whole groups. Make it a multiple of n_samples_per_prompt")

@@ -99,7 +99,7 @@ def one_of(*same: str, **renamed: Any) -> Reader:
 
 @dataclass(frozen=True)
 class To:
-    """It becomes this setting. With `.*`, the flag's last part names the key."""
+    """It becomes this setting. With `.*`, what follows `kwargs.` in the flag is the key."""
 
     settings: str
     read: Reader = text
@@ -141,4 +141,5 @@ LOGGING = Needless("every step goes to metrics.jsonl, and every answer to sample
 PLACEMENT = Needless("Oarlock places its own services")
 REMOTE_CODE = Needless("remote code is never run, so the architecture must be one that transformers has")
 PRECISION = Needless("learner.dtype=auto is bf16 on a GPU that has it, and otherwise fp32")
-TOP_P = Refused("sampling is from the whole distribution. Lower the temperature instead", (1, 0, -1))
+TOP_P = Refused("sampling is from the whole distribution. Lower the temperature instead", (1,))
+TOP_K = Refused(TOP_P.instead, (0, -1))

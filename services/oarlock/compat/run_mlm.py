@@ -6,6 +6,7 @@ from oarlock.compat import common, hf_trainer
 from oarlock.compat.rules import ATTENTION, SPEED, Refused, Table, To, Used, count, number, switch
 from oarlock.compat.translation import Program, Translation
 
+_ONE_FOLDER = "a job starts from a whole model folder. Save the model and its tokenizer in one, and give that"
 _TABLE: Table = hf_trainer.table(lr=5e-5) | {
     "dataset_name": Used("data.train data.eval"),
     "dataset_config_name": To("data.config"),
@@ -19,9 +20,9 @@ _TABLE: Table = hf_trainer.table(lr=5e-5) | {
     "max_eval_samples": To("eval.limit", count),
     "do_train": Used("train.epochs train.steps", switch),
     "do_eval": Used("data.eval data.eval_share", switch),
-    "config_name tokenizer_name model_type config_overrides": Refused(
-        "a job starts from a whole model folder. Save the new model and its tokenizer in one, and give that"
-    ),
+    "config_name": Used("model"),
+    "tokenizer_name": Used("model"),
+    "model_type config_overrides": Refused(_ONE_FOLDER),
     "pad_to_max_length": ATTENTION,
     "use_fast_tokenizer": SPEED,
 }
@@ -30,6 +31,9 @@ _TABLE: Table = hf_trainer.table(lr=5e-5) | {
 def _finish(job: Translation) -> None:
     value, job["kind"] = job.value, "mlm"
     hf_trainer.finish(job, logging_steps=500)
+    for part in ("config_name", "tokenizer_name"):
+        if value(part) not in (None, job["model"]):
+            job.refuse(part, _ONE_FOLDER)
     if name := value("dataset_name"):
         job["data.train"] = name
         is_readable = os.path.exists(name) or common.first_row(job, name) is not None

@@ -8,8 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from oarlock.compat.command import Command, Flag
+from oarlock.compat.command import DEVICE_FLAGS, Command, Flag
 from oarlock.compat.rules import Needless, Refused, Rule, Secret, Table, To, Used, scalar
+
+_LAUNCHERS = "it is the launcher's. The job runs on this machine, in this folder and with this environment"
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Translation:
 
     def _take(self, flag: Flag) -> None:
         patterns = (entry for spelling, entry in self._rules.items() if fnmatch.fnmatchcase(flag.name, spelling))
-        if not (found := self._rules.get(flag.name) or next(patterns, None)):
+        if not (found := self._rules.get(flag.name) or next(patterns, None)) or not flag.name[:1].isalpha():
             similar = difflib.get_close_matches(flag.name, [each for each in self._rules if "*" not in each], n=1)
             self._refusals[flag.typed] = "it is unknown. " + (f"Did you mean {similar[0]}?" if similar else "Remove it")
             return
@@ -60,11 +62,14 @@ class Translation:
                 self[self._target(flag, rule)] = value
 
     def _target(self, flag: Flag, rule: To) -> str:
-        return rule.settings.replace("*", flag.name.rpartition(".")[2])
+        return rule.settings.replace("*", flag.name.partition("kwargs.")[2])
 
     def value(self, name: str) -> Any:
         """As read, or the peer's default. None for a flag that this program lacks."""
         return self._values.get(name)
+
+    def is_null(self, name: str) -> bool:
+        return any(own == name and flag.value is None for flag, own, _ in self._given)
 
     def is_given(self, name: str) -> bool:
         return any(own == name and flag.value is not None for flag, own, _ in self._given)
@@ -102,7 +107,12 @@ class Translation:
 
     def account(self) -> list[str]:
         """A line for each flag, then the settings that no flag gave, then the notes."""
-        rows = [("not needed", flag.typed, "it is the launcher's") for flag in self.command.launcher]
+        rows = [
+            ("mapped", flag.typed, "it sets the devices")
+            if flag.name in DEVICE_FLAGS
+            else ("not needed", flag.typed, _LAUNCHERS)
+            for flag in self.command.launcher
+        ]
         rows += [("passed on", name, "to the job, with --run") for name in self.command.environment]
         covered = set()
         for flag, _, rule in self._given:
@@ -112,7 +122,13 @@ class Translation:
                 keys = [key for key in self._target(flag, rule).split() if self[key] not in (None, {})]
                 covered.update(keys)
                 said = "; ".join(filter(None, [self._listed(keys), rule.note]))
-                rows.append(("mapped" if keys else "not needed", flag.typed, said or "it has no effect in this job"))
+                rows.append(
+                    (
+                        "mapped" if keys or (rule.note and not rule.settings) else "not needed",
+                        flag.typed,
+                        said or "it has no effect in this job",
+                    )
+                )
             elif isinstance(rule, Secret):
                 rows.append(
                     ("mapped", flag.typed, f"a key goes only to {rule.variable}, with --run; otherwise set that")

@@ -9,6 +9,7 @@ from oarlock.compat.rules import (
     LOGGING,
     PLACEMENT,
     SPEED,
+    TOP_K,
     TOP_P,
     Needless,
     Refused,
@@ -26,6 +27,7 @@ from oarlock.compat.rules import (
 )
 from oarlock.compat.translation import Program, Translation
 
+_LONGEST = 1 << 20
 _NO_SUCH_TERM = Refused("there is no such term. Remove it")
 _REWARDS: dict[str, dict[str, Any]] = {
     "accuracy_reward": {"use": "math"},
@@ -48,7 +50,7 @@ _SHARED: Table = {
     "lora_r": To("lora.rank", count, 16),
     "lora_alpha": To("lora.alpha", number, 32),
     "lora_dropout": To("lora.dropout", number, 0.05),
-    "lora_target_modules": Used("lora.target_modules", modules, ["q_proj", "v_proj"]),
+    "lora_target_modules": Used("lora.rank lora.target_modules", modules, ["q_proj", "v_proj"]),
     "lora_task_type": Needless("it follows from the kind"),
     "load_in_4bit": To("lora.quantize", lambda value: "nf4" if switch(value) else None),
     "bnb_4bit_quant_type": Refused("4-bit weights are nf4", ("nf4",)),
@@ -105,11 +107,14 @@ _GRPO: Table = {
     "steps_per_generation": Used("train.batch_size", count),
     "num_iterations": To("train.update_epochs", count),
     "temperature": To("rollout.temperature", number, 1),
-    "top_p top_k": TOP_P,
-    "min_p repetition_penalty generation_kwargs": Refused("sampling uses the temperature alone", (0, 1)),
+    "top_p": TOP_P,
+    "top_k min_p": TOP_K,
+    "repetition_penalty generation_kwargs": Refused("sampling uses the temperature alone", (1,)),
     "chat_template_kwargs": To("data.chat_template_kwargs", mapping),
     "shuffle_dataset": To("data.shuffle", switch),
-    "beta": To("kl.coef", number, 0, "the estimate is k3, with no importance weight"),
+    "beta": To("kl.coef", number, 0),
+    # On policy, k3 times the ratio has the gradient of k2.
+    "use_bias_correction_kl": To("kl.estimator", lambda value: "k3+" if switch(value) else "k3", "k3+"),
     "epsilon": To("loss.clip_low", number, 0.2),
     "epsilon_high": To("loss.clip_high", number),
     "entropy_coef": To("loss.entropy_coef", number),
@@ -138,6 +143,8 @@ def _finish_shared(job: Translation, kind: str) -> int:
     common.choose_gsm8k_config(job, [name] if name else [])
     if value("eval_strategy") != "no":
         job["data.eval"], job["data.eval_split"] = name, value("dataset_test_split")
+    if job.is_null("max_length"):  # No limit but the model's.
+        job["data.max_length"] = _LONGEST
     job["data.chat"] = False  # Only rows of messages get the chat template.
     job["lora.target_modules"] = value("lora_target_modules")
     if job["lora.quantize"] and not value("use_peft"):
@@ -213,6 +220,7 @@ def _finish_grpo(job: Translation) -> None:
         job.notes.append(f"A step holds {updates} of TRL's, so counts of steps are divided by that.")
 
     job["data.max_length"] = (job["data.max_prompt_length"] or 1024) + job["rollout.max_new_tokens"]
+    job.notes.append("A prompt that fills data.max_length is dropped, and counted.")
     job["rollout.max_staleness"], job["loss.advantage_eps"], job.tree["loss"]["dual_clip"] = 0, 1e-4, None
     job["loss.clip_high"] = job["loss.clip_low"] if job["loss.clip_high"] is None else job["loss.clip_high"]
     job["loss.importance"] = "token" if value("use_vllm") and value("vllm_importance_sampling_correction") else "none"

@@ -11,6 +11,7 @@ from oarlock.compat.rules import (
     PRECISION,
     REMOTE_CODE,
     SPEED,
+    TOP_K,
     TOP_P,
     Needless,
     Refused,
@@ -82,7 +83,8 @@ _WORKERS: Table = {
     "ref.fsdp_config.param_offload": To("reference.offload", switch),
     "rollout.n": To("rollout.group_size", count, 1),
     "rollout.temperature": To("rollout.temperature", number),
-    "rollout.top_p rollout.top_k rollout.val_kwargs.top_p rollout.val_kwargs.top_k": TOP_P,
+    "rollout.top_p rollout.val_kwargs.top_p": TOP_P,
+    "rollout.top_k rollout.val_kwargs.top_k": TOP_K,
     "rollout.val_kwargs.temperature": To("eval.temperature", number),
     "rollout.val_kwargs.n": To("eval.samples", count),
     "rollout.val_kwargs.do_sample": Used("eval.temperature", switch),
@@ -118,6 +120,7 @@ _TABLE: Table = {
     "algorithm.filter_groups.max_num_gen_batches": Used("rollout.replace_tied", limit),
     "algorithm.rollout_correction.rollout_is": To("loss.importance", one_of("token", "sequence"), "none"),
     "algorithm.rollout_correction.rollout_is_threshold": To("loss.importance_cap", number),
+    "algorithm.rollout_correction.loss_type": Refused("the loss is PPO's clipped one", ("ppo_clip",)),
     "algorithm.rollout_correction.*": Refused("there are only truncated weights, by token or by sequence"),
     "data.train_files": Used("data.train", paths),
     "data.val_files": Used("data.eval", paths),
@@ -185,7 +188,9 @@ def _use_data_and_reward(job: Translation) -> None:
     job["data.overlong"] = "error" if is_strict else "drop"
 
     rows = [] if job["data.config"] else [common.first_row(job, file) or {} for file in files]
-    if is_raw := bool(job["data.config"]) or any("question" in row and "prompt" not in row for row in rows):
+    if is_raw := bool(job["data.config"]) or any(
+        "####" in str(row.get("answer")) and "prompt" not in row for row in rows
+    ):
         job["data.template"], job["data.chat"] = _GSM8K_TEMPLATE, True
         job.notes.append("The rows are raw GSM8K, so each gets the instruction that veRL's script would add.")
     reward: Any = _SCORERS
@@ -237,7 +242,7 @@ def _finish(job: Translation) -> None:
         job["loss.aggregation"] = "seq-mean-token-mean"
     if job["train.warmup_steps"]:
         job["train.warmup_ratio"] = None
-    if value("actor_rollout_ref.rollout.val_kwargs.do_sample") is False:
+    if value("actor_rollout_ref.rollout.val_kwargs.do_sample") is not True:
         job["eval.temperature"] = job["eval.samples"] = None
     if value("algorithm.filter_groups.enable"):
         job["train.epochs"], metric = None, value("algorithm.filter_groups.metric")

@@ -42,6 +42,8 @@ class _PairEncoder(Encoder):
         if not layout.first:
             if not all(isinstance(value, str) for value in values):
                 raise InputError("with no prompt, both sides must be whole texts or whole chats. Set data.prompt_key.")
+            if self._data.template or self._data.system_prompt:
+                raise InputError("it has no prompt for data.template or data.system_prompt. Set data.prompt_key.")
             return [("", value) for value in values]
         prompt = layout.prompt(row, self._template.names)
         context = self._context(prompt, row, layout)
@@ -85,7 +87,7 @@ class DpoEncoder(_PairEncoder):
             answered = self._after_the_shared_text([self._as_text(text) for _, text in sides])
         elif response is None and isinstance(first, list) and isinstance(second, list):
             shared = min(shared_length(first, second), len(first) - 1)
-            if not shared:
+            if not any(message["role"] == "user" for message in first[:shared]):
                 raise InputError("its two conversations do not start with the same prompt.")
             answered = [self._answered(chat[:shared], chat[shared:], shared, row) for chat in (first, second)]
         else:
@@ -108,6 +110,8 @@ def one_text(sequences: list[Tokenised]) -> list[Tokenised]:
 
 class KtoEncoder(DemonstrationEncoder):
     def detect(self, row: Row) -> Columns:
+        if self._data.trained == "all":
+            raise InputError("KTO judges a response, so data.trained cannot be `all`. Remove it.")
         label = require(row, self._data.label_key, ("label",), "data.label_key")
         return dataclasses.replace(super().detect(row), third=label)
 

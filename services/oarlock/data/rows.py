@@ -8,7 +8,7 @@ from typing import Literal, Protocol
 from oarlock.data.readers.base import Row, Table
 from oarlock.data.readers.cards import Card
 from oarlock.data.readers.files import form_of, open_file
-from oarlock.data.readers.joined import Chain, Joined, Mixture, Stretch
+from oarlock.data.readers.joined import Chain, Mixture, Stretch
 from oarlock.data.readers.splits import Wanted, choose_files
 from oarlock.hubs import HubDataset
 from oarlock_common.errors import InputError
@@ -25,16 +25,8 @@ class Rows(Table, Protocol):
 
 
 def open_data(settings: JobSettings, part: Part) -> Rows:
-    if not settings.data.eval_share:
-        return _open_part(settings, part)
-    rows = _open_part(settings, "train")
-    if (held_out := max(1, round(settings.data.eval_share * len(rows)))) >= len(rows):
-        raise InputError(f"data.eval_share would leave none of the {len(rows)} row(s) to train on. Lower or remove it.")
-    return Stretch(rows, range(held_out) if part == "eval" else range(held_out, len(rows)))
-
-
-def _open_part(settings: JobSettings, part: Part) -> Joined:
-    sources = _sources(settings.data, part)
+    share, asked = settings.data.eval_share, part
+    sources = _sources(settings.data, part := "train" if share else part)
     if not sources:
         raise InputError(f"data.{part} is not set. Give a file, a folder or a Hub dataset.")
     weights = [source.weight for source in sources if source.weight is not None]
@@ -42,7 +34,16 @@ def _open_part(settings: JobSettings, part: Part) -> Joined:
         raise InputError(f"data.{part}: {bare[0]} has no weight. Give every source a weight, or none of them.")
     tables = [_open_source(source, _wanted(source, settings, part), settings) for source in sources]
     names = _names(sources)
+    if share:  # Before they are mixed, which repeats rows.
+        tables = [_part_of(table, name, share, asked) for table, name in zip(tables, names, strict=True)]
+        weights = weights if asked == "train" else []
     return Mixture(tables, names, weights, settings.seed) if len(weights) > 1 else Chain(tables, names)
+
+
+def _part_of(table: Table, name: str, share: float, part: Part) -> Table:
+    if (held_out := max(1, round(share * len(table)))) >= len(table):
+        raise InputError(f"data.eval_share would leave none of {name}'s {len(table)} row(s) to train on. Lower it.")
+    return Stretch(table, name, range(held_out) if part == "eval" else range(held_out, len(table)))
 
 
 def _sources(data: DataSettings, part: Part) -> list[Source]:

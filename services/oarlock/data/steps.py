@@ -46,7 +46,9 @@ class StepsEncoder(Encoder):
         if self._prm.placeholder:
             ids, places = judging.marked_steps(tokenizer, prompt, self._prm.placeholder)
         else:
-            steps = list(map(str, _as_list(row, layout.second or "", "data.response_key")))
+            steps = _as_list(row, layout.second or "", "data.response_key")
+            if not all(isinstance(step, str) for step in steps):
+                raise InputError(f"each step in `{layout.second}` should be text; got {steps!r:.80}.")
             check_text("".join(steps))
             ids, places = judging.separated_steps(tokenizer, prompt, steps, self._prm.separator)
         labels = [self._label(each) for each in _as_list(row, layout.third, "data.label_key")]

@@ -28,8 +28,8 @@ class Shape:
                 raise InputError(f"The model's config.json has no {names[0]}, so its size is not known.")
             return value
 
-        layers, width = first("num_hidden_layers", "n_layer"), first("hidden_size", "n_embd")
-        heads = first("num_attention_heads", "n_head")
+        layers, width = first("num_hidden_layers", "n_layer", "n_layers"), first("hidden_size", "n_embd", "dim")
+        heads = first("num_attention_heads", "n_head", "n_heads")
         size = first("head_dim", default=width // heads)
         key_width = first("num_key_value_heads", default=heads) * size
         inner = first("moe_intermediate_size", "intermediate_size", default=8 * width // 3)
@@ -73,6 +73,20 @@ def learner(settings: JobSettings, shape: Shape, pass_tokens: int, on_cpu: bool)
     trained = (whole / from_stage(3) + gradients + optimiser) * (1 + ("critic" in here))
     training = trained + reference + snapshot + pass_tokens * kept * item / options.sequence_parallel
     return _RUNTIME + max(whole, training)  # Even at stage 3, it loads whole.
+
+
+def rank(holder: str, settings: JobSettings, shape: Shape, pass_tokens: int, on_cpu: bool) -> float:
+    """Of the "learner", or of a companion with a service of its own."""
+    if holder == "reference":
+        return _RUNTIME + shape.parameters * _item_bytes(settings.learner.dtype)
+    if holder == "critic":
+        settings = settings.model_copy(update={"kind": "reward_model"}).replace("learner", ranks=settings.critic.ranks)
+    return learner(settings, shape, pass_tokens, on_cpu)
+
+
+def stepped_aside(settings: JobSettings, shape: Shape) -> float:
+    """A learner's rank, while replicas have their turn."""
+    return learner(settings.replace("learner", offload_optimizer=True), shape, pass_tokens=0, on_cpu=False)
 
 
 def replica(settings: JobSettings, shape: Shape) -> float:

@@ -25,10 +25,11 @@ def fit(settings: JobSettings) -> Iterator[Finding]:
     shape, settings = estimate.Shape.of(model.config), defaults.for_model(settings, model)
     found = {device.id: device for device in devices.detect()}
     sizes, ranks, count = devices.gpu_memory_bytes(), settings.learner.ranks, settings.services_needed()["rollout"]
+    holders = ["learner"] * ranks + [name for name, each in settings.companion_ranks.items() for _ in range(each)]
     if on_gpus := found.keys() <= sizes.keys():
-        training, sampling = place(list(found), ranks, count, settings.rollout.tensor_parallel_size)
+        training, sampling = place(list(found), len(holders), count, settings.rollout.tensor_parallel_size)
     else:
-        training, sampling = [next(iter(found))] * ranks, [[next(iter(found))]] * count
+        training, sampling = [next(iter(found))] * len(holders), [[next(iter(found))]] * count
     services = [ServiceInfo(devices=[found[name] for name in names]) for names in (training, *sampling)]
     settings = defaults.for_devices(settings, services[0], services[1:])
 
@@ -43,8 +44,12 @@ def fit(settings: JobSettings) -> Iterator[Finding]:
         if replicas_on[name] and share < replica:
             text = f"{label}: a replica needs about {gigabytes(replica)}, and its share is {gigabytes(share)}."
             yield Finding("error", text, "Raise rollout.memory_share or rollout.tensor_parallel_size.")
-        learning = ranks_on[name] * estimate.learner(settings, shape, tokens, on_cpu=not on_gpus)
+        here = (holder for holder, device in zip(holders, training, strict=True) if device == name)
+        learning = sum(estimate.rank(holder, settings, shape, tokens, on_cpu=not on_gpus) for holder in here)
         sampled = replicas_on[name] * share
+        if on_gpus and learning and sampled and settings.rollout.take_turns:  # The fuller of the two turns counts.
+            waiting = estimate.stepped_aside(settings, shape)
+            learning, sampled = max((learning, 0.0), (waiting, sampled), key=sum)
         text = (
             f"{label}: about {gigabytes(learning + sampled)} of {gigabytes(total)} "
             f"(learner {gigabytes(learning)}, replicas {gigabytes(sampled)})."

@@ -11,7 +11,7 @@ _HEADROOM = 0.8  # One goes only if the rest would then be busy for no more than
 
 def next_count(count: int, learner_idle: float, replicas_idle: float) -> int:
     """The shares are of a step's time."""
-    if learner_idle > LEARNER_WAITS:
+    if learner_idle > LEARNER_WAITS and 1 - replicas_idle > learner_idle / 2:  # Else it waits for something else.
         return min(2 * count, math.ceil(count / max(0.5, 1 - learner_idle)))
     return count - 1 if count * (1 - replicas_idle) < _HEADROOM * (count - 1) else count
 

@@ -85,6 +85,8 @@ class Registry:
                 holder.lose(UnavailableError(f"{info.id}: {info.problem}"))
         if info.leader:
             leader = self._entries.get(info.leader)
+            if info.draining and info.job and leader and leader.holder:  # Its learner saves, and loads without it.
+                leader.holder.leaving.set()
             return not info.job or bool(leader and leader.holder) or info.job in self.active_jobs
         return not info.job or bool(entry.holder) or self._may_be_taken_back(info)
 

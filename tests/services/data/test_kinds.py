@@ -87,6 +87,8 @@ def test_steps_are_judged_at_their_ends(read):
     [
         ("dpo", {"prompt": "q", "good": "a", "rejected": "b"}, "no `chosen`.* set data.chosen_key"),
         ("dpo", {"chosen": chat("q", "a"), "rejected": chat("r", "b")}, "do not start with the same prompt"),
+        ("dpo", {"chosen": chat("q", "a"), "rejected": chat("r", "b"), "system": "s"}, "the same prompt"),
+        ("prm", {"prompt": "q", "completions": [{"text": "a"}], "labels": [True]}, "should be text"),
         ("kto", {"prompt": "q", "completion": "a", "label": -1}, "should be true or false"),
         ("kto", {"prompt": "q", "completion": "a"}, "set data.label_key"),
         ("prm", {"prompt": "q", "completions": ["a", "b"], "labels": [True]}, "2 step.* and 1 label"),
@@ -134,5 +136,11 @@ def test_a_share_of_the_rows_is_held_out(tmp_path):
         [*map(str, range(2, 40))],
     ]
     assert train.where(0).endswith("line 3")
+    small = str(write_jsonl(tmp_path / "small.jsonl", [{"text": text} for text in "abc"]))
+    mixed = make_settings(data={"train": [{"path": each, "weight": 1} for each in (path, small)], "eval_share": 0.05})
+    held_out, train = (
+        {rows[i]["text"] for i in range(len(rows))} for rows in (open_data(mixed, p) for p in ("eval", "train"))
+    )
+    assert held_out == {"0", "1", "a"} and len(train - held_out) == len(train) == 40
     with pytest.raises(InputError, match="would leave none"):
         open_data(settings.replace("data", eval_share=0.999), "train")

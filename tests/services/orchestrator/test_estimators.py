@@ -7,6 +7,7 @@ from oarlock.orchestrator.kl_control import adapted
 from oarlock.own_code import with_own_code
 from oarlock_common.errors import InputError
 from oarlock_common.objective_settings import KlSettings, LossSettings
+from tests.support.settings import make_settings
 from tests.support.soundness import assert_sound
 
 OWN = """
@@ -66,3 +67,7 @@ def test_a_job_with_another_advantage_passes_its_audit_and_notices_an_edit(job, 
         assert all(s["advantage"] == s["reward"] - len(s["completion_ids"]) / 10 for s in job.samples(1))
         (job.folder / "own.py").write_text(OWN.replace("10", "20"))
         assert "loss.code: changed" in job.run(f"loss.advantage={advantage}", "train.steps=4", status=2).stderr
+
+
+def test_ppos_kl_as_a_loss_has_an_estimator_with_a_gradient_towards_the_reference():
+    assert [make_settings(kind="ppo", kl=kl).kl.estimator for kl in ({}, {"in_reward": False})] == ["k1", "k3"]

@@ -54,14 +54,14 @@ class Chain(Joined):
 
 
 class Stretch(Joined):
-    """Some neighbouring rows of other joined tables."""
+    """Some neighbouring rows of one table."""
 
-    def __init__(self, whole: Joined, rows: range) -> None:
-        super().__init__(whole._parts, whole._names, [len(rows)], f"{rows} of {whole.fingerprint}")
-        self._whole, self._rows = whole, rows
+    def __init__(self, whole: Table, name: str, rows: range) -> None:
+        super().__init__([whole], [name], [len(rows)], str(rows))
+        self._rows = rows
 
     def _find(self, index: int) -> tuple[int, int]:
-        return self._whole._find(self._rows[index])
+        return 0, self._rows[index]
 
 
 class Mixture(Joined):

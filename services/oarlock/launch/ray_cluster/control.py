@@ -30,7 +30,7 @@ from oarlock_common.settings import JobSettings
 from oarlock_common.tasks import StopSignals
 
 _HEAD = "node:__internal_head__"
-_POLL_S, _START_S, _PLACE_S = 0.25, 600, 60
+_POLL_S, _START_S, _PLACE_S, _ANSWER_S = 0.25, 600, 60, 15
 
 
 def _connect(address: str, home: Path) -> str:
@@ -126,10 +126,13 @@ def run(job: JobSettings, allow_changes: bool, cluster: ClusterSettings) -> int:
 
 async def _follow(home: Path, log: Path, offset: int) -> int:
     record, signals, stopping = Record(home), StopSignals(), False
+    deadline = time.monotonic() + _START_S  # For the first sign of life, or for an answer to a request to stop.
     while True:
         status = record.exit_status
         text, offset = read_page(log, offset)
         print(text.decode(errors="replace"), end="", file=sys.stderr, flush=True)
+        if text or (offset and not signals.asked.is_set()):
+            deadline = math.inf
         if text:
             continue
         if status is not None:
@@ -141,13 +144,18 @@ async def _follow(home: Path, log: Path, offset: int) -> int:
             with contextlib.suppress(UnavailableError), Client(home) as client:
                 client.shutdown()
                 stopping = True
+            deadline = math.inf if stopping else min(deadline, time.monotonic() + _ANSWER_S)
+        if time.monotonic() > deadline:
+            remove(home)
+            raise OarlockError(f"The job does not answer, and was taken off Ray. Can Ray's head write to {home}?")
         await asyncio.sleep(_POLL_S)
 
 
 def remove(home: Path) -> None:
     """For a cluster whose orchestrator does not answer."""
     record = Record(home)
-    _connect(record.address, home)
+    if not ray.is_initialized():
+        _connect(record.address, home)
     with contextlib.suppress(ValueError):
         ray.kill(ray.get_actor(SUPERVISOR))
     remove_workers(home)

@@ -31,7 +31,8 @@ class Keeper:
     async def _keep(self, command: list[str], environment: dict[str, str], log: Path) -> None:
         try:
             # Ray has given the process its GPUs. It gives it threads by its CPUs, which are only bookkeeping.
-            os.environ.pop("OMP_NUM_THREADS", None)
+            if b"\0OMP_NUM_THREADS=" not in b"\0" + Path("/proc/self/environ").read_bytes():  # Else it is the user's.
+                os.environ.pop("OMP_NUM_THREADS", None)
             child = await self._slot.start(command, environment, log)
             sent = 0
             while not child.has_ended:

@@ -68,7 +68,7 @@ class RayWorkers:
         cpus, gpus = {
             "learner": (cluster.cpus_per_learner, cluster.gpus_per_learner),
             "rollout": (cluster.cpus_per_replica, cluster.gpus_per_replica),
-            "reward": (cluster.cpus_per_reward, 0),
+            "reward": (cluster.cpus_per_reward, cluster.gpus_per_reward),
         }[role]
         needs: dict[str, Any] = {"num_cpus": cpus, "num_gpus": gpus * self._plan.gpus}
         if node >= cluster.learner_nodes:  # A companion may be anywhere.
