@@ -80,8 +80,9 @@ def test_companions_with_services_of_their_own_change_no_bit_even_when_one_dies(
     job.run(*usual, "output_dir=together")
     held = job.faults.at("logged", "hold", step=4)
     apart = job.start(*usual, "critic.ranks=1", "reference.ranks=1")
+    companion = job.pid("learner-0.1")
     apart.wait_for(held.fired)
-    os.kill(job.pid("learner-0.1"), signal.SIGKILL)
+    os.kill(companion, signal.SIGKILL)
     held.release()
     assert "Replaying step 3" in apart.finish().stderr and "the critic on 1 rank(s) of its own" in apart.stderr
     assert [line["critic_loss"] for line in job.metrics()] == [line["critic_loss"] for line in job.metrics("together")]
