@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from oarlock_common.settings import KlSettings, LossSettings
+from oarlock_common.objective_settings import KlSettings, LossSettings
 from oarlock_learner.objectives import grpo
 from oarlock_learner.objectives.aggregation import UpdateSize, token_weights
 

@@ -3,8 +3,8 @@ from typing import Annotated
 
 import typer
 
-from oarlock.job_file import model_location
 from oarlock.launch.roles import require_libraries, run_in_foreground
+from oarlock.locations import model_location
 from oarlock_common.environment import python_module, work_without_torch
 from oarlock_common.service import ServiceOptions, bind_address
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from oarlock.compat.translation import Translation
 from oarlock.data.rows import Row, open_data
-from oarlock.job_file import build_job, model_location
+from oarlock.job_file import build_job
+from oarlock.locations import model_location
 from oarlock.models import resolve_model
 from oarlock_common import devices
 from oarlock_common.errors import OarlockError

@@ -11,8 +11,9 @@ from oarlock.data.readers.files import form_of, open_file
 from oarlock.data.readers.joined import Chain, Mixture, Stretch
 from oarlock.data.readers.splits import Wanted, choose_files
 from oarlock.hubs import HubDataset
+from oarlock_common.data_settings import DataSettings, Source
 from oarlock_common.errors import InputError
-from oarlock_common.settings import DataSettings, JobSettings, Source
+from oarlock_common.settings import JobSettings
 
 __all__ = ["Row", "Rows", "open_data"]
 

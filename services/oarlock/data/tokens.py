@@ -12,8 +12,8 @@ import xxhash
 
 from oarlock.data.messages import Messages
 from oarlock.models import ModelFolder
+from oarlock_common.data_settings import DataSettings
 from oarlock_common.errors import InputError, describe
-from oarlock_common.settings import DataSettings
 
 # A cluster's jobs start on threads, and a thread that imports transformers while another does finds it empty.
 _IMPORTING = threading.Lock()

@@ -10,7 +10,7 @@ from oarlock.job_file import read_tree
 from oarlock.launch.autoscale import Autoscaler
 from oarlock.orchestrator.options import OrchestratorOptions
 from oarlock_common.errors import InputError
-from oarlock_common.settings import Float, Int, Section
+from oarlock_common.section import Float, Int, Section
 
 
 class ClusterSettings(Section):

@@ -6,8 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from oarlock.job_file import model_location
 from oarlock.launch.roles import require_libraries, run_in_foreground
+from oarlock.locations import model_location
 from oarlock.models import resolve_model
 from oarlock_common.environment import python_module
 from oarlock_common.errors import InputError, OarlockError

@@ -14,9 +14,10 @@ from oarlock.scorers import load_request, pinned, read_scorer
 from oarlock.trial.cases import Case, grouped
 from oarlock.trial.service import reward_service
 from oarlock_common import rpc
+from oarlock_common.data_settings import DataSettings
 from oarlock_common.errors import InputError
 from oarlock_common.reward_settings import RewardSettings
-from oarlock_common.settings import DataSettings, RolloutSettings
+from oarlock_common.settings import RolloutSettings
 from oarlock_common.tasks import in_background
 from oarlock_protos.v1.reward_pb2 import AddScorerRequest, ScoreRequest, Verdict
 

@@ -10,7 +10,7 @@ from oarlock.data.encoders import Encoded
 from oarlock.data.feedback import feedback_ids
 from oarlock.data.tokens import Tokens
 from oarlock.models import resolve_model
-from oarlock_common.settings import DataSettings
+from oarlock_common.data_settings import DataSettings
 from tests.support.models import EOS
 from tests.support.soundness import assert_sound
 
