@@ -41,7 +41,7 @@ def test_f32_every_spelling_of_a_learning_rate_is_that_number(load, spelling):
         ("rollout.top_p=0.8", "rollout.top_p must be 1: the learner trains on the whole distribution"),  # F10
         ("rollout.top_k=20", "rollout.top_k must be 0"),
         ("reward=5", "reward should be a section with some of these keys: use,"),
-        ("kind=dpo", "kind should be 'grpo', 'sft' or 'pretrain'"),
+        ("kind=orpo", "kind should be 'grpo', 'ppo', 'sft'"),
     ],
 )
 def test_f32_a_bad_setting_is_refused_by_name(load, override, message):

@@ -12,8 +12,9 @@ from oarlock.agreement import Agreement, Pair
 from oarlock.cli.comparison import describe_comparison
 from oarlock.cli.options import RewardOptions, RewardSpec
 from oarlock.cli.tables import one_line
-from oarlock.job_file import build_reward, model_location, read_tree
+from oarlock.job_file import build_reward, read_tree
 from oarlock.launch.roles import require_libraries
+from oarlock.locations import model_location
 from oarlock.run_folder import RunFolder
 from oarlock_common.environment import work_without_torch
 from oarlock_common.settings import JobSettings
