@@ -12,7 +12,7 @@ const TITLES = {
   grad_norm: "Gradient norm",
   accuracy: "Accuracy",
   critic_loss: "Critic's loss",
-  logprob_gap: "Sampler's gap from the learner",
+  logprob_gap: "Log-probability gap",
 };
 
 const $ = (id) => document.getElementById(id);
