@@ -73,6 +73,11 @@ def plan_updates(
     return updates
 
 
+def _nothing(scores: Sequence[Tensor | None]) -> Any:
+    """A loss of 0 whose backward pass takes every path of a real one's, or ZeRO-3's ranks would fall out of step."""
+    return 0 * sum(each.sum() for each in scores if each is not None and each.requires_grad)
+
+
 def run_updates(
     trainer: ZeroTrainer,
     settings: JobSettings,
@@ -87,7 +92,7 @@ def run_updates(
         objective = objective_of(update)
         for batch in update.batches:
             scores = trainer.forward(batch, temperature, train_entropy=train_entropy, balance=balance_coef > 0)
-            loss, figures = (0 * scores[0].sum(), {}) if batch.is_filler else objective(batch, scores)
+            loss, figures = (_nothing(scores), {}) if batch.is_filler else objective(batch, scores)
             if (balance_loss := getattr(scores, "balance_loss", None)) is not None and not batch.is_filler:
                 loss = loss + balance_coef * len(batch.targets) / update.size.tokens * balance_loss
                 figures["moe_aux_loss"] = balance_loss.expand(len(batch.targets))

@@ -1,7 +1,9 @@
 import pytest
 
-from oarlock.launch.placement import place
+from oarlock.launch.placement import Layout, place
+from oarlock_common import devices
 from oarlock_common.errors import InputError
+from oarlock_protos.v1.orchestrator_pb2 import Device
 
 
 def test_replicas_take_the_free_gpus_and_then_share():
@@ -13,3 +15,13 @@ def test_replicas_take_the_free_gpus_and_then_share():
 def test_too_few_gpus_is_refused_by_setting():
     with pytest.raises(InputError, match=r"learner\.ranks is 2, but only 1"):
         place("a", ranks=2, replicas=1, replica_size=1)
+
+
+def test_companions_get_gpus_of_their_own(monkeypatch):
+    monkeypatch.setattr(devices, "detect", lambda: [Device(id=name, kind="cuda") for name in "abcde"])
+    monkeypatch.setattr(devices, "visibility", "".join)
+    layout = Layout({"learner": 1}, 2, 1, companion_gpus=[1, 1])
+    assert [layout.environment("learner", index) for index in range(3)] == ["ab", "c", "d"]
+    assert layout.environment("rollout", 0) == "e"
+    with pytest.raises(InputError, match="want 6 GPUs"):
+        Layout({"learner": 1}, 2, 1, companion_gpus=[4])

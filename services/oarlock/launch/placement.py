@@ -9,7 +9,7 @@ from oarlock_common.errors import InputError
 def place(gpus: Sequence[str], ranks: int, replicas: int, replica_size: int) -> tuple[list[str], list[list[str]]]:
     """The learner's GPUs, and each replica's. Replicas take those that the learner leaves, then wrap round."""
     for setting, wanted in (
-        ("learner.ranks, with any companions' ranks,", ranks),
+        ("learner.ranks", ranks),
         ("rollout.tensor_parallel_size", replica_size),
     ):
         if wanted > len(gpus):
@@ -28,6 +28,8 @@ class Layout:
         self.companions, self._sizes = len(companion_gpus), [learner_gpus, *companion_gpus] * counts["learner"]
         self.counts, self._replica_gpus = counts, replica_gpus
         self._gpus = [device.id for device in devices.detect() if device.kind == "cuda"]
+        if self._gpus and companion_gpus and (wanted := sum(self._sizes)) > len(self._gpus):
+            raise InputError(f"The learner and its companions want {wanted} GPUs, and {len(self._gpus)} are visible.")
         self.environment("learner", 0)  # Refuses what cannot fit.
 
     def environment(self, role: str, index: int) -> dict[str, str]:
