@@ -140,6 +140,9 @@ class ReplicaPool(Pool):
             del self._pushing[replica]
             replica.expected_until, replica.remote.note = 0, ""
         self._push_s = min(self._push_s, seconds := time.monotonic() - started)
+        if all(other.version < weights.version.step for other in self._dispatcher.replicas):
+            for other in self._pushing:  # It is the first to finish, so the others may take as long again.
+                other.expected_until = max(other.expected_until, self._registry.clock() + seconds)
         self._metrics.record_push(sent_bytes, seconds)
         self.meter.sent_bytes += sent_bytes
 
