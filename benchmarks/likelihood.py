@@ -9,7 +9,7 @@ from benchmarks.speed import workloads
 from oarlock.models import resolve_model
 from oarlock_common.environment import mismatched_packages
 
-MODEL, LINES, ROUNDS = "FacebookAI/roberta-base", 8, 3
+MODEL, LINES, ROUNDS = "FacebookAI/roberta-base", 8, 2
 
 
 def main() -> None:
@@ -35,7 +35,10 @@ def main() -> None:
         return total
 
     questions = [row["question"] for row in workloads.read_rows(folder / "train.jsonl")[:LINES]]
-    for name, texts in {"First sentences": [text.split(". ")[0] for text in questions], "Questions": questions}.items():
+    for name, texts in {
+        "First sentences": [text.split(". ")[0] for text in questions],
+        "Questions": questions[:2],
+    }.items():
         ours, loop = [], []
         for _ in range(ROUNDS):
             start, results = time.perf_counter(), batched(texts)

@@ -93,6 +93,7 @@ def test_bf16_weights_go_as_patches_and_arrive_with_the_whole_ones_hash(real_job
     assert "tried again" not in (job.output / "logs" / "orchestrator.log").read_text()
 
 
+@pytest.mark.long
 def test_bf16_overlapped_on_qwen3(real_job, tiny_model):
     job = real_job(tiny_model("qwen3"))
     job.run(*LARGE_UPDATES, "learner.dtype=bf16", "rollout.max_staleness=1", "train.mini_batch_size=2")

@@ -12,7 +12,7 @@ from tests.support.processes import SHARED, free_port
 
 GSM8K = SHARED / "data" / "gsm8k"
 pytestmark = [
-    pytest.mark.slow,
+    pytest.mark.long,
     pytest.mark.skipif(not GSM8K.is_dir(), reason="needs the GSM8K files"),
     pytest.mark.skipif(not shutil.which("prometheus"), reason="needs Prometheus (on Debian: apt install prometheus)"),
 ]
