@@ -129,7 +129,8 @@ def test_the_cluster_outlives_its_terminal_and_its_supervisor(job, processes):
 
 
 @pytest.mark.faults
-def test_s25_nothing_of_a_cancelled_job_reaches_the_next(job, by_hand, tiny_model):
+@pytest.mark.parametrize("shared", [False, True], ids=["network", "shared_memory"])
+def test_s25_nothing_of_a_cancelled_job_reaches_the_next(job, by_hand, tiny_model, shared):
     client = up(job, learners=0, rollout=0)
     learner, replica = by_hand.relay(), by_hand.relay()
     by_hand.start("learner-0", via=learner)
@@ -138,12 +139,12 @@ def test_s25_nothing_of_a_cancelled_job_reaches_the_next(job, by_hand, tiny_mode
     stalled = [by_hand.enter_context(socket.create_connection((host, int(port)))) for _ in range(2)]
     stalled[0].sendall(b"GET /metrics HTTP/1.1\r\n\r\n")
     third = job.faults.at("training", "hold", step=3)
-    submit(job, "output_dir=a", "checkpoint.every=2", "train.steps=9", "seed=1")
+    submit(job, "output_dir=a", "checkpoint.every=2", "train.steps=9", "seed=1", f"rollout.shared_memory={shared}")
     reader = job.command("logs", "a", "--follow")
     third.wait()
     wait_until(lambda: reader.stdout)
     reader.process.send_signal(signal.SIGSTOP)
-    late = [learner.hold("Publish"), replica.hold("ReceiveWeights")]
+    late = [replica.hold("ReceiveWeights"), *([] if shared else [learner.hold("Publish")])]
     third.release()
     for call in late:
         call.wait()
