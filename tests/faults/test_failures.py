@@ -12,7 +12,7 @@ from tests.support.processes import wait_until
     "victim, how, status",
     [
         ("launcher", signal.SIGINT, 130),
-        ("launcher", signal.SIGTERM, 143),
+        pytest.param("launcher", signal.SIGTERM, 143, marks=pytest.mark.slow),
         pytest.param("launcher", signal.SIGKILL, -9, marks=pytest.mark.slow),
         pytest.param("orchestrator", signal.SIGTERM, 143, marks=pytest.mark.slow),
     ],
@@ -38,6 +38,7 @@ def test_g10_a_step_that_hangs_meets_its_deadline(job):
     assert len(job.journal("load")) == 2
 
 
+@pytest.mark.slow
 def test_f14_repeated_non_finite_steps_stop_the_run_with_a_reason(job):
     assert "not finite in 3 steps in a row" in job.run("train.steps=9", script={"nan_from": 2}, status=1).stderr
     assert [(line["grad_norm"], line["skipped_updates"]) for line in job.metrics()] == [(1, 0), *[(None, 1)] * 3]

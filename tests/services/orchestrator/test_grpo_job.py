@@ -106,7 +106,8 @@ def test_f12_seeds_differ_across_samples_replicas_and_steps_and_repeat_across_ru
     assert all(len({s["replica"] for s in job.samples(2) if s["group"] == group}) == 1 for group in range(4))
 
 
-@pytest.mark.parametrize("limit", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("limit", [1, 2])
 def test_g5_generation_overlaps_training_within_the_staleness_limit(job, limit):
     job.run(f"rollout.max_staleness={limit}", "rollout.replicas=2", "train.steps=7", script={"step_s": 0.3})
     lags = [{step - 1 - v for sample in job.samples(step) for v in sample["versions"]} for step in range(1, 8)]
@@ -121,6 +122,7 @@ def test_answers_stop_at_max_length(job):
     assert {len(call["prompt"]) + call["limit"] for call in job.journal("generate")} == {24}
 
 
+@pytest.mark.slow
 def test_status_health_reflection_and_metrics_of_a_running_job(job):
     command = job.start("rollout.replicas=2", "timeouts.stop_s=0", script={"hang_at": 2})
     command.wait_for(lambda: len(job.journal("train")) == 2)
@@ -201,6 +203,7 @@ def test_a_terminal_gets_a_progress_bar(job):
         ("output_dir=.", "has job.yaml, which a run would overwrite"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_exits_2_before_any_model_loads(job, override, message):
     assert message in job.run(override, status=2).stderr
     assert job.journal("load") == []

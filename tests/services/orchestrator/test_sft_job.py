@@ -24,6 +24,7 @@ def test_sft_starts_only_a_learner_and_trains_what_the_preview_shows(job):
     assert job.samples(1)[1] == {"row": 2, "epoch": 0, "cut_off": True}
 
 
+@pytest.mark.slow
 def test_preview_marks_trained_tokens_needs_no_weights_and_keeps_rows_as_text(job, tiny_model):
     model = job.folder / "no-weights"
     model.mkdir()
@@ -42,6 +43,7 @@ def test_preview_marks_trained_tokens_needs_no_weights_and_keeps_rows_as_text(jo
     assert not job.output.exists()
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_outlives_newer_ones(job):
     settings = ("train.steps=6", "eval.every=1", "checkpoint.every=3", "checkpoint.keep=1", "checkpoint.keep_best=true")
     job.as_sft().run(*settings, script={"eval_losses": {1: 5, 2: 3, 3: 4, 4: 3.5}})
