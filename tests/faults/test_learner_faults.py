@@ -143,9 +143,8 @@ def test_s13_a_learner_that_was_replaced_can_overwrite_nothing_and_gives_up(job,
     job.faults.at("training", "nudge", step=2)  # So that its checkpoint would be a wrong one.
     saving, late = job.faults.at("saving", "hold"), job.faults.at("training", "hold", step=4)
     publish = relay.hold("Publish")
-    orchestrator = by_hand.orchestrator(
-        "train.steps=5", "checkpoint.every=2", "checkpoint.keep=9", "timeouts.lease_s=2", "timeouts.stall_s=4"
-    )
+    settings = ("train.steps=5", "checkpoint.every=2", "checkpoint.keep=9", "rollout.shared_memory=false")
+    orchestrator = by_hand.orchestrator(*settings, "timeouts.lease_s=2", "timeouts.stall_s=4")
     publish.wait()
     saving.wait()
     relay.cut = True

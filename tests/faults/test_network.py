@@ -34,7 +34,9 @@ def test_a_job_outlasts_the_partition_of_each_role(tmp_path, tiny_model, process
         orchestrator.wait_for(lambda: "Orchestrator at" in orchestrator.stderr)
         assert "needs the submit credential" in ask("submit", "job.yaml", keys="keys/read").finish(2).stderr
         holds = [job.faults.at("logged", "hold", step=step) for step in (2, 4, 6, 8)]
-        submitted = ask("submit", "job.yaml", "train.steps=9", "train.lr=0.003", "rollout.max_staleness=1").finish()
+        # These hosts share their memory, as real ones would not.
+        settings = ("train.steps=9", "train.lr=0.003", "rollout.max_staleness=1", "rollout.shared_memory=false")
+        submitted = ask("submit", "job.yaml", *settings).finish()
         for hold, host in zip(holds, [*workers, "orchestrator"], strict=True):
             hold.wait()
             said = orchestrator.stderr.count("has been silent for 4 s")

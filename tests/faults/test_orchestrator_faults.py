@@ -85,7 +85,7 @@ def test_s12_restarted_services_refuse_old_calls_before_and_after_they_register(
     def start_workers():
         return [by_hand.start(name, "--port", ports[name], via=relay) for name, relay in relays.items()]
 
-    settings = ("checkpoint.every=1", "train.steps=4")
+    settings = ("checkpoint.every=1", "train.steps=4", "rollout.shared_memory=false")
     by_hand.start("reward-0")
     workers, held = start_workers(), []
     for name, method in [("learner-0", m) for m in ("Load", "Publish", "Step", "Save")] + [("rollout-0", "Generate")]:
