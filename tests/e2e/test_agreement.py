@@ -36,7 +36,7 @@ def gap_from(model, samples, temperature):
 @pytest.mark.parametrize(
     "tied, temperature, more",
     [
-        (True, 0.6, []),
+        pytest.param(True, 0.6, [], marks=pytest.mark.long),
         (True, 1.4, ["learner.ranks=2", "learner.zero_stage=3", "learner.micro_batch_tokens=150"]),
         (False, 0.6, ["learner.zero_stage=2", "kl.coef=0.05", "rollout.shared_memory=false"]),
         pytest.param(False, 1.4, ["rollout.tensor_parallel_size=2"], marks=pytest.mark.long),
@@ -73,6 +73,7 @@ def test_f7_f10_f11_f21_f22_f23_the_sampler_follows_the_learner(real_job, tiny_m
     assert any(token >= TOKENIZER_SIZE for sample in first for token in sample["completion_ids"])
 
 
+@pytest.mark.long
 def test_f22_the_same_check_fails_when_the_push_is_disabled(real_job, tiny_model):
     job = real_job(tiny_model(tie_word_embeddings=True, generation=HOSTILE))
     deaf = {"OARLOCK_ROLLOUT_ENGINE": "tests.support.deaf_engine:DeafVllmEngine"}

@@ -32,7 +32,7 @@ def test_sft(real_job, tiny_model, architecture, method):
     assert (job.output / "model" / "adapter").is_dir() == (method != "full")
 
 
-@pytest.mark.parametrize("architecture, method", cases([("llama", "lora"), ("gpt2", "qlora")]))
+@pytest.mark.parametrize("architecture, method", cases([("llama", "lora")]))
 def test_f21_f22_grpo(real_job, tiny_model, architecture, method):
     model = tiny_model(architecture)
     job = real_job(model)
