@@ -113,6 +113,7 @@ def doctor(job, *arguments, status, wrapper=(), **environment):
     return "\n".join(f"{each['level']} {each['check']}: {each['text']} {each['fix']}" for each in findings)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(shutil.disk_usage("/dev/shm").free < 1 << 30, reason="This machine is not sound.")
 def test_a_sound_machine_passes_and_a_busy_port_a_full_disk_and_a_huge_model_do_not(job):
     assert "error" not in doctor(job, "job.yaml", status=0)

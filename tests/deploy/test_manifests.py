@@ -109,6 +109,7 @@ def test_the_slurm_script_passes_shellcheck():
     subprocess.run(["shellcheck", SBATCH], check=True)
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_the_slurm_script_completes_a_job_with_a_learner_on_two_nodes(job, processes):
     """With stand-ins for srun and scontrol, in a namespace where listening on every address reaches nobody."""

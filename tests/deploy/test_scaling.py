@@ -53,6 +53,7 @@ def test_it_waits_for_the_replicas_that_it_has_asked_for_and_for_steps_with_them
     assert [decide(*each) for each in history] == [1, 1, 2, 2, 2, 2, 3]
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_a_job_that_waits_for_rollouts_gets_another_replica(job):
     (job.folder / "cluster.yaml").write_text("max_rollout: 2")

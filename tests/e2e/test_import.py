@@ -146,6 +146,7 @@ def test_an_imported_sft_command_has_trls_own_loss_curve(real_job, tiny_model, p
     assert len(losses) == 9 and [line["loss"] for line in job.metrics()] == pytest.approx(losses, rel=6e-4)
 
 
+@pytest.mark.long
 def test_where_the_peer_would_start_afresh_the_earlier_run_is_kept(job, tiny_model):
     words = filled(
         f"{OPENRLHF} --input_key prompt --train_batch_size 4 --eval_dataset DATA",

@@ -40,6 +40,7 @@ def ask_server(job, questions, max_tokens):
     return answers
 
 
+@pytest.mark.long
 def test_f2_a_tiny_model_learns_to_stop_resumes_exactly_and_is_exported_evaluated_and_served(real_job, tiny_model):
     # The padding token is the end token, and one batch holds a short and a long answer.
     model = tiny_model(pad_token_id=1)

@@ -68,6 +68,7 @@ def test_a_job_is_queued_paused_resumed_and_carried_through_down_and_up(job, pro
     assert_sound(job, 5)
 
 
+@pytest.mark.faults
 def test_s7_a_batch_that_always_crashes_fails_its_job_by_name_and_the_next_job_runs(job):
     client = up(job, script={"crash_at": 2})
     failing = job.command("submit", "job.yaml", "data.shuffle=false", "output_dir=doomed", "--wait")

@@ -8,13 +8,14 @@ import pytest
 from tests.support.processes import wait_until
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "victim, how, status",
     [
         ("launcher", signal.SIGINT, 130),
-        pytest.param("launcher", signal.SIGTERM, 143, marks=pytest.mark.slow),
-        pytest.param("launcher", signal.SIGKILL, -9, marks=pytest.mark.slow),
-        pytest.param("orchestrator", signal.SIGTERM, 143, marks=pytest.mark.slow),
+        ("launcher", signal.SIGTERM, 143),
+        ("launcher", signal.SIGKILL, -9),
+        ("orchestrator", signal.SIGTERM, 143),
     ],
 )
 def test_f30_no_process_is_left(job, victim, how, status):

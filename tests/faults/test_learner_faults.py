@@ -120,6 +120,7 @@ def test_the_supervisor_replaces_a_frozen_service(job):
     assert_sound(job, 3)
 
 
+@pytest.mark.faults
 def test_out_of_memory_halves_the_micro_batches_and_a_restart_remembers(job):
     job.faults.at("committed", "kill", step=2)
     command = job.run(script={"memory_tokens": 150})

@@ -192,6 +192,7 @@ def test_s24_jumps_of_a_wall_clock_change_nothing(job, by_hand):
     assert_sound(job, 9)
 
 
+@pytest.mark.faults
 def test_sigterm_finishes_the_step_and_saves_a_checkpoint(job):
     training = job.faults.at("training", "hold", step=3)
     command = job.start("train.steps=5")

@@ -43,6 +43,7 @@ def test_f25_a_resumed_run_equals_an_unbroken_one(job):
     assert len(job.journal("generate")) == 30  # No logged batch was generated again.
 
 
+@pytest.mark.faults
 def test_g4_an_overlapped_run_resumes_with_the_same_rows(job):
     settings = (*F25, "rollout.max_staleness=2")
     job.run(*settings, "output_dir=unbroken")
@@ -51,6 +52,7 @@ def test_g4_an_overlapped_run_resumes_with_the_same_rows(job):
     assert history(job, "run")[:2] == history(job, "unbroken")[:2]
 
 
+@pytest.mark.faults
 @pytest.mark.parametrize("first, then, stage", [(1, 2, 0), (2, 1, 2)])
 def test_the_default_zero_stage_stays_that_of_the_checkpoints(job, first, then, stage):
     for steps, ranks in enumerate((first, then), start=1):
@@ -80,6 +82,7 @@ def test_changes_to_the_maths_are_shown_and_refused_without_the_flag(job, tiny_m
     assert versions[0] == versions[2] != versions[3]
 
 
+@pytest.mark.faults
 def test_mended_rows_keep_the_cursor_and_a_new_order_says_that_it_does_not(job):
     job.run("train.steps=1")
     job.run("train.steps=2", "data.system_prompt=Hi", "--allow-changes")
@@ -101,6 +104,7 @@ def test_s10_g8_a_damaged_checkpoint_gives_way_to_an_older_one_but_never_to_a_fr
     assert "Loading the checkpoint of step 4" in job.run("train.steps=5").stderr
 
 
+@pytest.mark.faults
 def test_f27_g8_a_failed_save_keeps_the_last_checkpoint_and_a_damaged_log_is_named(job):
     settings = ("train.steps=5", "checkpoint.every=2", "checkpoint.keep=1")
     assert "No space left" in job.run(*settings, script={"full_disk_from": 4}, status=1).stderr

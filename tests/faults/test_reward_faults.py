@@ -54,6 +54,7 @@ def bases(job):
     return found
 
 
+@pytest.mark.faults
 def test_s22_swaps_survive_a_frozen_replica_an_edit_and_a_dying_orchestrator(job):
     for name, base in (("reward.py", 0), ("b.py", 10), ("c.py", 20)):
         write(job, name, base)
@@ -151,6 +152,7 @@ def test_s23_an_http_outage_holds_the_job_until_it_ends_or_is_swapped_away(job, 
     assert {(line["no_verdict"], line["replaced_groups"], line["samples"]) for line in job.metrics()} == {(0, 0, 16)}
 
 
+@pytest.mark.faults
 def test_a_shadow_is_compared_but_never_trained_on_and_never_holds_the_job(job):
     write(job, "reward.py", 0)
     write(job, "b.py", 10)

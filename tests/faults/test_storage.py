@@ -72,6 +72,7 @@ def test_checkpoints_are_taken_by_time(job):
     assert sorted(os.listdir(job.output / "checkpoints")) == ["step-000001", "step-000002", "step-000003"]
 
 
+@pytest.mark.faults
 def test_a_fork_goes_on_from_an_earlier_checkpoint_and_leaves_its_source_alone(job):
     job.run("train.steps=5", "checkpoint.every=2", "checkpoint.keep=9")
     source = {path: path.read_bytes() for path in job.output.rglob("*") if path.is_file()}

@@ -35,6 +35,7 @@ def allocated_bytes():
     return info.uordblks + info.hblkhd
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(LIBC, "mallinfo2"), reason="It needs glibc 2.33 or later.")
 def test_only_the_newest_manifest_is_kept(monkeypatch):
     for name, value in {**FAKE_ENGINES, "PYTHONPATH": str(ROOT)}.items():

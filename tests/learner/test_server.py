@@ -33,6 +33,7 @@ def step(number, batch_hash="a", examples=(EXAMPLE,), job_id="job"):
     return step_chunks(header, examples)
 
 
+@pytest.mark.slow
 def test_g1_s2_a_step_is_applied_once_and_in_order(processes, tmp_path):
     learner = start(processes, tmp_path, step_s=0.5)
     abandoned = learner.Step.future(step(1))
@@ -78,6 +79,7 @@ def test_g8_a_checkpoint_appears_whole_or_not_at_all_and_damage_is_found(process
         load(learner, **checkpoint)
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_is_named_and_its_weights_are_not_used_again(processes, tmp_path):
     learner = start(processes, tmp_path, crash_at=1)
     with pytest.raises(grpc.RpcError, match="rank 0 exited with status 3"):

@@ -12,6 +12,7 @@ EVAL = "import asyncio, os, re, sys, time\nkept = []\ndef f(completion): return 
 SPIN = "re.match('(a*)*b', 'a' * 99)"
 
 
+@pytest.mark.slow
 def test_f18_stuck_dead_and_swollen_workers_cost_one_verdict_each(rewards):
     rewards.function(EVAL, workers=2, timeout_s=1.5, memory_bytes=100_000_000)
     assert rewards.scores(*"1" * 50) == [1] * 50  # So that calls now go several at a time.
@@ -42,6 +43,7 @@ def test_uploaded_helpers_are_used_even_if_their_folder_is_on_the_path(processes
     assert rewards.scores("", "x")[1] == 1
 
 
+@pytest.mark.slow
 def test_async_calls_overlap_on_one_loop_and_a_blocked_loop_costs_only_its_own_verdict(rewards):
     source = (
         "import asyncio, time\nall_here = asyncio.Barrier(4)\n"

@@ -16,6 +16,8 @@ from oarlock_common.files import hash_file
 from tests.support.jobs import Job
 from tests.support.processes import Processes
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory, tiny_model):

@@ -104,6 +104,7 @@ def ask(request, server, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_models_and_data_are_fetched(ask, server):
     got = ask(
         small={"name": "org/new", "weights": False},
@@ -137,6 +138,7 @@ def test_models_and_data_are_fetched(ask, server):
     assert all(f"session_id/{'0' * 32}" in agent for agent in server.agents if "session_id" in agent)
 
 
+@pytest.mark.slow
 def test_the_cache_serves_offline_but_never_half_a_split(ask, server):
     warm = {
         "model": {"name": "org/new", "weights": True},

@@ -152,6 +152,7 @@ def test_a_flag_that_cannot_be_honoured_is_refused_by_name(translate, command, f
         importing.settings_of(job)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("peer, task", [(peer, task) for peer, tasks in importing.PEERS.items() for task in tasks])
 def test_every_table_names_only_settings_and_survives_any_value(translate, peer, task):
     start = {"openrlhf": OPENRLHF_PPO if task == "ppo" else OPENRLHF, "verl": VERL, "trl": TRL, "transformers": RUN_MLM}

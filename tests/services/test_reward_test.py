@@ -13,6 +13,7 @@ def lines(command):
     return [json.loads(line) for line in command.stdout.splitlines()]
 
 
+@pytest.mark.slow
 def test_a_file_gets_a_line_for_each_row(job):
     rows = [{"prompt": "1+1?", "completion": c, "answer": a} for c, a in [("2", "2"), ("3", "2"), ("2", "two")]]
     write_jsonl(job.folder / "rows.jsonl", rows)
@@ -41,6 +42,7 @@ def test_files_as_people_save_them_and_mistakes(job):
     assert "has no function 'g'" in test("noisy.py:g", "rows.csv", status=2).stderr
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_a_runs_samples_are_scored_again_as_the_job_would(job, http_server):
     job.run()

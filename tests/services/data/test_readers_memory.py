@@ -34,6 +34,7 @@ def measure(tmp_path, pytestconfig):
     shutil.rmtree(tmp_path)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "name, start, line, end",
     [

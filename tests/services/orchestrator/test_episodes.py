@@ -52,7 +52,8 @@ def test_feedback_that_spells_a_special_token_stays_text(tiny_model, context, en
     assert ids.count(EOS) == ends and text in tokens.decode(ids)
 
 
-@pytest.mark.parametrize("killed", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("killed", [False, True])
 def test_only_sampled_tokens_are_trained_and_none_is_tokenised_again(job, tiny_model, killed):
     (job.folder / "echo.py").write_text(ECHO)
     tokenizer = AutoTokenizer.from_pretrained(tiny_model())
@@ -82,6 +83,7 @@ def test_only_sampled_tokens_are_trained_and_none_is_tokenised_again(job, tiny_m
     assert_sound(job, 2)
 
 
+@pytest.mark.faults
 @pytest.mark.slow
 def test_an_environments_outage_holds_the_job_and_episodes_end_at_max_length(job):
     (job.folder / "echo.py").write_text(ECHO)

@@ -21,6 +21,7 @@ from tests.support.models import BOS, VOCAB_SIZE
 from tests.support.processes import wait_until
 
 
+@pytest.mark.slow
 def test_a_run_leaves_its_records(job):
     write_jsonl(
         job.folder / "train.jsonl", [*read_jsonl(job.folder / "train.jsonl"), {"prompt": "x" * 300, "answer": 1}]
@@ -69,6 +70,7 @@ def test_the_next_batch_is_sampled_while_a_checkpoint_is_written(job):
     assert len(job.journal("generate")) == 8
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_evaluations_made_differently_are_not_compared_and_unscored_answers_show(job):
     (job.folder / "reward.py").write_text("def score(prompt): return None if prompt == 'What is 0 + 3?' else 1")
@@ -77,6 +79,7 @@ def test_evaluations_made_differently_are_not_compared_and_unscored_answers_show
     assert job.run("data.eval=train.jsonl").stdout.splitlines()[:-1] == ["held-out reward at step 3: 1.000 (10 rows)"]
 
 
+@pytest.mark.slow
 def test_f3_f6_f7_the_learner_gets_exactly_the_ids_that_were_sampled(job, tiny_model):
     tokenizer = AutoTokenizer.from_pretrained(tiny_model())
     letters = tokenizer.convert_tokens_to_ids(list("What"))
@@ -170,6 +173,7 @@ def test_services_started_by_hand_in_any_order_run_one_job_after_another(job):
         worker.finish()
 
 
+@pytest.mark.slow
 def test_a_service_refuses_a_public_address_and_a_busy_port(job):
     assert "--insecure" in job.command("service", "reward", "--cluster", ".", "--host", "0.0.0.0").finish(2).stderr
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as busy:

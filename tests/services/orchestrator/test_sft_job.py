@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.support.jobs import write_jsonl
 
 
+@pytest.mark.slow
 def test_sft_starts_only_a_learner_and_trains_what_the_preview_shows(job):
     write_jsonl(job.folder / "train.jsonl", [{"prompt": "a", "response": "x" * n} for n in (3, 0, 300, 5, 7)])
     command = job.as_sft(shuffle=False).run("train.steps=1")
@@ -55,6 +56,7 @@ def test_the_best_checkpoint_outlives_newer_ones(job):
     assert "already exists" in job.command("export", "run", "run").finish(2).stderr
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_a_resumed_job_continues_the_same_tensorboard_and_wandb_runs(job):
     secret = "s3cr3t" * 6 + "abcd"

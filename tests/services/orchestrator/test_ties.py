@@ -36,6 +36,7 @@ def test_steps_take_the_next_untied_rows_across_a_restart_and_an_epochs_end(job,
     assert assert_sound(job, 4).skipped_rows == 17
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_at_the_bound_a_step_trains_on_what_it_has(job):
     job.run(*DAPO, "rollout.replace_tied=1", "train.steps=2")
