@@ -7,7 +7,7 @@ from oarlock_common.settings import JobSettings
 from oarlock_learner.companions import Critic, Reference
 from oarlock_learner.packing import trained_count
 from oarlock_learner.per_token import PerToken
-from oarlock_learner.sender import HostTensor
+from oarlock_learner.sender import HostTensor, hash_tensors
 from oarlock_learner.steps.credit import assign_credit, judged
 from oarlock_learner.zero import join_gang
 from oarlock_protos.v1.learner_pb2 import Annotation, Example
@@ -48,6 +48,9 @@ class CompanionEngine:
 
     def snapshot(self) -> list[HostTensor]:
         return []
+
+    def weights_hash(self) -> str:
+        return hash_tensors([])
 
     def save(self, folder: Path) -> None:
         if self.critic:

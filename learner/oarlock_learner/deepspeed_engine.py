@@ -15,7 +15,7 @@ from oarlock_learner.companion_engine import annotations
 from oarlock_learner.companions import Critic, Reference
 from oarlock_learner.micro_batch import collate, sequence
 from oarlock_learner.nccl_sender import NcclSender
-from oarlock_learner.sender import HostTensor
+from oarlock_learner.sender import HostTensor, hash_tensors
 from oarlock_learner.steps import reinforcement, supervised
 from oarlock_learner.steps.step import Models, Step
 from oarlock_learner.trainee import Trainee
@@ -90,6 +90,9 @@ class DeepSpeedEngine:
 
     def snapshot(self) -> list[HostTensor]:
         return as_host_tensors(self._weights.trained())
+
+    def weights_hash(self) -> str:
+        return hash_tensors(self.snapshot())
 
     def quantised_base(self) -> list[HostTensor]:
         lora = self._settings.lora

@@ -32,6 +32,9 @@ class Engine(Protocol):
     def snapshot(self) -> list[HostTensor]:
         """On rank 0, the weights or the adapter, which the next step may change. Empty on the others."""
 
+    def weights_hash(self) -> str:
+        """On rank 0, the hash of what `snapshot` would give. It never holds all of that."""
+
     def quantised_base(self) -> list[HostTensor]:
         """Likewise, the weights under the adapter, in full precision. Empty unless they are quantised."""
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from oarlock_learner import progress
 from oarlock_learner.fused.head import ChunkedHead
 from oarlock_learner.micro_batch import MicroBatch, collate
 from oarlock_learner.packing import Pack
@@ -42,6 +43,7 @@ class Policy(nn.Module):
         return collate(pack, device, self.packs and self.is_causal, filler_size)
 
     def forward(self, batch: MicroBatch, temperature: float = 1.0, **options: bool) -> Any:
+        progress.advance()
         if not self.split:
             return self._scores(batch, temperature, **options)
         part, own = self.split.own_part(batch)

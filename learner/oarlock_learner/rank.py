@@ -17,7 +17,8 @@ from oarlock_common.points import reached
 from oarlock_common.service import run_process
 from oarlock_common.settings import JobSettings
 from oarlock_learner.engine import Engine
-from oarlock_learner.sender import Patches, hash_tensors, send
+from oarlock_learner.probe import probe_ids_at
+from oarlock_learner.sender import Patches, send
 from oarlock_learner.snapshots import Snapshot, Snapshots
 from oarlock_protos.v1 import learner_pb2 as pb
 from oarlock_protos.v1.common_pb2 import WeightsManifest, WeightsVersion
@@ -98,7 +99,7 @@ class Rank(LearnerServicer):
         current = self._snapshots.take(step, self._engine.snapshot())
         if last:
             current.patches[last.manifest.version.hash] = Patches(last.tensors, current.tensors)
-        manifest, probe_ids = current.manifest, list(self._request.probe_token_ids)
+        manifest, probe_ids = current.manifest, probe_ids_at(step, self._request.probe_token_ids, self._settings)
         manifest.probe_token_ids.extend(probe_ids)
         manifest.probe_logprobs.extend(self._engine.logprobs(probe_ids))
         manifest.adapter_config_json = self._engine.adapter_config_json
@@ -147,7 +148,7 @@ class Rank(LearnerServicer):
         await self._on_engine_thread(self._engine.save, Path(request.folder))
         if self._current:
             return pb.WriteReply(weights_hash=self._current.manifest.version.hash)
-        return pb.WriteReply(weights_hash=await self._on_engine_thread(lambda: hash_tensors(self._engine.snapshot())))
+        return pb.WriteReply(weights_hash=await self._on_engine_thread(self._engine.weights_hash))
 
     @rpc.handler
     async def Export(self, request: pb.WriteRequest) -> pb.WriteReply:

@@ -16,9 +16,10 @@ from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
 from torch import Tensor
 
 from oarlock_common.errors import OarlockError, describe
-from oarlock_common.settings import JobSettings, LearnerSettings, TrainSettings
+from oarlock_common.learner_settings import LearnerSettings
+from oarlock_common.settings import JobSettings, TrainSettings
 from oarlock_common.stopwatch import Stopwatch
-from oarlock_learner import reshard
+from oarlock_learner import progress, reshard
 from oarlock_learner.fused.gradients import accumulate_in_place
 from oarlock_learner.micro_batch import MicroBatch
 from oarlock_learner.policy import Policy
@@ -170,12 +171,14 @@ class ZeroTrainer:
     def backward(self, loss: Tensor) -> None:
         """The gradient becomes the sum over all calls on all ranks. DeepSpeed averages ranks, which this undoes."""
         self._engine.backward(loss * (float("nan") if self._updates in self._skip else self.ranks))
+        progress.advance()
 
     def update(self) -> float | None:
         """Returns the gradient's norm before clipping, or None if it was not finite and every rank skipped it."""
         with self.update_time.running():
             self._engine.step()
         self._updates += 1
+        progress.advance()
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None
 
     def on_host(self, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
@@ -185,6 +188,7 @@ class ZeroTrainer:
             with deepspeed.zero.GatheredParameters([tensor], enabled=self._partitioned):
                 if self.rank == 0:
                     copies[name] = tensor.detach().to("cpu", copy=self._partitioned)
+            progress.advance()
         return copies
 
     def save(self, folder: Path) -> None:

@@ -54,7 +54,7 @@ def fields(model: type[BaseModel] = JobSettings, prefix: str = "") -> Iterator[t
             section := next((k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)), None)
         ):
             yield from fields(section, f"{name}.")
-        else:
+        elif prefix + name != "unset":
             yield prefix + name, field
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from oarlock_common.errors import DamagedError, InputError
 from oarlock_common.files import hash_file, sync
-from oarlock_common.settings import JobSettings, LearnerSettings
+from oarlock_common.learner_settings import LearnerSettings
+from oarlock_common.settings import JobSettings
 from oarlock_protos.v1.learner_pb2 import LoadLearnerRequest
 
 FORMAT = 1

@@ -1,6 +1,6 @@
 """What every section of settings is built from."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
@@ -13,6 +13,7 @@ def _not_boolean(value: Any) -> Any:
 
 Int = Annotated[int, BeforeValidator(_not_boolean)]
 Float = Annotated[float, BeforeValidator(_not_boolean)]
+Dtype = Literal["auto", "fp32", "bf16"]
 
 
 class Section(BaseModel):

@@ -2,10 +2,11 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_serializer, model_validator
 
 from oarlock_common.data_settings import DataSettings
 from oarlock_common.kinds import KINDS, OPTIONAL_SECTIONS, Kind, KindName
+from oarlock_common.learner_settings import LearnerSettings, LoraSettings
 from oarlock_common.objective_settings import (
     WHITENED,
     CompanionSettings,
@@ -18,82 +19,12 @@ from oarlock_common.objective_settings import (
     PrmSettings,
 )
 from oarlock_common.reward_settings import EnvironmentSettings, RewardSettings, parse_spec
+from oarlock_common.rollout_settings import RolloutSettings
+from oarlock_common.run_settings import CheckpointSettings, RecoverySettings, StorageSettings, TimeoutSettings
 from oarlock_common.section import Float, Int, Section
 
 Beta = Annotated[Float, Field(ge=0, lt=1)]
-Dtype = Literal["auto", "fp32", "bf16"]
 _NEED_GROUPS = ("rloo", "reinforce++_baseline")
-
-
-class RolloutSettings(Section):
-    replicas: Int = Field(
-        default=1,
-        ge=1,
-        description="vLLM engines that `oarlock run` starts. Where jobs share a cluster, this job's weight.",
-    )
-    group_size: Int = Field(default=8, ge=1, description="Answers sampled for each prompt. PPO's default is 1.")
-    max_new_tokens: Int = Field(default=256, ge=1, description="Longest answer, or turn of an episode.")
-    # vLLM raises anything lower to 0.01, which the learner would not know.
-    temperature: Float = Field(default=1.0, ge=0.01, description="For sampling, and for the learner's logits.")
-    top_p: Float = Field(default=1.0, description="Must be 1.")
-    top_k: Int = Field(default=0, description="Must be 0 or -1 (off).")
-    max_staleness: Int | None = Field(
-        default=None,
-        ge=0,
-        description="How many steps old a token may be; 0 is on-policy. Unset: 0 on shared devices, else 1.",
-    )
-    replace_tied: Int = Field(
-        default=0,
-        ge=0,
-        description="Replace tied groups with fresh prompts (DAPO), drawing up to so many more batches in a step.",
-    )
-    tied_by: str | None = Field(
-        default=None, description="Judge those ties by this figure of the reward's, such as `acc`. Unset: by its score."
-    )
-    max_tied_steps: Int = Field(
-        default=3, ge=1, description="With `replace_tied`: fail after so many steps in a row with only tied groups."
-    )
-    dtype: Dtype = Field(default="auto", description="`auto` follows the learner.")
-    tensor_parallel_size: Int = Field(default=1, ge=1, description="Devices for each replica.")
-    memory_share: Float | None = Field(
-        default=None,
-        gt=0,
-        lt=1,
-        description="On a GPU, a replica's share of its memory (unset: 0.85; beside the learner 0.35, or 0.6 with "
-        "`take_turns`; divided among the replicas there). On a CPU, the share of RAM for its attention cache (unset: "
-        "what a batch needs, up to 2 GiB).",
-    )
-    enforce_eager: bool | None = Field(
-        default=None, description="Run vLLM without compiling. Unset: true on a CPU, false on a GPU."
-    )
-    take_turns: bool = Field(
-        default=False,
-        description="On GPUs that they share, replicas sleep while the learner works, and its optimiser waits in host "
-        "memory while they do. It needs a `max_staleness` of 0.",
-    )
-    weight_transfer: Literal["host", "nccl"] = Field(
-        default="host", description="Through host memory, or from GPU to GPU with vLLM's NCCL engine."
-    )
-    shared_memory: bool = Field(
-        default=True, description="A replica on the learner's machine reads the weights from the learner's memory."
-    )
-    probe_tolerance: Float | None = Field(
-        default=None,
-        gt=0,
-        description="Largest mean log-probability gap from the learner on the probe text. Unset: 0.002 if both "
-        "are fp32; else 0.25 at first, and then three times the first gap or 0.08, whichever is more.",
-    )
-
-    @field_validator("top_p", "top_k")
-    @classmethod
-    def _whole_distribution(cls, value: float, info: Any) -> float:
-        allowed = (1,) if info.field_name == "top_p" else (0, -1)
-        if value not in allowed:
-            raise ValueError(
-                f"must be {allowed[0]}: the learner trains on the whole distribution, so sampling from part of it "
-                "would bias the gradient. Lower rollout.temperature instead"
-            )
-        return value
 
 
 class TrainSettings(Section):
@@ -134,64 +65,6 @@ class TrainSettings(Section):
         return self
 
 
-class LoraSettings(Section):
-    rank: Int = Field(default=8, ge=1, description="The adapter's rank. Leave the section out for full training.")
-    alpha: Float = Field(default=16, gt=0, description="The adapter is scaled by alpha / rank.")
-    dropout: Float = Field(default=0, ge=0, lt=1, description="On the adapter's input. Must be 0 for RL.")
-    target_modules: list[str] | None = Field(
-        default=None, min_length=1, description="Such as `[q_proj, v_proj]`. Unset: every linear layer but the head."
-    )
-    quantize: Literal["none", "nf4"] = Field(default="none", description="`nf4` holds the base in 4 bits (QLoRA).")
-
-
-class LearnerSettings(Section):
-    ranks: Int = Field(default=1, ge=1, description="Processes, one for each GPU.")
-    sequence_parallel: Int = Field(
-        default=1, ge=1, description="So many of the ranks share each pass, for sequences too long for one device."
-    )
-    zero_stage: Int | None = Field(
-        default=None,
-        ge=0,
-        le=3,
-        description="DeepSpeed's ZeRO stage. Unset: that of the run's checkpoints; else 2, or 0 where one rank "
-        "trains in fp32 without offload and so has nothing to divide.",
-    )
-    dtype: Dtype = Field(default="auto", description="`auto` is bf16 on a GPU that has it, else fp32.")
-    micro_batch_tokens: Int = Field(
-        default=4096, ge=1, description="Tokens in one forward pass. A longer sequence gets a pass of its own."
-    )
-    packing: bool = Field(
-        default=True, description="Put several sequences in one pass, with no attention between them."
-    )
-    attention: Literal["auto", "eager", "sdpa", "flash"] = Field(
-        default="auto", description="`auto` is flash-attn if it is installed and can run, else SDPA."
-    )
-    offload_optimizer: bool = Field(default=False, description="Keep the optimiser's state in host memory.")
-    gradient_checkpointing: bool = Field(default=False, description="Recompute activations to save memory.")
-
-    @model_validator(mode="after")
-    def _offload_needs_zero(self) -> Self:
-        if self.offload_optimizer and self.zero_stage == 0:
-            raise ValueError("learner.offload_optimizer needs a learner.zero_stage of 1, 2 or 3")
-        return self
-
-    @model_validator(mode="after")
-    def _ranks_divide(self) -> Self:
-        if self.ranks % self.sequence_parallel:
-            raise ValueError(f"learner.ranks ({self.ranks}) must be a multiple of learner.sequence_parallel")
-        return self
-
-    @property
-    def stage(self) -> int:
-        if self.zero_stage is not None:
-            return self.zero_stage
-        return 0 if self.ranks == 1 and self.dtype != "bf16" and not self.offload_optimizer else 2
-
-    def checkpoint_layout(self) -> dict[str, Any]:
-        """The settings that shape DeepSpeed's files. A checkpoint loads only under those that wrote it."""
-        return {"zero_stage": self.stage, "dtype": self.dtype, "offload_optimizer": self.offload_optimizer}
-
-
 class EvalSettings(Section):
     every: Int = Field(default=20, ge=0, description="Steps between evaluations. The first and last are always run.")
     each_epoch: bool = Field(default=False, description="Also evaluate at the end of each epoch.")
@@ -207,57 +80,12 @@ class EvalSettings(Section):
         return self
 
 
-class CheckpointSettings(Section):
-    every: Int = Field(default=20, ge=0, description="Steps between checkpoints. The last step is always saved.")
-    each_epoch: bool = Field(default=False, description="Also save at the end of each epoch.")
-    every_s: Float = Field(default=0, ge=0, description="Also save after so many seconds without one. 0: never.")
-    keep: Int = Field(default=2, ge=1, description="How many of the newest to keep.")
-    keep_best: bool = Field(default=False, description="Also keep the one with the best held-out loss or reward.")
-
-
-class StorageSettings(Section):
-    min_free_gb: Float = Field(
-        default=0.5, ge=0, description="The job pauses while the disk has less than this, plus room for a checkpoint."
-    )
-    samples_gb: Float = Field(default=20, ge=0, description="Past this size, the oldest files in `samples/` go.")
-    batch_log_gb: Float = Field(
-        default=20, gt=0, description="Checkpoints are taken early, to keep the batch log near this size."
-    )
-    log_mb: Float = Field(default=50, gt=0, description="Past this size, a log starts again. One older part is kept.")
-
-
-class RecoverySettings(Section):
-    attempts: Int = Field(
-        default=3, ge=1, description="The job fails when one step, save or engine start has failed so many times."
-    )
-
-
 class TrackSettings(Section):
     tensorboard: bool = Field(default=False, description="Write TensorBoard events to the run folder.")
     wandb: bool = Field(default=False, description="Log to Weights & Biases. The key comes from its usual places.")
     project: str = Field(default="oarlock", description="The W&B project.")
     entity: str | None = Field(default=None, description="The W&B team.")
     name: str | None = Field(default=None, description="The W&B run's name. Unset: the run folder's.")
-
-
-class TimeoutSettings(Section):
-    register_s: Float = Field(default=1800, gt=0, description="For a job to get a service of a role, when it has none.")
-    lease_s: Float = Field(
-        default=30, ge=1, description="Under `oarlock run`: a service that is silent for so long is lost."
-    )
-    stall_s: Float = Field(
-        default=120, gt=0, description="An engine or a weight transfer that is stuck for so long has failed."
-    )
-    slow_s: Float = Field(default=20, gt=0, description="Least time before a group is taken from a slow replica.")
-    stop_s: Float = Field(
-        default=600, ge=0, description="For the step under way and a checkpoint, after SIGTERM or `oarlock pause`."
-    )
-    load_s: Float = Field(default=1800, gt=0, description="For an engine to start.")
-    generate_s: Float = Field(default=3600, gt=0, description="For one group, including its wait in the engine.")
-    score_s: Float = Field(default=3600, gt=0, description="For a reward service to answer about one group.")
-    step_s: Float = Field(default=7200, gt=0, description="For the learner to take a step.")
-    push_s: Float = Field(default=3600, gt=0, description="For a replica to take new weights.")
-    save_s: Float = Field(default=3600, gt=0, description="For a checkpoint or the export.")
 
 
 class JobSettings(Section):
@@ -267,6 +95,11 @@ class JobSettings(Section):
     seed: Int = Field(default=0, ge=0, description="Fixes the data order, the sampling seeds and the mini-batches.")
     hub: Literal["huggingface", "modelscope"] = Field(
         default="huggingface", description="Where Hub names are looked up."
+    )
+    model_overrides: dict[str, Any] = Field(
+        default={},
+        description="Entries that replace those of the model's `config.json`, such as `rope_parameters`, for the "
+        "learner, the replicas and the export alike.",
     )
     data: DataSettings
     reward: RewardSettings | None = None
@@ -289,6 +122,13 @@ class JobSettings(Section):
     recovery: RecoverySettings = RecoverySettings()
     track: TrackSettings = TrackSettings()
     timeouts: TimeoutSettings = TimeoutSettings()
+    # The dotted names of the settings that the user left out. It is no setting itself, and it outlasts the choice
+    # of their values: only these may be chosen for the user, or taken from the run that is being resumed.
+    unset: frozenset[str] = frozenset()
+
+    @field_serializer("unset")
+    def _in_order(self, names: frozenset[str]) -> list[str]:
+        return sorted(names)
 
     @property
     def traits(self) -> Kind:
@@ -351,6 +191,18 @@ class JobSettings(Section):
         if isinstance(tree, dict) and tree.get("environment") and isinstance(reward := tree.get("reward") or {}, dict):
             return {**tree, "reward": {"use": "environment", **reward}}
         return tree
+
+    @model_validator(mode="before")
+    @classmethod
+    def _note_what_is_unset(cls, tree: Any) -> Any:
+        """The last of its kind here, so that it runs before the others add their defaults."""
+        if not isinstance(tree, dict) or "unset" in tree:
+            return tree
+        unset = []
+        for section, field in cls.model_fields.items():
+            if isinstance(field.default, Section) and isinstance(given := tree.get(section, {}), dict):
+                unset += [f"{section}.{key}" for key in type(field.default).model_fields if given.get(key) is None]
+        return tree | {"unset": unset}
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

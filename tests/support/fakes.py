@@ -15,7 +15,7 @@ from collections import Counter
 from pathlib import Path
 
 from oarlock_common import shared_file
-from oarlock_learner.sender import HostTensor
+from oarlock_learner.sender import HostTensor, hash_tensors
 from oarlock_protos.v1.common_pb2 import TensorSpec
 from oarlock_protos.v1.learner_pb2 import GroupLoss
 from tests.support.fault_points import hook
@@ -81,6 +81,9 @@ class FakeLearner:
             HostTensor(TensorSpec(name=name, dtype="uint8", shape=[len(data)], size_bytes=len(data)), memoryview(data))
             for name, data in parts.items()
         ]
+
+    def weights_hash(self):
+        return hash_tensors(self.snapshot())
 
     def broadcast(self, tensors, group):
         note("broadcast", group=[group.replica, group.port, group.incarnation], weights=tensors[0].data.hex())

@@ -8,14 +8,16 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Device(_message.Message):
-    __slots__ = ("id", "kind", "fast_bf16")
+    __slots__ = ("id", "kind", "fast_bf16", "memory_bytes")
     ID_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     FAST_BF16_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     id: str
     kind: str
     fast_bf16: bool
-    def __init__(self, id: _Optional[str] = ..., kind: _Optional[str] = ..., fast_bf16: _Optional[bool] = ...) -> None: ...
+    memory_bytes: int
+    def __init__(self, id: _Optional[str] = ..., kind: _Optional[str] = ..., fast_bf16: _Optional[bool] = ..., memory_bytes: _Optional[int] = ...) -> None: ...
 
 class Term(_message.Message):
     __slots__ = ("cluster", "number")

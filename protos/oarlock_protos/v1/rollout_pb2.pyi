@@ -26,12 +26,16 @@ class LoadRolloutRequest(_message.Message):
     def __init__(self, job: _Optional[_Union[_common_pb2.Job, _Mapping]] = ..., restart: _Optional[bool] = ...) -> None: ...
 
 class LoadRolloutReply(_message.Message):
-    __slots__ = ("description", "weights_endpoint")
+    __slots__ = ("description", "weights_endpoint", "max_sequences", "cache_tokens")
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_ENDPOINT_FIELD_NUMBER: _ClassVar[int]
+    MAX_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     description: str
     weights_endpoint: str
-    def __init__(self, description: _Optional[str] = ..., weights_endpoint: _Optional[str] = ...) -> None: ...
+    max_sequences: int
+    cache_tokens: int
+    def __init__(self, description: _Optional[str] = ..., weights_endpoint: _Optional[str] = ..., max_sequences: _Optional[int] = ..., cache_tokens: _Optional[int] = ...) -> None: ...
 
 class ReceiveWeightsRequest(_message.Message):
     __slots__ = ("job_id", "weights", "transfer_id", "from_shared_memory", "nccl")

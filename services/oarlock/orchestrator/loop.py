@@ -13,7 +13,8 @@ from oarlock.orchestrator.source import BatchSource, Context
 from oarlock.orchestrator.store import RunStore
 from oarlock_common.errors import OarlockError
 from oarlock_common.points import reached
-from oarlock_common.settings import CheckpointSettings, EvalSettings
+from oarlock_common.run_settings import CheckpointSettings
+from oarlock_common.settings import EvalSettings
 from oarlock_common.tasks import to_the_end
 from oarlock_protos.v1.common_pb2 import WeightsManifest
 from oarlock_protos.v1.learner_pb2 import LoadLearnerReply, StepReply
@@ -98,6 +99,7 @@ class StepLoop:
         self._progress.step(self._store.commit(intent.step, reply.weights.version.hash, metrics))
         self._activity.note_commit(metrics, overlapped=bool(self._settings.rollout.max_staleness))
         self._check_skips(metrics)
+        self._source.check_step(metrics)
 
     def _check_skips(self, metrics: Metrics) -> None:
         if skipped := metrics["skipped_updates"]:

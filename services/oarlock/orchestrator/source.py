@@ -85,6 +85,9 @@ class BatchSource:
     def publish(self, weights: WeightsManifest, base: WeightsManifest) -> None:
         """The weights of a committed step are ready."""
 
+    def check_step(self, metrics: Metrics) -> None:
+        """Raises if the metrics of a step that was just committed show that the job must not go on."""
+
     async def change_reward(self, action: str, scorer: Scorer) -> ChangeRewardReply:
         raise InputError(f"A job of `kind: {self._settings.kind}` has no reward.")
 

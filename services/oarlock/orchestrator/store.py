@@ -83,7 +83,7 @@ class RunStore:
 
 
 def write_job_file(folder: RunFolder, settings: JobSettings) -> None:
-    tree = settings.model_dump(mode="json", exclude=set(settings.unused_sections))
+    tree = settings.model_dump(mode="json", exclude={*settings.unused_sections, "unset"})
     write_text(folder.job_file, yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
 
 

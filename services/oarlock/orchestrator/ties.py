@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from oarlock.orchestrator.group_maker import Outcome
 from oarlock.orchestrator.groups import Group
 from oarlock_common.errors import InputError, OarlockError
-from oarlock_common.settings import RolloutSettings
+from oarlock_common.rollout_settings import RolloutSettings
 from oarlock_protos.v1.reward_pb2 import Verdict
 
 

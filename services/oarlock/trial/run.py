@@ -17,7 +17,7 @@ from oarlock_common import rpc
 from oarlock_common.data_settings import DataSettings
 from oarlock_common.errors import InputError
 from oarlock_common.reward_settings import RewardSettings
-from oarlock_common.settings import RolloutSettings
+from oarlock_common.rollout_settings import RolloutSettings
 from oarlock_common.tasks import in_background
 from oarlock_protos.v1.reward_pb2 import AddScorerRequest, ScoreRequest, Verdict
 
