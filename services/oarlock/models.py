@@ -1,13 +1,14 @@
 """Finds a model's folder, so that every service reads the same files."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from oarlock.hubs import download_model
 from oarlock_common.errors import InputError
-from oarlock_common.model_files import weight_files
+from oarlock_common.model_files import weight_files, with_overrides
 
 
 @dataclass(frozen=True)
@@ -36,15 +37,17 @@ class ModelFolder:
         }
 
 
-def resolve_model(name: str, hub: str = "huggingface", weights: bool = True) -> ModelFolder:
-    """`name` is an absolute path, or a Hub name."""
+def resolve_model(
+    name: str, hub: str = "huggingface", weights: bool = True, overrides: Mapping[str, Any] | None = None
+) -> ModelFolder:
+    """`name` is an absolute path, or a Hub name. `overrides` are the job's `model_overrides`."""
     path = Path(name) if Path(name).is_absolute() else download_model(name, hub, weights)
     if not (path / "config.json").is_file():
         problem = "has no config.json" if path.is_dir() else "is not a folder"
         raise InputError(f"model: {name} {problem}. Give a Hugging Face model folder, or a Hub name.")
     if weights and not weight_files(path):
         raise InputError(f"model: {name} has no weights (*.safetensors or pytorch_model*.bin).")
-    config = _read_json(path / "config.json")
+    config = with_overrides(_read_json(path / "config.json"), overrides or {})
     if config.get("quantization_config"):
         raise InputError(f"model: {name} is quantised, and cannot be trained. Use its unquantised original.")
     return ModelFolder(path, config)

@@ -25,7 +25,7 @@ _VISIBLE = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160))} |
 class Preview:
     def __init__(self, settings: JobSettings, rows: int | None) -> None:
         data = open_data(settings, "train")
-        model = resolve_model(settings.model, settings.hub, weights=False)
+        model = resolve_model(settings.model, settings.hub, weights=False, overrides=settings.model_overrides)
         self._settings = settings = defaults.for_model(settings, model)
         self._tokens = Tokens(model, settings.data)
         self._reader = reader_of(data, settings, self._tokens, settings.data.limit)

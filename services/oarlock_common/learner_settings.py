@@ -41,6 +41,12 @@ class LearnerSettings(Section):
     )
     offload_optimizer: bool = Field(default=False, description="Keep the optimiser's state in host memory.")
     gradient_checkpointing: bool = Field(default=False, description="Recompute activations to save memory.")
+    memory_share: Float | None = Field(
+        default=None,
+        gt=0,
+        le=1,
+        description="The share of its GPU that a rank may use. Unset: what replicas on that GPU leave, or all of it.",
+    )
     shard_within_node: bool = Field(
         default=False,
         description="At stage 3 on several nodes, keep a second copy of the weights divided among each node's ranks, "

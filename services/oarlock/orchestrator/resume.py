@@ -22,7 +22,7 @@ _FREE = (
     *("rollout.probe_tolerance", "rollout.shared_memory", "rollout.take_turns", "rollout.weight_transfer"),
     *("learner.ranks", "learner.zero_stage", "learner.offload_optimizer"),
     *("learner.micro_batch_tokens", "learner.gradient_checkpointing", "learner.sequence_parallel"),
-    *("learner.shard_within_node", "learner.deepspeed"),
+    *("learner.shard_within_node", "learner.deepspeed", "learner.memory_share"),
     *("rollout.max_sequences", "rollout.vllm", "rollout.max_logprob_gap"),
     *("reference", "critic.model", "critic.offload", "critic.ranks"),
     *("rollout.max_tied_steps", "environment.use"),
