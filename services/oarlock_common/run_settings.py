@@ -4,6 +4,8 @@ from pydantic import Field
 
 from oarlock_common.section import Float, Int, Section
 
+_WEEK_S = 7 * 24 * 3600
+
 
 class CheckpointSettings(Section):
     every: Int = Field(default=20, ge=0, description="Steps between checkpoints. The last step is always saved.")
@@ -48,3 +50,13 @@ class TimeoutSettings(Section):
     step_s: Float = Field(default=7200, gt=0, description="For the learner to take a step.")
     push_s: Float = Field(default=3600, gt=0, description="For a replica to take new weights.")
     save_s: Float = Field(default=3600, gt=0, description="For a checkpoint or the export.")
+
+    @property
+    def start_s(self) -> float:
+        """The time that a replica or a reward service has to load."""
+        return self.load_s
+
+    @property
+    def collective_s(self) -> float:
+        """The process group's timeout. It is a last resort: the learner's watchdog notices a hung collective first."""
+        return max(_WEEK_S, self.step_s, self.load_s, self.save_s)

@@ -33,6 +33,8 @@ class Work:
 @dataclass(eq=False)
 class Replica:
     remote: Remote
+    max_sequences: int = field(default=0, kw_only=True)  # Most that its engine runs at once. 0: not known.
+    cache_tokens: int = field(default=0, kw_only=True)  # What its KV cache holds. 0: not known.
     version: int = -1  # The step of its verified weights; -1 while it has none.
     works: set[Work] = field(default_factory=set)
     expected_until: float = 0  # Its push should have ended by then, and its share of the work is kept for it.
@@ -45,7 +47,8 @@ class Replica:
 class Dispatcher:
     def __init__(self, clock: Callable[[], float]) -> None:
         self.replicas: list[Replica] = []
-        self._clock, self._order = clock, itertools.count()
+        self.clock = clock
+        self._order = itertools.count()
         self._queue: list[tuple[int, int, Work, asyncio.Future[Replica]]] = []  # The oldest step first.
 
     def waiting(self) -> int:
@@ -79,13 +82,13 @@ class Dispatcher:
                 if not (replica := self._choose(work)):
                     return
                 replica.works.add(work)
-                replica.room, work.started = min(replica.room, work.company), self._clock()
+                replica.room, work.started = min(replica.room, work.company), self.clock()
                 turn.set_result(replica)
             heapq.heappop(self._queue)
 
     def _choose(self, work: Work) -> Replica | None:
         """The least loaded. None gets more than an even share, or the first with new weights would take them all."""
-        now, serving = self._clock(), self._serving()
+        now, serving = self.clock(), self._serving()
         counted = [r for r in serving if r.version >= work.min_version or r.expected_until > now]
         total = len(self._queue) + sum(len(replica.works) for replica in counted)
         limit = min(work.company, math.ceil(total / max(1, len(counted))))
@@ -93,27 +96,27 @@ class Dispatcher:
         return min(able, key=lambda replica: len(replica.works), default=None)
 
     def _serving(self) -> list[Replica]:
-        now = self._clock()
+        now = self.clock()
         staying = [r for r in self.replicas if r.remote.is_staying]
         fit = [replica for replica in staying if replica.benched_until <= now]
         return fit if any(replica.version >= 0 for replica in fit) else staying
 
     def note_done(self, replica: Replica, work: Work, longest: int) -> None:
-        token_s = (self._clock() - work.started) / max(1, longest)
+        token_s = (self.clock() - work.started) / max(1, longest)
         replica.token_s = token_s if math.isinf(replica.token_s) else max(token_s, 0.9 * replica.token_s)
         replica.strikes = 0
 
     def bench(self, replica: Replica, least_s: float) -> None:
         """It gets no work for a while, unless there is no other. The while doubles until it finishes a group."""
-        if replica.benched_until <= self._clock():
-            replica.benched_until = self._clock() + min(_LONGEST_BENCH_S, least_s * 2 ** min(replica.strikes + 1, 20))
+        if replica.benched_until <= self.clock():
+            replica.benched_until = self.clock() + min(_LONGEST_BENCH_S, least_s * 2 ** min(replica.strikes + 1, 20))
             replica.strikes += 1
 
     def move_slow_work(self, least_s: float) -> None:
         """Judges by the longest allowed answer, so that a long one is not taken for a slow replica. Once a group."""
         if not (idle := [replica for replica in self._serving() if not replica.works and replica.version >= 0]):
             return
-        now, fastest = self._clock(), min(idle, key=lambda replica: replica.token_s)
+        now, fastest = self.clock(), min(idle, key=lambda replica: replica.token_s)
         for work in (work for replica in self.replicas for work in replica.works):
             overdue = now - work.started > max(least_s, SLOW_FACTOR * fastest.token_s * work.max_tokens)
             movable = not work.was_moved and fastest.version >= work.min_version

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from oarlock.data.dataset import Record
 from oarlock.orchestrator.episodes import Episodes
+from oarlock.orchestrator.generation import UnsampledError
 from oarlock.orchestrator.groups import Group, Order
-from oarlock.orchestrator.replicas import ReplicaPool, UnsampledError
+from oarlock.orchestrator.replicas import ReplicaPool
 from oarlock.orchestrator.rewards import RewardPool
 from oarlock.orchestrator.sampler import Sampler
 from oarlock.orchestrator.scoring import Scoring

@@ -1,4 +1,4 @@
-"""The job's rollout replicas: each is kept on the newest weights, and a group is tried until one has sampled it."""
+"""The job's rollout replicas: each is loaded, and kept on the newest weights."""
 
 import asyncio
 import logging
@@ -6,7 +6,8 @@ import time
 from typing import NoReturn
 
 from oarlock.orchestrator.activity import Activity
-from oarlock.orchestrator.dispatch import Dispatcher, Replica, Work
+from oarlock.orchestrator.dispatch import Dispatcher, Replica
+from oarlock.orchestrator.generation import Generation
 from oarlock.orchestrator.learner import Learner, LearnerFailure
 from oarlock.orchestrator.metrics import JobMetrics
 from oarlock.orchestrator.pool import Pool
@@ -15,14 +16,7 @@ from oarlock.orchestrator.registry import TICK_S, Registry
 from oarlock.orchestrator.remote import Remote
 from oarlock.orchestrator.rollout_meter import RolloutMeter
 from oarlock.orchestrator.turns import Turns
-from oarlock_common.errors import (
-    DeadlineError,
-    InputError,
-    OarlockError,
-    RefusedError,
-    SupersededError,
-    UnavailableError,
-)
+from oarlock_common.errors import OarlockError, RefusedError, SupersededError, UnavailableError
 from oarlock_common.settings import JobSettings
 from oarlock_common.tasks import all_of, first_of, nap
 from oarlock_protos.v1 import rollout_pb2 as pb
@@ -32,10 +26,6 @@ log = logging.getLogger(__name__)
 
 PUSH_ATTEMPTS = 3
 _ASK_LEARNER_AGAIN_S = 2
-
-
-class UnsampledError(OarlockError):
-    """A prompt has used up its tries."""
 
 
 class ReplicaPool(Pool):
@@ -55,6 +45,7 @@ class ReplicaPool(Pool):
         self._push_s = 0.5  # The quickest recent push.
         self._to_restart: set[str] = set()  # Services whose engine is alive but not to be trusted.
         self._turns = Turns(settings.rollout.take_turns, self._sleep)
+        self._generation = Generation(dispatcher, self._turns, self.meter, settings, self._sync_weights)
         learner.turn = self._turns.learner
         metrics.queue_depth.set_function(dispatcher.depth)
         metrics.replicas.set_function(lambda: sum(replica.version >= 0 for replica in dispatcher.replicas))
@@ -92,10 +83,11 @@ class ReplicaPool(Pool):
     async def _load_and_follow(self, remote: Remote) -> NoReturn:
         request = pb.LoadRolloutRequest(job=self.job, restart=remote.name in self._to_restart)
         async with self._turns.replica(), self._registry.turn_to_load(remote):
-            loaded = await remote.call("Load", request, self._timeouts.load_s)
+            loaded = await remote.call("Load", request, self._timeouts.start_s)
         self._to_restart.discard(remote.name)
         log.info("%s: %s", remote.name, loaded.description)
-        self._dispatcher.replicas.append(replica := Replica(remote))
+        replica = Replica(remote, max_sequences=loaded.max_sequences, cache_tokens=loaded.cache_tokens)
+        self._dispatcher.replicas.append(replica)
         self._news[replica] = asyncio.Event()
         try:
             await self._follow(replica, Pusher(self._learner, remote, loaded.weights_endpoint, self._settings))
@@ -147,8 +139,7 @@ class ReplicaPool(Pool):
         self.meter.sent_bytes += sent_bytes
 
     def tick(self) -> None:
-        self._dispatcher.move_slow_work(self._timeouts.slow_s)
-        self._dispatcher.dispatch()
+        self._generation.tick()
         for replica, (step, since) in self._pushing.items():
             if (seconds := time.monotonic() - since) > max(1, 4 * self._push_s):
                 replica.remote.note = f"The weight channel has taken {seconds:.0f} s so far over step {step}."
@@ -157,46 +148,8 @@ class ReplicaPool(Pool):
 
     async def generate(self, request: pb.GenerateRequest) -> tuple[str, pb.GenerateReply]:
         """A group, and the name of the replica that sampled it."""
-        work = Work(request.min_version, request.max_new_tokens)
-        while True:
-            replica = await self._dispatcher.acquire(work)
-            try:
-                return replica.remote.name, await self._try(replica, work, request)
-            except RefusedError:  # It lost its weights in a push that failed, or its engine.
-                replica.version = -1
-                if news := self._news.get(replica):
-                    news.set()
-                continue
-            except InputError:
-                raise
-            except TimeoutError:
-                self._dispatcher.bench(replica, self._timeouts.slow_s)
-                if self._registry.clock() - work.started < self._timeouts.generate_s - 1 and work.was_moved:
-                    log.warning("%s is slow, so one of its groups goes to another replica.", replica.remote.name)
-                    continue
-                error: OarlockError = DeadlineError(f"It took over timeouts.generate_s on {replica.remote.name}.")
-            except OarlockError as failure:
-                replica.remote.lose(error := failure)
-            finally:
-                self._dispatcher.release(replica, work)
-            self._blame(work, error)
+        return await self._generation.generate(request)
 
-    async def _try(self, replica: Replica, work: Work, request: pb.GenerateRequest) -> pb.GenerateReply:
-        try:
-            async with self._turns.replica(), asyncio.timeout(self._timeouts.generate_s) as work.patience:
-                with self.meter.generating():
-                    reply = await replica.remote.call("Generate", request, None)
-        finally:
-            work.patience = None
-        if len(reply.completions) != len(request.seeds):
-            raise OarlockError(f"{replica.remote.name} gave {len(reply.completions)} answers of {len(request.seeds)}.")
-        self._dispatcher.note_done(replica, work, max(len(each.token_ids) for each in reply.completions))
-        return reply
-
-    def _blame(self, work: Work, error: OarlockError) -> None:
-        """A crash takes every group on the replica with it, so a prompt is given up only when it has failed alone."""
-        work.failures += 1
-        if work.company == 1 and work.failures >= self._settings.recovery.attempts:
-            raise UnsampledError(f"failed in {work.failures} tries, the last of them alone on a replica: {error}")
-        if work.failures >= 2:
-            work.company = max(1, min(work.company, work.crowd) // 8)
+    def _sync_weights(self, replica: Replica) -> None:
+        if news := self._news.get(replica):
+            news.set()
