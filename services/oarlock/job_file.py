@@ -109,6 +109,8 @@ def _checked(schema: type[Schema], tree: dict[str, Any], overrides: Sequence[str
         tree["reward"] = {"use": tree["reward"]}
     for override in overrides:
         _apply(tree, override)
+    if "unset" in tree:
+        raise InputError("unset is not a setting. To have a value chosen for you, leave its key out.")
     try:
         return schema.model_validate(tree)
     except ValidationError as error:

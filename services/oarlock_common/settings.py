@@ -1,8 +1,10 @@
 """The schema of a job file. docs/settings.md is written from the descriptions here."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, field_serializer, model_validator
+from pydantic.fields import FieldInfo
 
 from oarlock_common.data_settings import DataSettings
 from oarlock_common.kinds import KINDS, OPTIONAL_SECTIONS, Kind, KindName
@@ -198,10 +200,14 @@ class JobSettings(Section):
         """The last of its kind here, so that it runs before the others add their defaults."""
         if not isinstance(tree, dict) or "unset" in tree:
             return tree
-        unset = []
-        for section, field in cls.model_fields.items():
-            if isinstance(field.default, Section) and isinstance(given := tree.get(section, {}), dict):
-                unset += [f"{section}.{key}" for key in type(field.default).model_fields if given.get(key) is None]
+        unset = [name for name in _left_out(cls, tree) if name not in SECTIONS and name != "unset"]
+        for name, section in SECTIONS.items():
+            given = tree.get(name)
+            if isinstance(given, Section):
+                given = given.model_dump(exclude_unset=True)
+            is_implied = cls.model_fields[name].default is not None or (name == "reward" and tree.get("environment"))
+            if isinstance(given, dict) or (given is None and is_implied):
+                unset += [f"{name}.{key}" for key in _left_out(section, given or {})]
         return tree | {"unset": unset}
 
     @model_validator(mode="after")
@@ -240,3 +246,39 @@ class JobSettings(Section):
     def replace(self, section: str, **values: Any) -> Self:
         """A copy with some values of one section changed."""
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
+
+    def value_of(self, name: str) -> Any:
+        """A setting's value, by its dotted name. None in a section that the job does not have."""
+        section, _, key = name.rpartition(".")
+        return getattr(getattr(self, section) if section else self, key, None)
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """A copy with some settings changed, by their dotted names. Like `replace`, it checks nothing."""
+        settings = self
+        for name, value in values.items():
+            section, _, key = name.rpartition(".")
+            settings = (
+                settings.replace(section, **{key: value}) if section else settings.model_copy(update={key: value})
+            )
+        return settings
+
+    def __eq__(self, other: object) -> bool:
+        """Jobs are equal if their values are, whoever chose them."""
+        return isinstance(other, JobSettings) and vars(self) | {"unset": None} == vars(other) | {"unset": None}
+
+
+def _section_type(field: FieldInfo) -> type[Section] | None:
+    kinds = (field.annotation, *get_args(field.annotation))
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
+
+
+SECTIONS = {name: section for name, field in JobSettings.model_fields.items() if (section := _section_type(field))}
+
+
+def _left_out(section: type[Section], given: Mapping[str, Any]) -> list[str]:
+    """The optional keys that have no value. A `null` is a value where it is not the default, as in `dual_clip`."""
+    return [
+        key
+        for key, field in section.model_fields.items()
+        if not field.is_required() and (key not in given or (given[key] is None and field.default is None))
+    ]

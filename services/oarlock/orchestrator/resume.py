@@ -1,12 +1,15 @@
-"""Decides whether a run may go on under the settings that it is now given."""
+"""Decides which settings a run goes on with, and whether it may go on under those that it is now given."""
 
+import json
 import logging
 from collections.abc import Mapping
 from typing import Any
 
 from oarlock.data.order import Cursor
 from oarlock.job_file import fields
+from oarlock.orchestrator import first_release
 from oarlock.orchestrator.ledger import Ledger
+from oarlock.run_folder import RunFolder, open_ledger
 from oarlock_common.errors import InputError
 from oarlock_common.settings import JobSettings
 from oarlock_protos.v1.reward_pb2 import Scorer
@@ -29,13 +32,81 @@ _FREE = (
     *("reward", "eval", "checkpoint", "timeouts", "storage", "recovery"),
 )
 _INPUTS = {"data": "the training rows, or their tokens", "environment": "the environment"}
+# Worked out at every start: from the user's files, and from what shares a device.
+_NEVER_KEPT = ("loss.code", "rollout.memory_share")
+# A default that was chosen to suit other settings is chosen again when the user changes one of them.
+_FOLLOWS = {
+    "data.max_length": ("rollout.max_new_tokens", "environment.max_turns", "model_overrides"),
+    "loss.aggregation": ("loss.policy", "loss.advantage"),
+    "kl.estimator": ("kl.in_reward",),
+    "learner.ranks": ("learner.sequence_parallel",),
+    "learner.sequence_parallel": ("learner.ranks", "loss.moe_aux_coef"),
+    "learner.zero_stage": ("learner.offload_optimizer",),
+    "learner.offload_optimizer": ("learner.zero_stage",),
+    "rollout.dtype": ("learner.dtype",),
+    "rollout.max_staleness": ("rollout.take_turns",),
+    "rollout.take_turns": ("rollout.max_staleness", "rollout.weight_transfer"),
+}
+
+
+def stored_settings(folder: RunFolder) -> dict[str, Any] | None:
+    """A run's latest settings as they are stored, or None if it has logged no step. It needs no lock."""
+    if not folder.ledger.is_file():
+        return None
+    with open_ledger(folder) as db:
+        if not db.execute("PRAGMA user_version").fetchone()[0] or not db.execute("SELECT 1 FROM steps").fetchone():
+            return None
+        return json.loads(db.execute("SELECT settings FROM settings ORDER BY id DESC").fetchone()[0])
+
+
+def read_stored(stored: Mapping[str, Any]) -> JobSettings:
+    """A run's stored settings, whichever release wrote them. Those that it lacked count as unset."""
+    settings = JobSettings.model_validate(dict(stored))
+    lacked = {name for name, _ in fields() if _lacks(stored, settings, name)}
+    unset = settings.unset if "unset" in stored else first_release.left_unset(stored)
+    as_before = {name: value for name, value in first_release.BEFORE_IT_EXISTED.items() if name in lacked}
+    return settings.with_values({**as_before, "unset": frozenset(unset | lacked)})
+
+
+def stored_defaults(stored: Mapping[str, Any] | None, settings: JobSettings) -> dict[str, Any]:
+    """By dotted name, the values that a run keeps: those of the settings that are unset now and were unset then."""
+    if stored is None or stored["kind"] != settings.kind:
+        return {}
+    before = read_stored(stored)
+
+    def is_changed(name: str) -> bool:
+        is_chosen_both_times = name in settings.unset and name in before.unset
+        value = settings.value_of(name)
+        is_left_open = name in settings.unset and value in (None, "auto")
+        return not is_chosen_both_times and not is_left_open and value != before.value_of(name)
+
+    # A checkpoint loads only at the stage that wrote it, whoever chose that.
+    names = settings.unset & (before.unset | {"learner.zero_stage"})
+    return {
+        name: before.value_of(name)
+        for name, _ in fields()
+        if name in names and name not in _NEVER_KEPT and not any(map(is_changed, _FOLLOWS.get(name, ())))
+    }
+
+
+def with_stored_defaults(stored: Mapping[str, Any] | None, settings: JobSettings) -> JobSettings:
+    """`settings` with the defaults that the run started with. Their names stay in `unset`.
+
+    `stored` is from `stored_settings` or the ledger. Pass None for a run that has logged no step, which starts afresh.
+    """
+    return settings.with_values(stored_defaults(stored, settings))
+
+
+def is_free(name: str) -> bool:
+    """Whether a setting may change between two starts of a run without --allow-changes."""
+    return name in _FREE or name.partition(".")[0] in _FREE
 
 
 def check_resume(ledger: Ledger, settings: JobSettings, inputs: Mapping[str, str], allow_changes: bool) -> None:
     stored = ledger.settings()
     if stored is None or not ledger.last_logged():
         return
-    before, inputs_before = JobSettings.model_validate(stored[0]), stored[1]
+    before, inputs_before = read_stored(stored[0]), stored[1]
     elsewhere = "or choose another output_dir."
     if inputs["model"] != inputs_before["model"]:
         raise InputError(
@@ -56,9 +127,10 @@ def check_resume(ledger: Ledger, settings: JobSettings, inputs: Mapping[str, str
                     f"{value}. Set it back, {elsewhere}"
                 )
     changes = [
-        f"{name}: changed" if name == "loss.code" else f"{name}: {_get(before, name)!r} -> {_get(settings, name)!r}"
+        f"{name}: changed" if name == "loss.code" else f"{name}: {old!r} -> {new!r}"
         for name, _ in fields()
-        if name not in _FREE and name.partition(".")[0] not in _FREE and _get(before, name) != _get(settings, name)
+        if not is_free(name) and name.partition(".")[0] not in settings.unused_sections
+        if (old := before.value_of(name)) != (new := settings.value_of(name))
     ]
     changes += [f"{what}: changed" for name, what in _INPUTS.items() if inputs[name] != inputs_before[name]]
     if inputs["reward"] not in (inputs_before["reward"], ledger.rewards.active()):
@@ -80,10 +152,13 @@ def check_resume(ledger: Ledger, settings: JobSettings, inputs: Mapping[str, str
 
 
 def resume_stage(ledger: Ledger, settings: JobSettings) -> JobSettings:
-    """The default ZeRO stage follows the number of ranks, which may change; a checkpoint's stage may not."""
-    if settings.learner.zero_stage is not None or not ledger.checkpoints() or not (stored := ledger.settings()):
+    """`settings` with the defaults of the run in `ledger`, and with its checkpoints' ZeRO stage if none is given."""
+    if not (stored := ledger.settings()) or not ledger.last_logged():
         return settings
-    return settings.replace("learner", zero_stage=JobSettings.model_validate(stored[0]).learner.stage)
+    settings = with_stored_defaults(stored[0], settings)
+    if settings.learner.zero_stage is not None or not ledger.checkpoints():
+        return settings
+    return settings.replace("learner", zero_stage=read_stored(stored[0]).learner.stage)
 
 
 def resume_reward(ledger: Ledger, own: Scorer) -> Scorer:
@@ -106,8 +181,8 @@ def resume_cursor(ledger: Ledger, inputs: Mapping[str, str]) -> Cursor:
     return last.cursor
 
 
-def _get(settings: JobSettings, name: str) -> Any:
-    value: Any = settings
-    for part in name.split("."):
-        value = getattr(value, part, None)
-    return value
+def _lacks(stored: Mapping[str, Any], settings: JobSettings, name: str) -> bool:
+    section, _, key = name.rpartition(".")
+    if not section:
+        return key not in stored
+    return getattr(settings, section) is not None and key not in stored.get(section, {})
