@@ -13,6 +13,8 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).resolve().parents[2]
+# So that commands run this checkout's code, also where the environment has another checkout installed.
+PYTHON_PATH = os.pathsep.join(str(ROOT / name) for name in ("", "learner", "protos", "reward", "rollout", "services"))
 SHARED = ROOT.parent / "shared"
 OARLOCK = str(Path(sys.executable).with_name("oarlock"))
 WAIT_S = int(os.environ.get("TEST_WAIT_S", 300))  # Lower it to see a test that hangs fail sooner.
@@ -87,7 +89,7 @@ class Processes(contextlib.AbstractContextManager):
 
     def start(self, *arguments, env=None, cwd=None, **streams):
         inherited = {k: v for k, v in os.environ.items() if k not in ("OARLOCK_CLUSTER", "OARLOCK_CREDENTIALS")}
-        environment = {**inherited, "PYTHONPATH": str(ROOT), "TEST_MARK": self._mark, **(env or {})}
+        environment = {**inherited, "PYTHONPATH": PYTHON_PATH, "TEST_MARK": self._mark, **(env or {})}
         self._commands.append(Command(arguments, environment, cwd, **streams))
         return self._commands[-1]
 
