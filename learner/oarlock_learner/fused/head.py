@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
+from oarlock_learner.fused.blocked_head import BlockedHead
 from oarlock_learner.fused.products import add_product, product
 
-# Logits in one chunk: 128 MiB in fp32. The last chunk is kept for the backward pass, which makes the others again.
+# Logits in one chunk on a CPU: 128 MiB in fp32.
 CHUNK_LOGITS = 1 << 25
+# Elsewhere: 883 tokens of Qwen's vocabulary, enough rows for a GPU to multiply at its full rate.
+DEVICE_CHUNK_LOGITS = 1 << 27
 # A CPU takes a chunk through the softmax in pieces that stay in its cache.
 _CPU_PIECE_LOGITS = 1 << 19
 
@@ -21,7 +23,7 @@ def _softmax_parts(hidden: Tensor, targets: Tensor, weight: Tensor, scale: float
     The gradient of a token's log-probability with respect to its scaled logits is -slopes / totals.
     """
     logits, pieces = product(hidden, weight.T).float(), []
-    rows = max(2, _CPU_PIECE_LOGITS // len(weight)) if logits.device.type == "cpu" else max(1, len(logits))
+    rows = max(2, _CPU_PIECE_LOGITS // len(weight))
     for z, ids in zip(logits.split(rows), targets[:, None].split(rows), strict=True):
         if scale != 1:
             z.mul_(scale)
@@ -40,6 +42,8 @@ def _chunks(tokens: int, size: int) -> Iterator[slice]:
 
 
 class _FusedHead(torch.autograd.Function):
+    """For a CPU. It keeps the last chunk for the backward pass, which makes the others again."""
+
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, targets: Tensor, weight: Tensor, scale: float, size: int, in_place: bool
@@ -87,24 +91,15 @@ class ChunkedHead(nn.Module):
 
     def forward(self, hidden: Tensor, targets: Tensor, temperature: float, train_entropy: bool) -> tuple[Tensor, ...]:
         """hidden: [T, width]. targets: [T]. Returns [T] each of log-probabilities, entropies and `is_top`."""
-        if not (train_entropy or self._softcap or self.bias is not None):
-            options = (self._scale / temperature, self.chunk_tokens, self.accumulates_in_place)
-            return _FusedHead.apply(hidden, targets, self.weight, *options)
-        chunks = [
-            checkpoint(self._by_autograd, *part, temperature, train_entropy, use_reentrant=False)
-            for part in zip(hidden.split(self.chunk_tokens), targets.split(self.chunk_tokens), strict=True)
-        ]
-        return tuple(torch.cat(parts) for parts in zip(*chunks, strict=True))
+        scale = self._scale / temperature
+        if self._suits_fused_head(hidden, train_entropy):
+            return _FusedHead.apply(hidden, targets, self.weight, scale, self.chunk_tokens, self.accumulates_in_place)
+        factors = (self._softcap / temperature, self._scale / self._softcap) if self._softcap else (scale, None)
+        tokens = self.chunk_tokens if hidden.device.type == "cpu" else max(1, DEVICE_CHUNK_LOGITS // len(self.weight))
+        return BlockedHead.apply(hidden, self.weight, self.bias, targets, *factors, tokens, train_entropy)
 
-    def _by_autograd(
-        self, hidden: Tensor, targets: Tensor, temperature: float, train_entropy: bool
-    ) -> tuple[Tensor, ...]:
-        logits = nn.functional.linear(hidden, self.weight, self.bias).float()
-        scale = self._scale
-        if self._softcap:
-            logits, scale = torch.tanh(logits * (scale / self._softcap)), self._softcap
-        distribution = torch.log_softmax(logits * (scale / temperature), dim=-1)
-        logprobs = distribution.gather(-1, targets[:, None])[:, 0]
-        if not train_entropy:
-            distribution = distribution.detach()
-        return logprobs, -(distribution.exp() * distribution).sum(-1), distribution.detach().amax(-1) == logprobs
+    def _suits_fused_head(self, hidden: Tensor, train_entropy: bool) -> bool:
+        """That head adds up its chunks' gradients in the weight's own type, which is sound only in fp32."""
+        if hidden.device.type != "cpu" or train_entropy or self._softcap or self.bias is not None:
+            return False
+        return hidden.dtype == torch.float32 or len(hidden) <= self.chunk_tokens

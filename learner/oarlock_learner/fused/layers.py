@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from oarlock_learner.fused import linear, products
+from oarlock_learner.fused.compiled import Compiled
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -29,18 +30,30 @@ class _RmsNorm(torch.autograd.Function):
         return for_x.add_((gradient @ weight)[..., None] * inverse / len(weight)), for_weight, None
 
 
+def _gated(gate: Tensor, up: Tensor) -> tuple[Tensor]:
+    return (nn.functional.silu(gate).mul_(up),)
+
+
+def _gated_gradients(gate: Tensor, up: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.ops.aten.silu_backward(gradient * up, gate), nn.functional.silu(gate).mul_(gradient)
+
+
+gated = Compiled(_gated, lambda gate: (gate, gate.flip(0)))
+gated_gradients = Compiled(_gated_gradients, lambda gate: (gate, gate.flip(0), gate.flip(1)))
+
+
 class _SwiGlu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return nn.functional.silu(gate).mul_(up)
+        gated_gradients.prepare(gate)  # With the first pass, which is the probe at start-up.
+        # Detached so that it is no view, and a model may change it in place.
+        return gated(gate.flatten(0, -2), up.flatten(0, -2))[0].view_as(gate).detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
-        for_gate = gradient * up
-        torch.ops.aten.silu_backward(for_gate, gate, grad_input=for_gate)
-        return for_gate, nn.functional.silu(gate).mul_(gradient)
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        found = gated_gradients(*(each.flatten(0, -2) for each in (*ctx.saved_tensors, gradient)))
+        return tuple(each.view_as(gradient) for each in found)
 
 
 def _rms_norm(layer: Any, x: Tensor) -> Tensor:
