@@ -18,6 +18,7 @@ from transformers import AttentionInterface
 
 from oarlock_common.errors import InputError
 from oarlock_learner.fused.attention import block_attention, equal_runs
+from oarlock_learner.fused.varlen import takes_head_size, varlen_attention
 from oarlock_learner.micro_batch import Layout
 from oarlock_learner.sequence_split import SequenceSplit
 
@@ -76,6 +77,12 @@ def _flash(pack: Segment, layout: Layout, scale: float) -> Tensor:
     return flash_attn_varlen_func(q, k, v, *edges, *map(max, lengths), softmax_scale=scale, causal=True)[None]
 
 
+def _varlen(pack: Segment, layout: Layout, scale: float) -> Tensor:
+    if not takes_head_size(pack[1].shape[-1], pack[2].shape[-1]):  # Some models have wider heads in a few layers.
+        return _sdpa(pack, layout, scale)
+    return varlen_attention(*pack, layout, scale)
+
+
 def _bidirectional(pack: Segment, layout: Layout, scale: float) -> Tensor:
     """For an encoder, whose nodes have no ancestors. Neighbours of one length make one batch."""
     runs = list(equal_runs(layout))
@@ -87,7 +94,13 @@ def _bidirectional(pack: Segment, layout: Layout, scale: float) -> Tensor:
     return torch.cat(outputs)[None]
 
 
-KERNELS: dict[str, Kernel] = {"eager": _eager, "sdpa": _sdpa, "flash": _flash, "bidirectional": _bidirectional}
+KERNELS: dict[str, Kernel] = {
+    "eager": _eager,
+    "sdpa": _sdpa,
+    "flash": _flash,
+    "bidirectional": _bidirectional,
+    "varlen": _varlen,
+}
 
 
 def choose_kernel(wanted: str, device: torch.device, dtype: torch.dtype) -> str:
