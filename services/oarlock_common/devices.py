@@ -10,6 +10,8 @@ from pathlib import Path
 
 from oarlock_protos.v1.orchestrator_pb2 import Device
 
+_MEMORY_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
 
 def installed_version(distribution: str) -> str | None:
     try:
@@ -52,9 +54,18 @@ def _listing(columns: str = "index,uuid,compute_cap") -> str:
         return ""
 
 
+def _described(gpus: list[Device]) -> list[Device]:
+    """With their own memory, and their host's."""
+    sizes = gpu_memory_bytes() if gpus else {}
+    for gpu in gpus:
+        gpu.memory_bytes = sizes.get(gpu.id, 0)
+        gpu.host, gpu.host_memory_bytes = host()
+    return gpus
+
+
 def all_gpus() -> list[Device]:
     """Whether this process may use them or not."""
-    return parse_gpus(_listing(), None)
+    return _described(parse_gpus(_listing(), None))
 
 
 def gpu_memory_bytes() -> dict[str, int]:
@@ -73,7 +84,21 @@ def _npus() -> list[Device]:
 def detect() -> list[Device]:
     """The visible CUDA devices if torch can use any, else Ascend NPUs, else this machine's CPU."""
     gpus = [] if torch_is_cpu_only() else parse_gpus(_listing(), os.environ.get("CUDA_VISIBLE_DEVICES"))
-    return gpus or _npus() or [Device(id=f"cpu@{socket.gethostname()}", kind="cpu")]
+    return _described(gpus) or _npus() or [cpu()]
+
+
+def cpu() -> Device:
+    name, size = host()
+    return Device(id=f"cpu@{socket.gethostname()}", kind="cpu", memory_bytes=size, host=name, host_memory_bytes=size)
+
+
+def host() -> tuple[str, int]:
+    """A name for the host memory that this process draws on, and its bytes: the machine's, or a container's limit."""
+    name, size = socket.gethostname(), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for path in _MEMORY_LIMITS:
+        if path.is_file() and (text := path.read_text().strip()).isdigit() and int(text) < size:
+            return f"{name}/{path.parent.stat().st_ino}", int(text)  # Containers may have their machine's name.
+    return name, size
 
 
 def visibility(gpu_ids: Sequence[str]) -> dict[str, str]:

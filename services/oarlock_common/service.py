@@ -52,6 +52,7 @@ class Service:
             logging.disable(logging.INFO)
         role, host, pid = self.name.lower(), socket.gethostname(), os.getpid()
         self.info = ServiceInfo(role=role, id=options.id or f"{role}-{host}-{pid}", host=host, pid=pid, state="idle")
+        self.info.nodes = options.nodes
         self.info.instance = uuid.uuid4().hex
         self.credentials = trust.credentials()
         self.metrics = CollectorRegistry()

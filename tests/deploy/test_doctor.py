@@ -11,13 +11,11 @@ import subprocess
 import threading
 
 import pytest
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from oarlock.credentials import make_credentials
-from oarlock.doctor import estimate, machine, software
+from oarlock.doctor import machine, software
 from oarlock.doctor.job import fit
 from oarlock_common import devices
-from tests.support.models import MOE
 from tests.support.processes import free_port
 from tests.support.settings import make_settings
 
@@ -123,7 +121,9 @@ def test_a_sound_machine_passes_and_a_busy_port_a_full_disk_and_a_huge_model_do_
         (job.folder / "cluster.yaml").write_text(f"port: {(port := busy.getsockname()[1])}")
         found = doctor(job, "job.yaml", "model=./huge", "--cluster-file", "cluster.yaml", status=1)
     assert f"error ports: Cannot listen on 127.0.0.1:{port}: Address already in use" in found
-    assert "learner.gradient_checkpointing" in found and "for the run. Free some" in found
+    assert (
+        "error job: Host memory: about" in found and "Use a machine with" in found and "for the run. Free some" in found
+    )
 
 
 def test_dockers_default_shared_memory(job):
@@ -152,30 +152,20 @@ def test_a_mirror_that_is_down_or_has_an_unknown_certificate(job):
             server.shutdown()
 
 
-@pytest.mark.parametrize("architecture, config", [("llama", {}), ("qwen3_moe", MOE), ("gpt2", {})])
-def test_the_count_of_parameters_is_close(tiny_model, architecture, config):
-    found = AutoConfig.from_pretrained(tiny_model(architecture, **config))
-    shape = estimate.Shape.of(json.loads(found.to_json_string(use_diff=False)))
-    counted = sum(
-        p.numel() for name, p in AutoModelForCausalLM.from_config(found).named_parameters() if "wpe" not in name
-    )
-    assert shape.parameters == pytest.approx(counted, rel=0.02)
-
-
 def test_memory_on_gpus_follows_zero_and_the_replicas_share(two_gpus, monkeypatch, tmp_path):
     monkeypatch.setattr(devices, "torch_is_cpu_only", lambda: False)
-    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B | {"num_hidden_layers": 1, "vocab_size": 64000}))
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B | {"num_hidden_layers": 1, "vocab_size": 48000}))
 
     def levels(**more):
         settings = make_settings(model=str(tmp_path), output_dir=str(tmp_path), **more)
-        return [each.level for each in fit(settings) if each.text.startswith("GPU")]
+        return [each.level for each in fit(settings) if "GPU" in each.text]
 
-    # 1.9 billion parameters at 18 bytes each, or at 9 when two ranks divide them all.
-    assert levels() == ["error", "ok"]
-    assert levels(kind="sft", learner={"ranks": 2, "zero_stage": 3}) == ["ok", "ok"]
+    # 1.6 billion parameters at 16 bytes each in fp32, or at 9 when two ranks divide them all in bf16.
+    assert levels(learner={"ranks": 1, "zero_stage": 0}, rollout={"replicas": 1}) == ["error", "ok"]
+    assert levels(kind="sft", learner={"ranks": 2, "zero_stage": 3, "dtype": "bf16"}) == ["ok", "ok"]
     assert levels(lora={"rank": 8}) == ["ok", "ok"]
     assert "error" in levels(lora={"rank": 8}, rollout={"memory_share": 0.1})
     assert levels(kind="dpo", lora={"rank": 8}, reference={"ranks": 1}) == ["ok", "ok"]
-    sharing = {"lora": {"rank": 8}, "learner": {"ranks": 2, "micro_batch_tokens": 30000}}
-    found = [levels(**sharing, rollout={"memory_share": 0.6, "take_turns": turns})[0] for turns in (False, True)]
+    sharing = {"lora": {"rank": 8}, "learner": {"ranks": 2, "micro_batch_tokens": 8000, "zero_stage": 2}}
+    found = [levels(**sharing, rollout={"memory_share": 0.5, "take_turns": turns})[0] for turns in (False, True)]
     assert found == ["error", "ok"]

@@ -8,16 +8,20 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Device(_message.Message):
-    __slots__ = ("id", "kind", "fast_bf16", "memory_bytes")
+    __slots__ = ("id", "kind", "fast_bf16", "memory_bytes", "host", "host_memory_bytes")
     ID_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     FAST_BF16_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    HOST_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     id: str
     kind: str
     fast_bf16: bool
     memory_bytes: int
-    def __init__(self, id: _Optional[str] = ..., kind: _Optional[str] = ..., fast_bf16: _Optional[bool] = ..., memory_bytes: _Optional[int] = ...) -> None: ...
+    host: str
+    host_memory_bytes: int
+    def __init__(self, id: _Optional[str] = ..., kind: _Optional[str] = ..., fast_bf16: _Optional[bool] = ..., memory_bytes: _Optional[int] = ..., host: _Optional[str] = ..., host_memory_bytes: _Optional[int] = ...) -> None: ...
 
 class Term(_message.Message):
     __slots__ = ("cluster", "number")
@@ -28,7 +32,7 @@ class Term(_message.Message):
     def __init__(self, cluster: _Optional[str] = ..., number: _Optional[int] = ...) -> None: ...
 
 class ServiceInfo(_message.Message):
-    __slots__ = ("role", "id", "job", "host", "pid", "state", "version", "address", "metrics_url", "devices", "instance", "term", "claim", "draining", "problem", "leader")
+    __slots__ = ("role", "id", "job", "host", "pid", "state", "version", "address", "metrics_url", "devices", "instance", "term", "claim", "draining", "problem", "leader", "nodes")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
@@ -45,6 +49,7 @@ class ServiceInfo(_message.Message):
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
     LEADER_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
     role: str
     id: str
     job: str
@@ -61,7 +66,8 @@ class ServiceInfo(_message.Message):
     draining: bool
     problem: str
     leader: str
-    def __init__(self, role: _Optional[str] = ..., id: _Optional[str] = ..., job: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., state: _Optional[str] = ..., version: _Optional[str] = ..., address: _Optional[str] = ..., metrics_url: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., instance: _Optional[str] = ..., term: _Optional[_Union[Term, _Mapping]] = ..., claim: _Optional[int] = ..., draining: _Optional[bool] = ..., problem: _Optional[str] = ..., leader: _Optional[str] = ...) -> None: ...
+    nodes: int
+    def __init__(self, role: _Optional[str] = ..., id: _Optional[str] = ..., job: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., state: _Optional[str] = ..., version: _Optional[str] = ..., address: _Optional[str] = ..., metrics_url: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., instance: _Optional[str] = ..., term: _Optional[_Union[Term, _Mapping]] = ..., claim: _Optional[int] = ..., draining: _Optional[bool] = ..., problem: _Optional[str] = ..., leader: _Optional[str] = ..., nodes: _Optional[int] = ...) -> None: ...
 
 class RegisterRequest(_message.Message):
     __slots__ = ("service",)

@@ -19,6 +19,7 @@ def build_app() -> typer.Typer:
         jobs,
         likelihood,
         page,
+        plan,
         preview,
         records,
         reward,
@@ -36,7 +37,7 @@ def build_app() -> typer.Typer:
         rich_markup_mode=None,
     )
     for command in (
-        *(run.run, preview.preview, cluster.up, cluster.down, cluster.scale, status.status),
+        *(run.run, plan.plan, preview.preview, cluster.up, cluster.down, cluster.scale, status.status),
         *(jobs.submit, jobs.jobs, jobs.logs, jobs.pause, jobs.resume, jobs.cancel),
         *(records.audit, records.fork, export.export, serve.serve, service.service),
         *(doctor.doctor, page.page, likelihood.likelihood),

@@ -1,4 +1,5 @@
 import asyncio
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,7 @@ from oarlock.job_file import load_job
 from oarlock.launch.cluster_file import load_cluster
 from oarlock.launch.local import run_locally
 from oarlock.launch.roles import on_ray
+from oarlock.orchestrator.options import RUN_ANYWAY
 
 
 def run(
@@ -19,10 +21,13 @@ def run(
     cluster_file: Annotated[
         Path | None, typer.Option(metavar="CLUSTER.yaml", help="For addresses, credentials, Ray and autoscaling.")
     ] = None,
+    anyway: Annotated[bool, typer.Option("--anyway", help="Run even if the plan says that it does not fit.")] = False,
 ) -> None:
     """Start the services that a job needs, run it, and stop them. The same command again resumes it."""
     settings, cluster = load_job(job, overrides or []), load_cluster(cluster_file, ray)
     use_credentials(cluster.credentials)
+    if anyway:
+        os.environ[RUN_ANYWAY] = "1"
     if cluster.ray:
         raise typer.Exit(on_ray().run(settings, allow_changes, cluster))
     raise typer.Exit(asyncio.run(run_locally(settings, allow_changes, cluster=cluster)))

@@ -13,7 +13,3 @@ class Finding:
 
 def ok(text: str) -> Finding:
     return Finding("ok", text)
-
-
-def gigabytes(size: float) -> str:
-    return f"{size / 1e9:,.{0 if size >= 1e11 else 1 if size >= 1e9 else 2}f} GB"

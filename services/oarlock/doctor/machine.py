@@ -8,7 +8,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from oarlock.doctor.finding import Finding, gigabytes, ok
+from oarlock.doctor.finding import Finding, ok
+from oarlock.plan.usage import gigabytes
 from oarlock_common import devices
 from oarlock_common.environment import child_environment
 
@@ -74,12 +75,3 @@ def ports(host: str, wanted: Mapping[str, int]) -> Iterator[Finding]:
             yield Finding("error", f"Cannot listen on {host}:{port}: {os.strerror(error.errno or 0)}.", fix)
         else:
             yield ok(f"{host}:{port} is free" if port else f"{host} has a free port")
-
-
-def host_memory_bytes() -> int:
-    """The machine's, or a container's limit."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for path in map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")):
-        if path.is_file() and (text := path.read_text().strip()).isdigit():
-            limits.append(int(text))
-    return min(limits)

@@ -36,7 +36,9 @@ class ClusterSettings(Section):
     ray: str | None = Field(default=None, description="A Ray cluster to run on: `auto`, or HOST:PORT.")
     learner_nodes: Int = Field(default=1, ge=1, description="On Ray, each learner's nodes.")
     gpus: bool | None = Field(default=None, description="On Ray, whether learners and replicas ask for GPUs.")
-    gpus_per_reward: Float = Field(default=0, ge=0, description="On Ray, for a reward model.")
+    gpus_per_reward: Float = Field(
+        default=0, ge=0, description="For a reward model. Without Ray, any number sets the last GPU aside for all."
+    )
     cpus_per_learner: Float = Field(default=1, gt=0, description="What it asks of Ray, on each of its nodes.")
     cpus_per_replica: Float = Field(default=1, ge=0, description="Likewise.")
     cpus_per_reward: Float = Field(default=1, ge=0, description="Likewise.")

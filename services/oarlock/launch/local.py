@@ -7,8 +7,10 @@ from typing import TextIO
 from oarlock.launch.cluster_file import ClusterSettings
 from oarlock.launch.local_workers import LocalWorkers
 from oarlock.launch.placement import Layout
+from oarlock.launch.planning import planned
 from oarlock.launch.supervisor import Supervisor
-from oarlock_common import trust
+from oarlock.plan.hardware import FreeDevices
+from oarlock_common import devices, trust
 from oarlock_common.service import PlainHandler
 from oarlock_common.settings import JobSettings
 
@@ -20,9 +22,10 @@ async def run_locally(
     logging.basicConfig(handlers=[PlainHandler()])
     if (credentials := trust.credentials()) and credentials.is_a_clients:  # Those are for some other cluster.
         del os.environ[trust.VARIABLE]
-    gpus = settings.learner.ranks, settings.rollout.tensor_parallel_size, list(settings.companion_ranks.values())
-    layout = Layout(settings.services_needed(), *gpus)
+    settings, is_planned = planned(settings, FreeDevices(devices.detect()))
+    layout = Layout.of_job(settings)
     cluster = cluster or ClusterSettings()
-    options = cluster.orchestrator_options().model_copy(update={"job": settings, "allow_changes": allow_changes})
+    for_the_job = {"job": settings, "allow_changes": allow_changes, "planned": is_planned}
+    options = cluster.orchestrator_options().model_copy(update=for_the_job)
     autoscaler = cluster.autoscaler() if settings.samples_answers else None
     return await Supervisor(options, LocalWorkers(options, layout), settings.storage.log_mb, stdout, autoscaler).run()

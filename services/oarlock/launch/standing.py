@@ -14,7 +14,7 @@ from oarlock.client import Client
 from oarlock.launch import roles
 from oarlock.launch.cluster_file import ClusterSettings
 from oarlock.launch.local_workers import LocalWorkers
-from oarlock.launch.placement import Layout
+from oarlock.launch.placement import Layout, visible_gpus
 from oarlock.launch.supervisor import Supervisor
 from oarlock_common.environment import child_environment, python_module
 from oarlock_common.errors import InputError, OarlockError, UnavailableError
@@ -48,8 +48,10 @@ def _plan(settings: ClusterSettings) -> Supervisor:
     options = settings.orchestrator_options()
     bind_address(options)
     roles.require_libraries("orchestrator")
-    gpus = settings.gpus_per_learner, settings.gpus_per_replica, [settings.gpus_per_companion] * settings.companions
-    workers = LocalWorkers(options, Layout(settings.counts, *gpus))
+    sizes = settings.gpus_per_learner, settings.gpus_per_replica, [settings.gpus_per_companion] * settings.companions
+    gpus = visible_gpus()
+    for_reward = gpus.pop() if settings.gpus_per_reward and len(gpus) > 1 else None
+    workers = LocalWorkers(options, Layout(settings.counts, *sizes, gpus, for_reward))
     make_folders(options.home)
     return Supervisor(options, workers, settings.log_mb, autoscaler=settings.autoscaler())
 

@@ -22,13 +22,17 @@ from oarlock.orchestrator.pool import none_came
 from oarlock.orchestrator.progress import Progress, describe_evaluation
 from oarlock.orchestrator.recovery import Recovery
 from oarlock.orchestrator.registry import TICK_S, Registry
-from oarlock.orchestrator.resume import check_resume, resume_cursor, resume_reward, resume_stage
+from oarlock.orchestrator.resume import check_resume, resume_cursor, resume_reward
 from oarlock.orchestrator.sampled import SampledSource
 from oarlock.orchestrator.source import BatchSource, Context
 from oarlock.orchestrator.store import RunStore
 from oarlock.orchestrator.supervised import SupervisedSource
 from oarlock.orchestrator.trackers import Trackers
+from oarlock.plan import report
+from oarlock.plan.hardware import RunningServices
+from oarlock.plan.job import History, NoPlanError, make_plan
 from oarlock.run_folder import RunFolder
+from oarlock_common import devices
 from oarlock_common.errors import InputError, OarlockError
 from oarlock_common.settings import JobSettings
 from oarlock_common.tasks import first_of
@@ -43,9 +47,18 @@ _OTHER_REPLICAS_S = 3
 
 class Job:
     def __init__(
-        self, queued: QueuedJob, registry: Registry, metrics: CollectorRegistry, on_plan: Callable[[JobSettings], None]
+        self,
+        queued: QueuedJob,
+        registry: Registry,
+        metrics: CollectorRegistry,
+        on_plan: Callable[[JobSettings], None],
+        planned: bool = False,
     ) -> None:
-        """`on_plan` is given the settings, once they are resolved and accepted."""
+        """`on_plan` is given the settings, once they are resolved and accepted.
+
+        The job is `planned` if its launcher has already chosen its unset settings.
+        """
+        self._planned = planned
         self._queued, self._given, self._registry, self._on_plan = queued, queued.settings, registry, on_plan
         self.folder = RunFolder(Path(self._given.output_dir))
         self.activity = Activity(queued.id, metrics)
@@ -115,12 +128,20 @@ class Job:
 
     async def _plan(self) -> Context:
         ledger = self._store.ledger
+        stored = ledger.settings() if ledger.last_logged() else None
+        history = History(stored[0] if stored else None, bool(ledger.checkpoints()))
+        given = self._given if self._planned else history.applied_to(self._given)
         with self.activity.phase("inputs", "the model's files and the data"):
-            inputs = await asyncio.to_thread(read_inputs, self._given, self._queued.scorer, ledger.started)
+            inputs = await asyncio.to_thread(read_inputs, given, self._queued.scorer, ledger.started)
         with self.activity.phase("register", "a learner"):
             learner = await self._learner.acquire()
-        settings = resume_stage(ledger, inputs.settings)
-        self._learner.settings = settings = defaults.for_devices(settings, learner.info, await self._replicas())
+        members = [each for each in self._registry.everyone() if each.leader == learner.name and each.state != "lost"]
+        services = RunningServices(learner.info, await self._replicas(), devices.cpu(), members)
+        settings = inputs.settings
+        if not self._planned:
+            settings = await asyncio.to_thread(_planned_for, services, settings, history)
+        self._learner.settings = settings = defaults.for_devices(settings, services.whole_learner, services.replicas)
+        self._learner.micro_batch_tokens = settings.learner.micro_batch_tokens
         check_resume(ledger, settings, inputs.fingerprints, self._queued.allow_changes)
         if learner.info.devices[0].kind == "cpu":
             log.info("No GPU is visible to torch, so training runs on the CPU.")
@@ -180,6 +201,17 @@ class Job:
             with progress.shown():
                 loop = StepLoop(context, store, source, checkpoints, progress)
                 return await Recovery(context, store.ledger, checkpoints, loop, job).run(self.stop)
+
+
+def _planned_for(services: RunningServices, settings: JobSettings, history: History) -> JobSettings:
+    """Raises InputError if the job does not fit."""
+    try:
+        plan = make_plan(settings, services, history)
+    except NoPlanError as error:
+        log.warning("%s The job goes on with no plan, so its memory is not checked.", error)
+        return settings
+    log.info("%s", report.accepted(plan))
+    return plan.settings
 
 
 def _mode(settings: JobSettings) -> str:

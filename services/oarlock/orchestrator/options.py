@@ -6,6 +6,7 @@ from oarlock_common.service import ServiceOptions
 from oarlock_common.settings import JobSettings
 
 ORCHESTRATOR_LOCK = "orchestrator.lock"  # In the state folder.
+RUN_ANYWAY = "OARLOCK_RUN_ANYWAY"  # With this in its environment, it refuses no job for its plan's figures.
 
 
 class OrchestratorOptions(ServiceOptions, frozen=True):
@@ -13,6 +14,7 @@ class OrchestratorOptions(ServiceOptions, frozen=True):
     state_dir: str = ""
     job: JobSettings | None = None
     allow_changes: bool = False
+    planned: bool = False  # The launcher has chosen the one job's unset settings, and started the services to suit.
     lease_s: float = 30
     supervised: bool = False  # Something acts on `oarlock scale`.
     restarted: bool = False  # By that supervisor, so the one job goes on as it was submitted.

@@ -31,8 +31,12 @@ MAX_WAITING_JOBS = 1000
 
 
 class Scheduler:
-    def __init__(self, queue: JobQueue, registry: Registry, home: Path, standing: bool) -> None:
-        """Unless `standing`, there is one job, which starts at once and whose results go to stdout."""
+    def __init__(self, queue: JobQueue, registry: Registry, home: Path, standing: bool, planned: bool = False) -> None:
+        """Unless `standing`, there is one job, which starts at once and whose results go to stdout.
+
+        It is `planned` if its launcher has already chosen its unset settings.
+        """
+        self._planned = planned
         self._queue, self._registry, self._home, self._standing = queue, registry, home, standing
         self.metrics, self.announcement = AllJobs(), Announcement("", 0)
         self._active: dict[str, tuple[Job, asyncio.Task[None]]] = {}
@@ -141,7 +145,7 @@ class Scheduler:
             queued.state, queued.crashes = "running", queued.crashes + interrupted
             self._save(queued)
             self.metrics.registries[queued.id] = metrics = CollectorRegistry()
-            job = Job(queued, self._registry, metrics, lambda settings: self._note_plan(queued, settings))
+            job = Job(queued, self._registry, metrics, functools.partial(self._note_plan, queued), self._planned)
             self._active[queued.id] = job, asyncio.create_task(self._run(queued, job))
 
     def _scarce_role(self, queued: QueuedJob) -> str:
@@ -153,7 +157,7 @@ class Scheduler:
         return ""
 
     def _note_plan(self, queued: QueuedJob, settings: JobSettings) -> None:
-        """From now on the defaults stay as they were resolved, whichever devices the job meets after a restart."""
+        """Stores the resolved settings. After a restart they stay as they are, for as long as they fit the devices."""
         queued.settings, queued.allow_changes = settings, False
         self._save(queued)
 

@@ -45,7 +45,7 @@ class OrchestratorService(Service, OrchestratorServicer):
         if job and not options.restarted:
             self._queue.forget()
         self._registry = Registry(self._queue.term, options.lease, self.credentials)
-        self._scheduler = Scheduler(self._queue, self._registry, self._home, standing=not job)
+        self._scheduler = Scheduler(self._queue, self._registry, self._home, standing=not job, planned=options.planned)
         self._shutdown = asyncio.Event()
         self._targets = ""
         self.metrics.register(self._scheduler.metrics)

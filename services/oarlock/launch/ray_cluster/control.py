@@ -16,11 +16,14 @@ import ray
 from oarlock.client import Client
 from oarlock.launch import standing
 from oarlock.launch.cluster_file import ClusterSettings
-from oarlock.launch.ray_cluster import keeper
+from oarlock.launch.placement import reward_device
+from oarlock.launch.planning import planned
+from oarlock.launch.ray_cluster import keeper, survey
 from oarlock.launch.ray_cluster.plan import RUNTIME_ENV, SUPERVISOR, Plan, Record, namespace
 from oarlock.launch.ray_cluster.workers import remove_workers
 from oarlock.orchestrator.job_log import read_page
-from oarlock.orchestrator.options import OrchestratorOptions
+from oarlock.orchestrator.options import RUN_ANYWAY, OrchestratorOptions
+from oarlock.plan.hardware import FreeDevices
 from oarlock.run_folder import RunFolder
 from oarlock_common import devices, trust
 from oarlock_common.cluster import is_address
@@ -28,6 +31,7 @@ from oarlock_common.errors import InputError, OarlockError, UnavailableError, de
 from oarlock_common.service import bind_address
 from oarlock_common.settings import JobSettings
 from oarlock_common.tasks import StopSignals
+from oarlock_protos.v1.orchestrator_pb2 import Device
 
 _HEAD = "node:__internal_head__"
 _POLL_S, _START_S, _PLACE_S, _ANSWER_S = 0.25, 600, 60, 15
@@ -50,6 +54,31 @@ def _connect(address: str, home: Path) -> str:
     return ray.get_runtime_context().gcs_address
 
 
+def _for_the_job(cluster: ClusterSettings, options: OrchestratorOptions) -> tuple[ClusterSettings, OrchestratorOptions]:
+    """Plans the job for the GPUs that Ray has free, and sizes the cluster to that plan."""
+    assert options.job
+    given_nodes = cluster.learner_nodes if "learner_nodes" in cluster.model_fields_set else None
+    gpus = [] if cluster.gpus is False else survey.free_gpus()
+    hardware = FreeDevices(gpus, can_share=False, learner_nodes=given_nodes, head=Device(kind="cpu", host="the head"))
+    job, is_planned = planned(options.job, hardware, may_grow=True)
+    nodes = hardware.nodes_for(job.learner.ranks) if gpus else min(cluster.learner_nodes, job.learner.ranks)
+    needed = job.services_needed()
+    sizes = {
+        "learners": 1,
+        "rollout": needed["rollout"],
+        "reward": needed["reward"],
+        "learner_nodes": nodes,
+        "gpus_per_learner": math.ceil(job.learner.ranks / nodes),
+        "companions": len(job.companion_ranks),
+        "gpus_per_companion": max(job.companion_ranks.values(), default=1),
+        "gpus_per_replica": job.rollout.tensor_parallel_size,
+        "gpus_per_reward": cluster.gpus_per_reward or int(bool(reward_device(job))),
+        "log_mb": job.storage.log_mb,
+        "max_rollout": cluster.max_rollout if job.samples_answers else None,
+    }
+    return cluster.model_copy(update=sizes), options.model_copy(update={"job": job, "planned": is_planned})
+
+
 def _launch(cluster: ClusterSettings, options: OrchestratorOptions) -> bool:
     """Returns False if it is there already."""
     home = options.home
@@ -63,6 +92,7 @@ def _launch(cluster: ClusterSettings, options: OrchestratorOptions) -> bool:
     head = next(node for node in ray.nodes() if node["Alive"] and _HEAD in node["Resources"])
     bind_address(options.model_copy(update={"host": head["NodeManagerAddress"]}))
     if options.job:
+        cluster, options = _for_the_job(cluster, options)
         RunFolder(home).claim().close()
     else:
         standing.make_folders(home)
@@ -73,7 +103,7 @@ def _launch(cluster: ClusterSettings, options: OrchestratorOptions) -> bool:
     )
     environment = {
         RUNTIME_ENV: json.dumps(dict(ray.get_runtime_context().runtime_env)),
-        trust.VARIABLE: os.environ.get(trust.VARIABLE, ""),
+        **{name: os.environ.get(name, "") for name in (trust.VARIABLE, RUN_ANYWAY)},
     }
     Record(home).begin(address)
     module, on_the_head = f"{__package__}.supervise", {"num_cpus": 0, "resources": {_HEAD: 0.001}}
@@ -103,23 +133,10 @@ def up(cluster: ClusterSettings) -> bool:
 
 def run(job: JobSettings, allow_changes: bool, cluster: ClusterSettings) -> int:
     """Shows the job's progress until it ends, and returns its exit status."""
-    nodes, needed = min(cluster.learner_nodes, job.learner.ranks), job.services_needed()
-    for_the_job = {
-        "learners": 1,
-        "rollout": needed["rollout"],
-        "reward": needed["reward"],
-        "learner_nodes": nodes,
-        "gpus_per_learner": math.ceil(job.learner.ranks / nodes),
-        "companions": len(job.companion_ranks),
-        "gpus_per_companion": max(job.companion_ranks.values(), default=1),
-        "gpus_per_replica": job.rollout.tensor_parallel_size,
-        "log_mb": job.storage.log_mb,
-        "max_rollout": cluster.max_rollout if job.samples_answers else None,
-    }
     options = cluster.orchestrator_options().model_copy(update={"job": job, "allow_changes": allow_changes})
     log = options.home / "logs" / f"{SUPERVISOR}.log"
     offset = log.stat().st_size if log.exists() else 0
-    if not _launch(cluster.model_copy(update=for_the_job), options):
+    if not _launch(cluster, options):
         print("The job is already running on Ray, with the settings that it was started with.", file=sys.stderr)
     return asyncio.run(_follow(options.home, log, offset))
 

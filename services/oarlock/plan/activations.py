@@ -1,0 +1,78 @@
+"""The memory of one forward and backward pass on one rank."""
+
+from oarlock.plan.shape import Shape
+from oarlock_common.settings import JobSettings
+
+# The learner's own figures: the tokens to which a CPU fills a pass, and the logits in one chunk of the head.
+_CPU_PASS_TOKENS = 768
+_CPU_CHUNK_LOGITS = 1 << 25
+_GPU_CHUNK_LOGITS = 1 << 27
+
+
+def item_bytes(dtype: str) -> int:
+    return 2 if dtype == "bf16" else 4
+
+
+def longest_tokens(settings: JobSettings) -> int:
+    """The most tokens that must share a pass, whatever `micro_batch_tokens` is."""
+    return (settings.data.max_length or 0) * (2 if settings.traits.in_pairs else 1)
+
+
+def row_tokens(settings: JobSettings) -> int:
+    """The most tokens that one dataset row gives, with a group's prompt counted once."""
+    length = longest_tokens(settings)
+    if not settings.samples_answers:
+        return length
+    return length + (settings.rollout.group_size - 1) * min(length, settings.max_sampled_tokens)
+
+
+def pass_tokens(settings: JobSettings, on_cpu: bool) -> int:
+    """The most tokens that one rank holds in a pass."""
+    learner = settings.learner
+    rows = settings.train.mini_batch_size or settings.train.batch_size
+    limit = min(learner.micro_batch_tokens if learner.packing else 0, rows * row_tokens(settings))
+    if on_cpu:
+        limit = min(limit, max(_CPU_PASS_TOKENS * learner.sequence_parallel, row_tokens(settings)))
+    return -(-max(limit, longest_tokens(settings)) // learner.sequence_parallel)
+
+
+def layer_bytes(settings: JobSettings, shape: Shape) -> float:
+    """What one layer keeps of one token for its backward pass, as a mean over the layers."""
+    item, family, experts = item_bytes(settings.learner.dtype), shape.family, shape.experts
+    a_norm = item if family.fused_norms else 8  # Unfused, it keeps its input and its result in fp32.
+    norms = a_norm * (family.norms * shape.width + family.head_norms * (shape.query_width + shape.key_width))
+    # The input of its projections, and then the queries, keys, values and output.
+    attention = item * (shape.width + 2 * shape.query_width + 2 * shape.key_width) + 4 * shape.heads
+    if shape.caps_attention or settings.learner.attention == "eager":
+        attention += shape.heads * (settings.data.max_length or 0) * (4 + 2 * item)
+    copies = 3 if family.fused_gate else 4
+    dense = copies * shape.inner
+    # An expert's input and its last product's are kept only for its weights' gradients.
+    an_expert = shape.width + 3 * experts.inner + (0 if settings.lora else shape.width + experts.inner)
+    routed = experts.per_token * an_expert + copies * experts.shared_inner
+    feed_forward = shape.width + (dense * (shape.layers - experts.layers) + routed * experts.layers) / shape.layers
+    return norms + attention + item * feed_forward
+
+
+def saved_bytes(settings: JobSettings, shape: Shape, tokens: int) -> float:
+    """What a pass of so many tokens has saved when its backward half begins."""
+    hidden = item_bytes(settings.learner.dtype) * shape.width
+    a_layer = hidden if settings.learner.gradient_checkpointing else layer_bytes(settings, shape)
+    return tokens * (shape.layers * a_layer + 2 * hidden)  # The last norm's input, and the head's.
+
+
+def working_bytes(settings: JobSettings, shape: Shape, tokens: int, on_cpu: bool, backward: bool = True) -> float:
+    """What comes and goes beside the saved activations: one layer's temporaries, or else the head's logits."""
+    a_layer = tokens * layer_bytes(settings, shape)
+    layers = 2 if backward and settings.learner.gradient_checkpointing else 1  # One is made again.
+    return max(layers * a_layer, _head_bytes(settings, shape, tokens, on_cpu))
+
+
+def _head_bytes(settings: JobSettings, shape: Shape, tokens: int, on_cpu: bool) -> float:
+    if settings.traits.head == "masked":
+        return 16 * settings.mlm.probability * tokens * shape.vocabulary
+    if settings.traits.head == "score":
+        return 0
+    logits = min(tokens * shape.vocabulary, _CPU_CHUNK_LOGITS if on_cpu else _GPU_CHUNK_LOGITS)
+    # A chunk with its softmax, which a CPU works out in place; and the hidden states' gradient.
+    return (8 if on_cpu else 16) * logits + 8 * tokens * shape.width

@@ -1,0 +1,232 @@
+"""Finds the fastest settings under which a job fits. It changes only those in `unset`, and none changes the maths."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from oarlock.launch.placement import reward_device
+from oarlock.orchestrator.defaults import OWN_GPU_SHARE
+from oarlock.plan import activations, services
+from oarlock.plan.footprint import HEADROOM, Footprint, footprint
+from oarlock.plan.hardware import Hardware, Placement, Wish
+from oarlock.plan.ranks import Shapes, held_by
+from oarlock_common.errors import InputError
+from oarlock_common.settings import JobSettings
+
+# All that a plan may choose, in the order in which it is shown.
+CHOSEN = (
+    *("learner.ranks", "learner.zero_stage", "learner.gradient_checkpointing", "learner.micro_batch_tokens"),
+    *("learner.sequence_parallel", "learner.offload_optimizer", "learner.shard_within_node", "learner.memory_share"),
+    *("reference.offload", "rollout.replicas", "rollout.tensor_parallel_size", "rollout.take_turns"),
+    "rollout.memory_share",
+)
+_USUAL_PASS = 4096
+_SMALL_PASS = 512
+_LARGE_PASSES = (8192, 16384)
+_PARALLEL_SIZES = (1, 2, 4, 8, 16)
+# Where a replica's weights take less of its memory than this, twice the GPUs add little to its cache.
+_SMALL_WEIGHTS = 1 / 6
+
+# Rough factors on the time of a step's training, or of its generation. They only put the choices in order.
+_STAGE_3 = 1.05
+_CHECKPOINTING = 1.33
+_SMALL_PASSES = 1.2
+_EACH_HALVING = 1.1  # Of a pass, among ranks.
+_REFERENCE_OFFLOAD = 1.02
+_OPTIMISER_OFFLOAD = 1.5
+_GRADIENT_OFFLOAD = 1.33  # With the optimiser offloaded, stage 3 copies every pass's gradients to the host.
+_TAKING_TURNS = 1.05
+_WAITING_FOR_THE_LONGEST = 2  # With no overlap, replicas empty out at the end of each step.
+_NO_CACHE = 3
+_BESIDE_A_REWARD_MODEL = 3
+
+
+@dataclass(frozen=True)
+class Option:
+    settings: JobSettings
+    placement: Placement
+    training: float  # The two halves of a step's time, in no unit.
+    sampling: float
+    overlaps: bool
+
+    def time(self, cache_share: float = 1) -> float:
+        sampling = self.sampling * (_NO_CACHE - (_NO_CACHE - 1) * cache_share)
+        return max(self.training, sampling) if self.overlaps else self.training + sampling
+
+
+@dataclass(frozen=True)
+class Search:
+    settings: JobSettings  # With its dtypes and its `data.max_length` resolved.
+    shapes: Shapes
+    hardware: Hardware
+
+    def best(self) -> Footprint:
+        """The fastest that fits with headroom; else the one that comes nearest, whether it fits or not."""
+        options, problem = self._options(leanest=False)
+        fastest, least_time = None, math.inf
+        tried = []
+        for option in sorted(options, key=Option.time):
+            if option.time() >= least_time:
+                break
+            found = footprint(option.settings, self.shapes, option.placement)
+            tried.append(found)
+            if _is_comfortable(found) and option.time(found.cache_share) < least_time:
+                fastest, least_time = (found, option.placement), option.time(found.cache_share)
+        if fastest:
+            return self._with_spare_memory(*fastest)
+        return min(tried, key=_distance, default=Footprint(self.settings, problems=[problem]))
+
+    def could_fit(self) -> bool:
+        """Whether anything fits with headroom. It tries only options with every saving that costs no host memory."""
+        options, _ = self._options(leanest=True)
+        return any(_is_comfortable(footprint(each.settings, self.shapes, each.placement)) for each in options)
+
+    def _is_free(self, name: str) -> bool:
+        return name in self.settings.unset
+
+    def _values(self, name: str, *choices: Any) -> tuple[Any, ...]:
+        """The choices, unless the user has made one."""
+        return choices if self._is_free(name) else (self.settings.value_of(name),)
+
+    def _options(self, leanest: bool) -> tuple[list[Option], str]:
+        """Also returns why the first split that could not be placed could not."""
+        options: list[Option] = []
+        problems = []
+        for split in dict.fromkeys(self.hardware.splits(self.settings, self._wish())):
+            sharing = 1 if self._is_free("learner.sequence_parallel") else self.settings.learner.sequence_parallel
+            settings = self.settings.replace("learner", ranks=max(sharing, split.ranks // sharing * sharing))
+            if settings.samples_answers:
+                settings = settings.replace("rollout", replicas=split.replicas, tensor_parallel_size=split.replica_size)
+            try:
+                options += self._options_of(settings, self.hardware.place(settings), leanest)
+            except InputError as error:
+                problems.append(str(error))
+        return options, next(iter(problems), "No settings are left to choose from.")
+
+    def _wish(self) -> Wish:
+        shape = self.shapes["policy"]
+        ranks, replicas = (self._values(name, None)[0] for name in ("learner.ranks", "rollout.replicas"))
+        possible = [size for size in _PARALLEL_SIZES if shape.allows_tensor_parallel(size) and shape.inner % size == 0]
+        sizes = self._values("rollout.tensor_parallel_size", *possible)
+        return Wish(ranks, replicas, sizes, next(filter(self._is_large_enough, sizes), sizes[-1]))
+
+    def _is_large_enough(self, size: int) -> bool:
+        """Whether a replica of so many GPUs of its own has a useful cache, or about all the cache that it can have."""
+        settings = self.settings.replace("rollout", tensor_parallel_size=size, replicas=1)
+        shape, memory = self.shapes["policy"], self.hardware.devices[-1].memory_bytes
+        fixed = services.within_share(settings, shape, memory)
+        cache = OWN_GPU_SHARE * memory - sum(fixed.values())
+        is_all = fixed["weights"] <= _SMALL_WEIGHTS * OWN_GPU_SHARE * memory or size >= shape.key_heads
+        wanted = services.sequence_cache_bytes if is_all else services.useful_cache_bytes
+        return cache >= wanted(settings, shape)
+
+    def _options_of(self, settings: JobSettings, placement: Placement, leanest: bool) -> Iterator[Option]:
+        rollout, training = settings.rollout, placement.learners["learner"]
+        on_cpu = training[0].kind == "cpu"
+        shares_gpus = bool(placement.shared) and not on_cpu
+        if shares_gpus and rollout.weight_transfer == "nccl":
+            raise InputError("NCCL cannot join two processes on one GPU. Set rollout.weight_transfer=host.")
+        may_take_turns = shares_gpus and not rollout.max_staleness
+        gpus = len({device.id for replica in placement.replicas for device in replica})
+        for takes_turns in self._values("rollout.take_turns", *([False, True] if may_take_turns else [False])):
+            is_on_policy = takes_turns or rollout.max_staleness == 0 or (shares_gpus and rollout.max_staleness is None)
+            sampling = (_WAITING_FOR_THE_LONGEST if is_on_policy else 1) * (_TAKING_TURNS if takes_turns else 1)
+            sampling *= _BESIDE_A_REWARD_MODEL if placement.crowds_reward and reward_device(settings) else 1
+            overlaps = not is_on_policy and not shares_gpus
+            for saving, factor in self._savings(
+                settings.replace("rollout", take_turns=takes_turns), placement, leanest
+            ):
+                yield Option(saving, placement, factor / len(training), sampling / gpus if gpus else 0, overlaps)
+
+    def _savings(
+        self, settings: JobSettings, placement: Placement, leanest: bool
+    ) -> Iterator[tuple[JobSettings, float]]:
+        """Each combination of the learner's savings, and the factor that it puts on the time of training."""
+        learner, training = settings.learner, placement.learners["learner"]
+        on_cpu = training[0].kind == "cpu"
+        is_quantised = settings.lora and settings.lora.quantize != "none"
+        has_reference = "reference" in held_by(settings, "learner") and not on_cpu
+        node_ranks = sum(device.host == training[0].host for device in training)
+        sharings = [size for size in _PARALLEL_SIZES if node_ranks % size == 0 and self._can_split(settings, size)]
+        cheap = [
+            self._values("learner.gradient_checkpointing", False, True),
+            self._values("learner.micro_batch_tokens", _USUAL_PASS, _SMALL_PASS),
+            self._values("learner.sequence_parallel", *sharings),
+        ]
+        for stage, offload, reference_offload, checkpointing, tokens, sharing in itertools.product(
+            self._values("learner.zero_stage", *([None] if is_quantised else [None, 3])),
+            self._values("learner.offload_optimizer", *([False] if on_cpu else [False, True])),
+            self._values("reference.offload", *([False, True] if has_reference else [False])),
+            *([values[-1:] for values in cheap] if leanest else cheap),
+        ):
+            if (offload and stage == 0) or learner.ranks % sharing:
+                continue
+            if not leanest and self._is_premature(settings, stage, checkpointing, sharing):
+                continue
+            values = {"zero_stage": stage, "offload_optimizer": offload, "gradient_checkpointing": checkpointing}
+            values |= {"micro_batch_tokens": tokens, "sequence_parallel": sharing}
+            if self._is_free("learner.shard_within_node"):
+                values["shard_within_node"] = False
+            factors = [
+                _STAGE_3 if stage == 3 else 1,
+                _OPTIMISER_OFFLOAD if offload else 1,
+                _GRADIENT_OFFLOAD if offload and stage == 3 else 1,
+                _REFERENCE_OFFLOAD if reference_offload else 1,
+                _CHECKPOINTING if checkpointing else 1,
+                _SMALL_PASSES if tokens == _SMALL_PASS else 1,
+                _EACH_HALVING ** math.log2(sharing),
+            ]
+            saving = settings.replace("learner", **values).replace("reference", offload=reference_offload)
+            yield saving, math.prod(factors)
+
+    def _is_premature(self, settings: JobSettings, stage: int | None, checkpointing: bool, sharing: int) -> bool:
+        """Whether a saving is taken before one that should come first.
+
+        Stage 3 comes before checkpointing in full training: it costs less, and its memory goes to larger passes.
+        Checkpointing comes before sequence parallelism, which not every model allows.
+        """
+        may_shard = self._is_free("learner.zero_stage") and settings.learner.ranks > 1 and not settings.lora
+        may_checkpoint = self._is_free("learner.gradient_checkpointing")
+        if may_checkpoint and checkpointing:
+            return may_shard and stage != 3
+        return may_checkpoint and sharing > 1 and self._is_free("learner.sequence_parallel")
+
+    def _can_split(self, settings: JobSettings, size: int) -> bool:
+        learner, length = settings.learner, settings.data.max_length or 0
+        is_packed = learner.packing and learner.attention != "eager" and not settings.loss.moe_aux_coef
+        models = (self.shapes[name] for name in ("policy", *settings.companions))
+        return size == 1 or (is_packed and all(shape.allows_sequence_parallel(size, length) for shape in models))
+
+    def _with_spare_memory(self, found: Footprint, placement: Placement) -> Footprint:
+        """Spends what is left on sharding within nodes, and then on larger passes."""
+        learner, training = found.settings.learner, placement.learners["learner"]
+        on_cpu = training[0].kind == "cpu"
+
+        def first_that_fits(name: str, values: list[Any]) -> Footprint:
+            for value in values if self._is_free(name) else ():
+                trial = footprint(found.settings.with_values({name: value}), self.shapes, placement)
+                if _is_comfortable(trial) and trial.cache_share >= found.cache_share:
+                    return trial
+            return found
+
+        nodes = len({device.host for device in training})
+        node_ranks = sum(device.host == training[0].host for device in training)
+        if learner.stage == 3 and nodes > 1 and node_ranks > 1 and nodes * node_ranks == learner.ranks and not on_cpu:
+            found = first_that_fits("learner.shard_within_node", [True])
+        sizes = {_USUAL_PASS // 4, _USUAL_PASS // 2}
+        if not on_cpu:
+            sizes |= {size * learner.sequence_parallel for size in (_USUAL_PASS, *_LARGE_PASSES)}
+            sizes.add(activations.longest_tokens(found.settings))
+        larger = sorted((size for size in sizes if size > learner.micro_batch_tokens), reverse=True)
+        return first_that_fits("learner.micro_batch_tokens", larger)
+
+
+def _is_comfortable(found: Footprint) -> bool:
+    return found.fits and found.fullness <= HEADROOM
+
+
+def _distance(found: Footprint) -> tuple[bool, bool, float]:
+    """From fitting well. Host memory is easier to come by than a GPU's. Near equals keep their order."""
+    return not found.fits, any(load.is_gpu and load.overflows for load in found.loads), round(found.fullness, 2)

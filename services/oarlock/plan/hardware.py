@@ -1,0 +1,227 @@
+"""The devices that a job is planned for, the ways to divide them among its roles, and who then gets which."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+from oarlock.launch.placement import place, reward_device, set_aside_for_reward
+from oarlock_common.errors import InputError
+from oarlock_common.settings import JobSettings
+from oarlock_protos.v1.orchestrator_pb2 import Device, ServiceInfo
+
+# The parts of the GPUs that replicas may get, the preferred first.
+_SAMPLING_SHARES = (1 / 2, 3 / 8, 1 / 4, 1 / 8)
+
+
+@dataclass(frozen=True)
+class Placement:
+    learners: dict[str, list[Device]]  # Each rank's device, by "learner" and by companion with a service of its own.
+    replicas: list[list[Device]]
+    rewards: list[Device]  # Each reward service's GPU, or else any device of its machine.
+    orchestrator: Device  # Any device of its machine.
+
+    @cached_property
+    def shared(self) -> set[str]:
+        """The ids of the devices on which a replica meets a rank."""
+        training = {device.id for devices in self.learners.values() for device in devices}
+        return training & {device.id for replica in self.replicas for device in replica}
+
+    @cached_property
+    def crowds_reward(self) -> bool:
+        """Whether a reward service's device is also a rank's or a replica's."""
+        others = {device.id for devices in (*self.learners.values(), *self.replicas) for device in devices}
+        return any(device.id in others for device in self.rewards)
+
+
+class Split(NamedTuple):
+    ranks: int
+    replicas: int
+    replica_size: int
+
+
+class Wish(NamedTuple):
+    """The numbers that the user has set. None is to be chosen."""
+
+    ranks: int | None
+    replicas: int | None
+    # The sizes that a replica may have, smallest first, and the one from which on a larger gains little.
+    sizes: Sequence[int]
+    enough: int
+
+
+class Hardware(Protocol):
+    @property
+    def devices(self) -> Sequence[Device]:
+        """All of them. The first is the learner's."""
+
+    def splits(self, settings: JobSettings, wish: Wish) -> Iterator[Split]:
+        """Those worth trying, the preferred first."""
+
+    def place(self, settings: JobSettings) -> Placement:
+        """Raises InputError if the devices are too few."""
+
+
+def identical_gpus(count: int, memory_bytes: int, per_node: int, host_bytes: int = 0) -> "FreeDevices":
+    """GPUs that need not exist. Over several nodes each service gets GPUs of its own, as on Ray."""
+    gpus = [
+        Device(
+            id=f"GPU {number}",
+            kind="cuda",
+            fast_bf16=True,
+            memory_bytes=memory_bytes,
+            host=f"node {number // per_node}",
+            host_memory_bytes=host_bytes,
+        )
+        for number in range(count)
+    ]
+    return FreeDevices(gpus, can_share=count <= per_node)
+
+
+@dataclass(frozen=True)
+class FreeDevices:
+    """Devices on which a launcher has yet to start the services. Or one CPU, on which it starts them all."""
+
+    devices: Sequence[Device]
+    can_share: bool = True  # They are on one machine, whose launcher can put several services on a GPU.
+    learner_nodes: int | None = None  # None: as few as hold the ranks.
+    head: Device | None = None  # The orchestrator's machine, if that is not the first device's.
+
+    @cached_property
+    def _nodes(self) -> list[list[Device]]:
+        """The largest first."""
+        hosts = Counter(device.host for device in self.devices)
+        return [[device for device in self.devices if device.host == host] for host, _ in hosts.most_common()]
+
+    def nodes_for(self, ranks: int) -> int:
+        return min(ranks, self.learner_nodes or math.ceil(ranks / len(self._nodes[0])))
+
+    def splits(self, settings: JobSettings, wish: Wish) -> Iterator[Split]:
+        if self.devices[0].kind == "cpu":
+            yield Split(wish.ranks or 1, wish.replicas or 1, wish.sizes[0])
+            return
+        count = len(self.devices) - sum(settings.companion_ranks.values())
+        if reward_device(settings) and (count > 2 or not self.can_share):
+            for_reward = 1 if self.can_share else settings.services_needed()["reward"]
+            yield from self._splits_of(count - for_reward, settings, wish)
+            if not self.can_share:
+                return
+        yield from self._splits_of(count, settings, wish)
+
+    def _splits_of(self, count: int, settings: JobSettings, wish: Wish) -> Iterator[Split]:
+        count, node = max(1, count), len(self._nodes[0])
+        if not settings.samples_answers:
+            yield Split(wish.ranks or count, 1, 1)
+            return
+
+        def sizes(most: int, preferred_most: int) -> list[int]:
+            possible = [size for size in wish.sizes if size <= min(most, node)] or [wish.sizes[0]]
+            preferred = [size for size in possible if size <= min(wish.enough, preferred_most)] or possible[:1]
+            return list(dict.fromkeys([preferred[-1], possible[-1]]))
+
+        left = count - (wish.ranks or 1)
+        for size in sizes(left, left if wish.ranks else count // 2):
+            unit = node if count >= 4 * node else size
+            wanted = [left] if wish.ranks else [max(unit, count * share // unit * unit) for share in _SAMPLING_SHARES]
+            for replicas in (wish.replicas or max(1, int(gpus) // size) for gpus in wanted):
+                yield Split(wish.ranks or max(1, count - replicas * size), replicas, size)
+        for size in sizes(count, count) if self.can_share else ():
+            yield Split(wish.ranks or count, wish.replicas or max(1, count // size), size)
+
+    def place(self, settings: JobSettings) -> Placement:
+        needed, first = settings.services_needed(), self.devices[0]
+        ranks = {"learner": settings.learner.ranks, **settings.companion_ranks}
+        size = settings.rollout.tensor_parallel_size
+        if first.kind == "cpu":
+            learners = {name: [first] * count for name, count in ranks.items()}
+            return Placement(learners, [[first] * size] * needed["rollout"], [first] * needed["reward"], first)
+        if not self.can_share:
+            return self._place_apart(settings, ranks)
+        gpus, for_reward = set_aside_for_reward(settings, self.devices)
+        if settings.companion_ranks and (wanted := sum(ranks.values())) > len(gpus):
+            raise InputError(f"The learner and its companions want {wanted} GPUs, and {len(gpus)} are visible.")
+        training, replicas = place(gpus, sum(ranks.values()), needed["rollout"], size)
+        learners = {name: [training.pop(0) for _ in range(count)] for name, count in ranks.items()}
+        return Placement(learners, replicas, [for_reward or first] * needed["reward"], first)
+
+    def _place_apart(self, settings: JobSettings, ranks: dict[str, int]) -> Placement:
+        free, needed = [list(node) for node in self._nodes], settings.services_needed()
+
+        def take(count: int, what: str, among: Sequence[list[Device]] = free) -> list[Device]:
+            node = next((node for node in among if len(node) >= count), None)
+            if node is None:
+                raise InputError(f"Of the {len(self.devices)} GPU(s), no node has {count} left for {what}.")
+            return [node.pop(0) for _ in range(count)]
+
+        nodes = self.nodes_for(ranks["learner"])
+        each = math.ceil(ranks["learner"] / nodes)
+        learner = [gpu for node in range(nodes) for gpu in take(each, "learner.ranks", free[node : node + 1])]
+        learners = {"learner": learner[: ranks["learner"]]}
+        learners |= {name: take(count, f"{name}.ranks") for name, count in settings.companion_ranks.items()}
+        replicas = [take(settings.rollout.tensor_parallel_size, "a replica") for _ in range(needed["rollout"])]
+        head = self.head or learner[0]
+        rewards = [take(1, "the reward model")[0] if reward_device(settings) else head for _ in range(needed["reward"])]
+        return Placement(learners, replicas, rewards, head)
+
+
+@dataclass(frozen=True)
+class RunningServices:
+    """The devices that services have reported. A job may use fewer of a service's, but cannot move them."""
+
+    learner: ServiceInfo
+    replicas: Sequence[ServiceInfo]
+    head: Device  # The orchestrator's machine.
+    members: Sequence[ServiceInfo] = ()  # Those whose leader is the learner.
+
+    @cached_property
+    def _services(self) -> tuple[list[Device], list[list[Device]]]:
+        """The devices of the learner's nodes together, and those of each companion."""
+        own, nodes = list(self.learner.devices), max(1, self.learner.nodes)
+        members = sorted((list(member.devices) for member in self.members), key=len, reverse=True)
+        for number in range(len(members), nodes + 1):  # Those that have yet to register are taken to be alike.
+            members.append([_elsewhere(device, number) for device in own])
+        return own + [device for node in members[: nodes - 1] for device in node[: len(own)]], members[nodes - 1 :]
+
+    @property
+    def whole_learner(self) -> ServiceInfo:
+        """The learner as if the devices of all its nodes were one service's."""
+        return ServiceInfo(devices=self._services[0])
+
+    @property
+    def devices(self) -> Sequence[Device]:
+        return [*self._services[0], *(device for replica in self.replicas for device in replica.devices)]
+
+    def splits(self, settings: JobSettings, wish: Wish) -> Iterator[Split]:
+        training = self._services[0]
+        ranks = 1 if training[0].kind == "cpu" else len(training)
+        most = min((len(replica.devices) for replica in self.replicas), default=1)
+        size = max((size for size in wish.sizes if size <= most), default=wish.sizes[0])
+        yield Split(wish.ranks or ranks, settings.rollout.replicas, size)
+
+    def place(self, settings: JobSettings) -> Placement:
+        training, companions = self._services
+        learners = {"learner": _first(training, settings.learner.ranks, "learner.ranks", "the learner")}
+        for (name, count), devices in zip(settings.companion_ranks.items(), companions, strict=False):
+            learners[name] = [devices[rank % len(devices)] for rank in range(count)]
+        size = settings.rollout.tensor_parallel_size
+        on_cpus = [each for each in self.replicas if each.devices[0].kind == "cpu"][: settings.rollout.replicas]
+        able = on_cpus + [each for each in self.replicas if each.devices[0].kind != "cpu" and len(each.devices) >= size]
+        setting = "rollout.tensor_parallel_size"
+        replicas = [_first(each.devices, size, setting, "a replica") for each in able or self.replicas]
+        return Placement(learners, replicas, [], self.head)
+
+
+def _first(devices: Sequence[Device], count: int, setting: str, service: str) -> list[Device]:
+    """A CPU takes any number of processes."""
+    if devices[0].kind != "cpu" and count > len(devices):
+        raise InputError(f"{setting} is {count}, but {service} sees {len(devices)} device(s).")
+    return [devices[index % len(devices)] for index in range(count)]
+
+
+def _elsewhere(device: Device, node: int) -> Device:
+    like = Device()
+    like.CopyFrom(device)
+    like.id, like.host = f"{device.id} on node {node + 1}", f"node {node + 1}"
+    return like

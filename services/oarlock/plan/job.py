@@ -1,0 +1,120 @@
+"""A job's plan: its models' shapes are read, its unset settings chosen, and advice found if it does not fit."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+from oarlock.models import resolve_model
+from oarlock.orchestrator import defaults, resume
+from oarlock.plan import ranks, services
+from oarlock.plan.advice import changes_that_fit
+from oarlock.plan.choose import CHOSEN, Search
+from oarlock.plan.footprint import HEADROOM, Footprint
+from oarlock.plan.hardware import Hardware
+from oarlock.plan.shape import Shape
+from oarlock.run_folder import RunFolder, open_ledger
+from oarlock_common.errors import InputError
+from oarlock_common.settings import JobSettings
+
+_SHARES = {"learner.memory_share", "rollout.memory_share"}  # They follow the devices at every start.
+_CHECKPOINT_LAYOUT = {"learner.zero_stage", "learner.offload_optimizer"}
+
+
+class NoPlanError(InputError):
+    """The size of a model or of a device is not known."""
+
+
+@dataclass(frozen=True)
+class History:
+    """What a run that is being resumed has stored."""
+
+    settings: Mapping[str, Any] | None = None  # None if it has logged no step.
+    has_checkpoints: bool = False
+
+    @classmethod
+    def of(cls, settings: JobSettings) -> Self:
+        folder = RunFolder(Path(settings.output_dir))
+        if (stored := resume.stored_settings(folder)) is None:
+            return cls()
+        with open_ledger(folder) as db:
+            return cls(stored, bool(db.execute("SELECT 1 FROM checkpoints").fetchone()))
+
+    def layout(self, settings: JobSettings) -> dict[str, Any]:
+        """By name, the unset settings that its checkpoints fix."""
+        if not (self.settings and self.has_checkpoints):
+            return {}
+        before = resume.read_stored(self.settings).learner
+        saved = {f"learner.{name}": value for name, value in before.checkpoint_layout().items()}
+        return {name: saved[name] for name in _CHECKPOINT_LAYOUT & settings.unset}
+
+    def applied_to(self, settings: JobSettings) -> JobSettings:
+        """`settings` with the defaults that the run started with, and no memory share but the user's."""
+        kept = resume.with_stored_defaults(self.settings, settings)
+        return kept.with_values(self.layout(settings) | dict.fromkeys(_SHARES & settings.unset))
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: JobSettings  # The chosen ones are still named in `unset`.
+    hardware: Hardware
+    footprint: Footprint
+    disk_bytes: float
+    advice: list[str] = field(default_factory=list)
+
+    @property
+    def fits(self) -> bool:
+        return self.footprint.fits
+
+    @property
+    def is_placed(self) -> bool:
+        """Whether the devices are enough in number."""
+        return bool(self.footprint.roles)
+
+    @property
+    def reasons(self) -> list[str]:
+        """Why it does not fit: each problem, and the fullest of the GPUs and of the machines that overflow."""
+        over = [load for load in self.footprint.loads if load.overflows]
+        kinds = ([load for load in over if load.is_gpu == is_gpu] for is_gpu in (True, False))
+        return self.footprint.problems + [str(max(kind, key=lambda load: load.fullness)) for kind in kinds if kind]
+
+
+def read_shapes(settings: JobSettings) -> tuple[JobSettings, dict[str, Shape]]:
+    """Also returns the settings with `data.max_length` resolved. Of a model on a Hub, no weights are fetched."""
+    policy = resolve_model(settings.model, settings.hub, weights=False, overrides=settings.model_overrides)
+    settings = defaults.for_model(settings, policy)
+    others = {name: companion.model for name, companion in settings.companions.items()}
+    others |= {name: name for name in services.reward_models(settings)}
+    models = {name: resolve_model(own, settings.hub, weights=False) if own else policy for name, own in others.items()}
+    try:
+        return settings, {name: Shape.of(model.config) for name, model in {"policy": policy, **models}.items()}
+    except InputError as error:
+        raise NoPlanError(str(error)) from None
+
+
+def make_plan(given: JobSettings, hardware: Hardware, history: History | None = None) -> Plan:
+    """A resumed run keeps the values that it had for as long as they fit. Raises NoPlanError if a size is unknown."""
+    history = history or History()
+    if not all(device.memory_bytes for device in hardware.devices):
+        raise NoPlanError("The devices do not say how much memory they have.")
+    settings, shapes = read_shapes(history.applied_to(given))
+    settings = defaults.with_dtypes(settings, hardware.devices[:1])
+    layout = history.layout(given).keys()
+    kept = resume.stored_defaults(history.settings, given).keys() & {*CHOSEN} - _SHARES
+
+    def search_holding(names: set[str]) -> Search:
+        return Search(settings.with_values({"unset": given.unset - names}), shapes, hardware)
+
+    search = search_holding(kept | layout)
+    found = search.best()
+    advice = []
+    if kept - layout and not found.fits:
+        search = search_holding(set(layout))
+        found = search.best()
+        advice.append("The settings that the run had do not fit these devices, so they were chosen again.")
+    if not found.fits:
+        advice = changes_that_fit(search, found, layout)
+    elif found.fullness > HEADROOM:
+        advice.append(f"It has little room, and may run out of memory. {max(found.loads, key=lambda x: x.fullness)}")
+    chosen = found.settings.with_values({"unset": given.unset, "learner.zero_stage": found.settings.learner.stage})
+    return Plan(chosen, hardware, replace(found, settings=chosen), ranks.disk_bytes(chosen, shapes), advice)

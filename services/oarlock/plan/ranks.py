@@ -1,0 +1,188 @@
+"""The memory of a learner's rank: the models that it holds under ZeRO, a pass, and the step's batch."""
+
+from collections.abc import Mapping
+
+from oarlock.plan import activations
+from oarlock.plan.activations import item_bytes
+from oarlock.plan.shape import Shape
+from oarlock.plan.usage import BATCH, Parts, Usage, added, largest
+from oarlock_common.settings import JobSettings
+
+# By "policy", "critic" and "reference", and by its folder for each reward model.
+Shapes = Mapping[str, Shape]
+
+# The CUDA context with NCCL's and cuBLAS's buffers, and a process that has loaded torch and DeepSpeed.
+GPU_CONTEXT = 1.5e9
+_GPU_PROCESS = 3e9
+_CPU_PROCESS = 0.45e9
+_NF4_BYTES = 0.516  # Four bits, and a share of a scale.
+# In parameters. DeepSpeed's buckets as the learner sets them; and at stage 3, how many it keeps gathered for reuse,
+# and how many it updates at once.
+_BUCKET = 5e7
+_KEPT_GATHERED = 1e9
+_UPDATED_AT_ONCE = 1e9
+# For a token: its id, log-probability and version as they arrive and as they are parsed; and its tensors in a pass.
+_MESSAGE_BYTES = 20
+_TENSOR_BYTES = 56
+_EXPORT_SHARD = 5e9
+
+
+def step_tokens(settings: JobSettings) -> int:
+    """The most in a step, with each completion's own copy of its prompt."""
+    completions = settings.rollout.group_size if settings.samples_answers else 1
+    return settings.train.batch_size * completions * activations.longest_tokens(settings)
+
+
+def parameters(settings: JobSettings, shape: Shape, name: str) -> int:
+    """A model that gives scores has no language model's head."""
+    gives_scores = name == "critic" or (name == "policy" and settings.traits.head == "score")
+    return shape.parameters - (shape.table if gives_scores and not shape.tied else 0)
+
+
+def trained_parameters(settings: JobSettings, shape: Shape, name: str = "policy") -> int:
+    lora = settings.lora
+    return shape.adapter_parameters(lora.rank, lora.target_modules) if lora else parameters(settings, shape, name)
+
+
+def weight_bytes(settings: JobSettings, shape: Shape, name: str) -> float:
+    """Of the whole model, without any adapter."""
+    quantised = shape.linear_parameters if settings.lora and settings.lora.quantize == "nf4" else 0
+    return (parameters(settings, shape, name) - quantised) * item_bytes(settings.learner.dtype) + quantised * _NF4_BYTES
+
+
+def optimiser_bytes(settings: JobSettings, trained: float) -> float:
+    """Adam's two moments, and fp32 weights of its own unless it works on the model's."""
+    return trained * (8 if settings.learner.stage == 0 and settings.learner.dtype != "bf16" else 12)
+
+
+def _weights(settings: JobSettings, whole: float, node_ranks: int) -> float:
+    learner = settings.learner
+    if learner.stage < 3:
+        return whole
+    return whole / learner.ranks + (whole / node_ranks if learner.shard_within_node else 0)
+
+
+def _trainee(settings: JobSettings, shape: Shape, name: str, node_ranks: int) -> Usage:
+    """The state that a trained model keeps from one pass to the next."""
+    learner, item = settings.learner, item_bytes(settings.learner.dtype)
+    trained = trained_parameters(settings, shape, name)
+    whole = weight_bytes(settings, shape, name) + (item * trained if settings.lora else 0)
+    weights = _weights(settings, whole, node_ranks)
+    if settings.train.steps == 0 and learner.stage == 0:
+        return Usage({"weights": weights}, idle=weights)
+    own = trained / learner.ranks if learner.stage else trained
+    gradients = 4 * (own if learner.stage >= 2 else trained)
+    if learner.stage == 2 and item == 4:  # Each pass's are copied aside before they are added up.
+        gradients *= 2
+    optimiser = optimiser_bytes(settings, own)
+    if not learner.offload_optimizer:
+        device = {"weights": weights, "gradients": gradients, "optimiser": optimiser}
+        left_behind = 4 * own if learner.stage == 3 else 0  # The fp32 weights.
+        return Usage(device, idle=weights + gradients + left_behind)
+    # Below stage 3, gradients are summed on the device, and only then copied to the optimiser.
+    stays, goes = (0, gradients) if learner.stage == 3 else (gradients, item * own)
+    host = {"optimiser": optimiser, "gradients": 4 * own + goes}
+    return Usage({"weights": weights, "gradients": stays}, host, idle=weights + stays)
+
+
+def _gathered(settings: JobSettings, shape: Shape) -> float:
+    """The weights that stage 3 has whole at one time."""
+    if settings.learner.stage < 3:
+        return 0
+    at_once = _KEPT_GATHERED + _BUCKET + max(shape.table, shape.layer_parameters)
+    return item_bytes(settings.learner.dtype) * min(shape.parameters, at_once)
+
+
+def _training(settings: JobSettings, shape: Shape, name: str, on_cpu: bool) -> Parts:
+    """What a trained model needs beside its state: for a pass or for an update, whichever is more."""
+    learner, item = settings.learner, item_bytes(settings.learner.dtype)
+    tokens = activations.pass_tokens(settings, on_cpu)
+    if settings.train.steps == 0:
+        return _scoring(settings, shape, on_cpu)
+    trained = trained_parameters(settings, shape, name)
+    buffers = _gathered(settings, shape)
+    if learner.stage or item == 2:
+        # A bucket, and the largest gradient as autograd makes it and as it is reduced in fp32.
+        largest_tensor = 0 if settings.lora else shape.largest_tensor
+        buffers += (4 + item) * (_BUCKET + largest_tensor)
+    saved = activations.saved_bytes(settings, shape, tokens)
+    a_pass = {"activations": saved + activations.working_bytes(settings, shape, tokens, on_cpu), "buffers": buffers}
+    flattened = min(trained / learner.ranks, _UPDATED_AT_ONCE) if learner.stage == 3 else 0
+    return largest(a_pass, {"buffers": 0 if learner.offload_optimizer else 4 * flattened})
+
+
+def _scoring(settings: JobSettings, shape: Shape, on_cpu: bool) -> Parts:
+    """For a pass with no gradient."""
+    working = activations.working_bytes(settings, shape, activations.pass_tokens(settings, on_cpu), on_cpu, False)
+    return {"activations": working, "buffers": _gathered(settings, shape)}
+
+
+def held_by(settings: JobSettings, service: str) -> list[str]:
+    """The models on the ranks of the "learner", or of a companion's own service."""
+    if service != "learner":
+        return [service]
+    here = [name for name, companion in settings.companions.items() if not companion.ranks]
+    is_the_policy = settings.lora and not settings.reference.model  # With its adapter off.
+    return ["policy", *(name for name in here if not (name == "reference" and is_the_policy))]
+
+
+def rank_usage(settings: JobSettings, shapes: Shapes, service: str, node_ranks: int, on_cpu: bool) -> Usage:
+    """Of each rank of the "learner", or of a companion's own service. `node_ranks` of them share a machine."""
+    takes_turns = settings.rollout.take_turns and service != "reference"
+    if service != "learner":
+        ranks, sharing = settings.companion_ranks[service], settings.learner.sequence_parallel
+        settings = settings.replace("learner", ranks=ranks, sequence_parallel=1 if ranks % sharing else sharing)
+    learner, tokens = settings.learner, step_tokens(settings)
+    context = 0 if on_cpu else GPU_CONTEXT
+    device: list[Parts] = [{"runtime": context, BATCH: _TENSOR_BYTES * tokens / learner.ranks}]
+    host: list[Parts] = [{"runtime": _CPU_PROCESS if on_cpu else _GPU_PROCESS, BATCH: _MESSAGE_BYTES * tokens}]
+    work: list[Parts] = []  # One model works at a time.
+    idle, loading = context, 0.0
+    for name in held_by(settings, service):
+        shape = shapes[name]
+        whole = weight_bytes(settings, shape, name)
+        loading = max(loading, 0 if on_cpu or learner.stage == 3 else whole)
+        if name == "reference":
+            held = {name: _weights(settings, whole, node_ranks)}
+            is_offloaded = settings.reference.offload and not on_cpu
+            visiting = held if is_offloaded and learner.stage < 3 else {}
+            work.append(added(visiting, _scoring(settings, shape, on_cpu)))
+            device.append({} if is_offloaded else held)
+            host.append(held if is_offloaded or (takes_turns and not on_cpu) else {})
+            idle += 0 if is_offloaded or takes_turns else held[name]
+            continue
+        state = _trainee(settings, shape, name, node_ranks)
+        is_critic = name == "critic"
+        device.append({name: state.device_bytes} if is_critic else state.device)
+        work.append(_training(settings, shape, name, on_cpu))
+        host.append(state.host)
+        if not on_cpu and (takes_turns or (is_critic and settings.critic.offload)):
+            host.append({"offloaded state": state.device_bytes - state.idle + is_critic * state.device["weights"]})
+        idle += state.idle
+    return Usage(added(*device, largest(*work)), largest(added(*host), added(*host[:1], {"loading": loading})), idle)
+
+
+def first_rank_bytes(settings: JobSettings, shape: Shape, on_cpu: bool, keeps_last: bool) -> Parts:
+    """The host memory that rank 0 needs beyond the others', for weight syncs or else for the export.
+
+    `keeps_last` is whether the last version is still held while the next is taken.
+    """
+    item = item_bytes(settings.learner.dtype)
+    is_at_hand = on_cpu and settings.learner.stage < 3  # The weights need not be gathered, nor copied to the host.
+    export = {"export": 0 if is_at_hand and not settings.lora else min(item * shape.parameters, _EXPORT_SHARD)}
+    if not settings.samples_answers:
+        return export
+    version = item * trained_parameters(settings, shape)
+    base = item * shape.parameters if settings.lora and settings.lora.quantize != "none" else 0
+    gathering = {"weight snapshots": max(base, 0 if is_at_hand else version)}
+    return added({"weight snapshots": base + version * (1 + keeps_last)}, largest(gathering, export))
+
+
+def disk_bytes(settings: JobSettings, shapes: Shapes) -> float:
+    """The checkpoints that are kept, one more being written, and the export."""
+    item = item_bytes(settings.learner.dtype)
+    names = ["policy", "critic"] if "critic" in settings.companions else ["policy"]
+    trained = sum(trained_parameters(settings, shapes[name], name) for name in names)
+    checkpoints = settings.checkpoint.keep + settings.checkpoint.keep_best + 1 if settings.train.steps != 0 else 0
+    each = item * trained + optimiser_bytes(settings, trained)
+    return checkpoints * each + item * shapes["policy"].parameters + settings.storage.min_free_gb * 1e9

@@ -1,0 +1,151 @@
+"""The memory of the services other than the learner: replicas, rewards and the orchestrator."""
+
+import math
+
+from oarlock.plan import ranks
+from oarlock.plan.activations import item_bytes
+from oarlock.plan.shape import Shape
+from oarlock.plan.usage import BATCH, Parts, Usage, added
+from oarlock_common.reward_settings import RewardPart, parse_spec
+from oarlock_common.settings import JobSettings
+
+CACHE = "attention cache"
+# So many of the longest sequences keep a replica's GPUs busy. A larger cache gains little.
+_USEFUL_SEQUENCES = 128
+# vLLM's full batch, in tokens and in sequences, on GPUs from _LARGE_GPU up and on smaller ones.
+_LARGE_GPU = 70 << 30
+_FULL_BATCH = {True: (16384, 1024), False: (8192, 256)}
+_CUDA_GRAPHS = 1e9
+_GPU_PROCESS = 4e9
+_CPU_PROCESS = 0.9e9
+_CPU_BATCH_TOKENS = 2048
+_CPU_CACHE_BOUNDS = (256 << 20, 2 << 30)
+# A service's light parent, a reward's worker, and the orchestrator with its tokenizer.
+PARENT_PROCESS = 0.05e9
+_REWARD_WORKER = 0.04e9
+_ORCHESTRATOR_PROCESS = 0.2e9
+_ORCHESTRATOR_TOKEN_BYTES = 64
+_STEPS_IN_HAND = 2
+
+
+def sequence_cache_bytes(settings: JobSettings, shape: Shape) -> float:
+    """The keys and values of one longest sequence, on each of a replica's devices."""
+    heads = max(1, shape.key_heads // settings.rollout.tensor_parallel_size)
+    a_token = 2 * shape.cached_layers * heads * shape.head_size * item_bytes(settings.rollout.dtype)
+    return a_token * (settings.data.max_length or 0)
+
+
+def useful_cache_bytes(settings: JobSettings, shape: Shape) -> float:
+    """On each of a replica's devices."""
+    rollout = settings.rollout
+    completions = math.ceil(settings.train.batch_size * rollout.group_size / rollout.replicas)
+    sequences = min(completions, _USEFUL_SEQUENCES, rollout.max_sequences or _USEFUL_SEQUENCES)
+    return sequences * sequence_cache_bytes(settings, shape)
+
+
+def replica_weight_bytes(settings: JobSettings, shape: Shape) -> float:
+    """On each of its devices."""
+    return shape.parameters * item_bytes(settings.rollout.dtype) / settings.rollout.tensor_parallel_size
+
+
+def _forward_bytes(settings: JobSettings, shape: Shape, tokens: int, sequences: int) -> float:
+    """One layer's temporaries, and the sampler's three copies of the logits."""
+    inner = max(shape.inner, shape.experts.per_token * (shape.experts.inner + shape.width))
+    a_token = 4 * shape.width + 3 * inner / settings.rollout.tensor_parallel_size
+    return tokens * a_token * item_bytes(settings.rollout.dtype) + 12 * sequences * shape.vocabulary
+
+
+def within_share(settings: JobSettings, shape: Shape, gpu_bytes: float) -> Parts:
+    """What vLLM takes from its share of each GPU before the cache gets the rest."""
+    tokens, sequences = _FULL_BATCH[gpu_bytes >= _LARGE_GPU]
+    forward = _forward_bytes(settings, shape, tokens, settings.rollout.max_sequences or sequences)
+    graphs = 0 if settings.rollout.enforce_eager else _CUDA_GRAPHS
+    return {"weights": replica_weight_bytes(settings, shape), "activations": forward + graphs}
+
+
+def beyond_share(settings: JobSettings, shape: Shape) -> Parts:
+    """What a replica needs on each GPU besides its share. A weight sync holds a layer twice."""
+    layer = max(shape.table, shape.layer_parameters) * item_bytes(settings.rollout.dtype)
+    return {"runtime": ranks.GPU_CONTEXT, "buffers": layer / settings.rollout.tensor_parallel_size}
+
+
+def _staged_bytes(settings: JobSettings, shape: Shape, beside_learner: bool) -> float:
+    """A replica reads a version from the learner's own memory where it can, and otherwise stages a copy."""
+    if (beside_learner and settings.rollout.shared_memory) or settings.rollout.weight_transfer == "nccl":
+        return 0
+    is_quantised = settings.lora and settings.lora.quantize != "none"
+    staged = ranks.trained_parameters(settings, shape) + (shape.parameters if is_quantised else 0)
+    return staged * item_bytes(settings.learner.dtype)
+
+
+def gpu_replica_usage(settings: JobSettings, shape: Shape, gpu_bytes: float, share: float, beside: bool) -> Usage:
+    """On each of its GPUs. `beside` is whether it is on the machine of the learner's rank 0."""
+    size = settings.rollout.tensor_parallel_size
+    fixed = within_share(settings, shape, gpu_bytes)
+    cache = max(sequence_cache_bytes(settings, shape), share * gpu_bytes - sum(fixed.values()))
+    host = {
+        "runtime": _GPU_PROCESS + PARENT_PROCESS / size,
+        "staged weights": _staged_bytes(settings, shape, beside) / size,
+        "sleeping weights": fixed["weights"] if settings.rollout.take_turns else 0,
+    }
+    asleep = ranks.GPU_CONTEXT + _CUDA_GRAPHS
+    return Usage(added(fixed, {CACHE: cache}, beyond_share(settings, shape)), added(host), asleep)
+
+
+def cpu_replica_usage(settings: JobSettings, shape: Shape, host_bytes: float, beside: bool) -> Usage:
+    """For each of its tensor-parallel workers."""
+    rollout, item = settings.rollout, item_bytes(settings.rollout.dtype)
+    completions = settings.train.batch_size * rollout.group_size
+    sequence = sequence_cache_bytes(settings, shape)
+    least, most = _CPU_CACHE_BOUNDS
+    usual = max(sequence, least, min(completions * sequence, most))
+    tokens = min(_CPU_BATCH_TOKENS, completions * (settings.data.max_length or 0))
+    parts = {
+        "runtime": _CPU_PROCESS + PARENT_PROCESS,
+        # The head multiplies by a repacked copy of the embeddings.
+        "weights": replica_weight_bytes(settings, shape) + item * shape.table * shape.tied,
+        "activations": _forward_bytes(settings, shape, tokens, min(completions, _USEFUL_SEQUENCES)),
+        "buffers": item * max(shape.table, shape.layer_parameters),
+        CACHE: rollout.memory_share * host_bytes if rollout.memory_share else usual,
+        "staged weights": _staged_bytes(settings, shape, beside) / rollout.tensor_parallel_size,
+    }
+    return Usage(host=added(parts))
+
+
+def reward_models(settings: JobSettings) -> dict[str, RewardPart]:
+    """The parts of the reward that are models, by folder or Hub name."""
+    parts = settings.reward.parts if settings.reward and settings.samples_answers else []
+    return {spec.target: part for part in parts if (spec := parse_spec(part.use)).kind == "model"}
+
+
+def is_on_gpu(part: RewardPart) -> bool:
+    return str(part.options.get("device", "cpu")).startswith("cuda")
+
+
+def reward_usage(settings: JobSettings, shapes: ranks.Shapes) -> Usage:
+    """Of one reward service. What users' own functions hold is not known."""
+    assert settings.reward
+    models = reward_models(settings)
+    workers = settings.reward.workers * (len(settings.reward.parts) - len(models))
+    device: list[Parts] = []
+    host: list[Parts] = [{"runtime": PARENT_PROCESS + workers * _REWARD_WORKER}]
+    for name, part in models.items():
+        shape, item = shapes[name], item_bytes(str(part.options.get("dtype")))
+        rows, length = (part.options.get(key) for key in ("batch_size", "max_length"))
+        tokens = (rows if isinstance(rows, int) else 16) * min(
+            settings.data.max_length or 0, length if isinstance(length, int) else math.inf
+        )
+        model = {"weights": item * shape.parameters, "activations": item * tokens * (4 * shape.width + 3 * shape.inner)}
+        if is_on_gpu(part):
+            device.append({"runtime": ranks.GPU_CONTEXT, **model})
+            host.append({"runtime": _GPU_PROCESS})
+        else:
+            host.append({"runtime": _CPU_PROCESS / 2, **model})
+    on_device = added(*device)
+    return Usage(on_device, added(*host), idle=sum(on_device.values()))
+
+
+def orchestrator_usage(settings: JobSettings) -> Usage:
+    """With the supervisor, and the parent of a learner's first node."""
+    batch = _STEPS_IN_HAND * _ORCHESTRATOR_TOKEN_BYTES * ranks.step_tokens(settings)
+    return Usage(host={"runtime": _ORCHESTRATOR_PROCESS + 2 * PARENT_PROCESS, BATCH: batch})

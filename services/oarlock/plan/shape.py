@@ -1,0 +1,213 @@
+"""A transformer's sizes, read from its config.json without torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+from oarlock_common.errors import InputError
+
+
+@dataclass(frozen=True)
+class Family:
+    """What a config leaves to its architecture's code. The defaults are Llama's."""
+
+    tied: bool = False  # Unless the config says.
+    gated: bool = True  # The feed-forward layer has three matrices. Otherwise it has two, and all layers have biases.
+    qkv_bias: bool = False
+    head_norms: bool = False  # Queries and keys are normalised.
+    norms: int = 2  # In a layer, over the whole width.
+    fused_norms: bool = True  # The learner has a kernel for them, which keeps only their input.
+    fused_gate: bool = True
+    learned_positions: bool = False
+    splits_sequences: bool = True  # It is known to allow learner.sequence_parallel.
+
+
+_GEMMA = {"tied": True, "fused_norms": False, "fused_gate": False, "splits_sequences": False}
+_UNGATED = {"tied": True, "gated": False, "fused_gate": False, "splits_sequences": False}
+_OTHER = Family(splits_sequences=False)
+_FAMILIES = {
+    **dict.fromkeys(("llama", "mistral", "mixtral"), Family()),
+    **dict.fromkeys(("qwen2", "qwen2_moe"), Family(qkv_bias=True)),
+    **dict.fromkeys(("qwen3", "qwen3_moe"), Family(head_norms=True)),
+    "phi3": Family(fused_gate=False, splits_sequences=False),
+    "gemma": Family(**_GEMMA),
+    "gemma2": Family(**_GEMMA, norms=4),
+    "gemma3_text": Family(**_GEMMA, norms=4, head_norms=True),
+    **dict.fromkeys(("gpt2", "bert", "roberta", "xlm-roberta"), Family(**_UNGATED, learned_positions=True)),
+    "bloom": Family(**_UNGATED),
+    "gpt_neox": Family(**_UNGATED | {"tied": False}),
+}
+
+
+@dataclass(frozen=True)
+class Experts:
+    layers: int = 0  # Those that have experts in place of one feed-forward layer.
+    count: int = 0
+    per_token: int = 0
+    inner: int = 0
+    shared_inner: int = 0  # Of those through which every token passes.
+
+
+@dataclass(frozen=True)
+class Shape:
+    family: Family
+    layers: int
+    width: int
+    heads: int
+    key_heads: int
+    head_size: int
+    inner: int
+    experts: Experts
+    vocabulary: int
+    positions: int  # Learned ones.
+    tied: bool
+    cached_layers: int  # Those whose keys and values a replica keeps for each token.
+    window: int | None  # The most tokens that some layer attends to.
+    caps_attention: bool  # Its attention scores are capped, so the learner holds them all.
+    rotations_vary: bool  # With the longest position in a pass.
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> Self:
+        """Raises InputError if the config does not give the model's size."""
+        text = config.get("text_config") or config
+        try:
+            return cls._read(text)
+        except InputError:
+            return cls._read(_with_defaults(text))
+
+    @classmethod
+    def _read(cls, config: Mapping[str, Any]) -> Self:
+        def size(*names: str, default: int | None = None) -> int:
+            value = next((config[name] for name in names if config.get(name)), default)
+            if not isinstance(value, int) or value < 0:
+                raise InputError(f"The model's config.json gives no number for {names[0]}, so its size is not known.")
+            return value
+
+        family = _FAMILIES.get(config.get("model_type", ""), _OTHER)
+        layers = size("num_hidden_layers", "n_layer", "n_layers")
+        width = size("hidden_size", "n_embd", "dim", "d_model")
+        heads = size("num_attention_heads", "n_head", "n_heads")
+        inner = size("intermediate_size", "n_inner", default=8 * width // 3 if family.gated else 4 * width)
+        experts = Experts()
+        if count := size("num_experts", "num_local_experts", "n_routed_experts", default=0):
+            each = size("moe_intermediate_size", default=inner)
+            sparse = (layers - size("first_k_dense_replace", default=0)) // size("decoder_sparse_step", default=1)
+            experts = Experts(
+                layers=sparse - len(config.get("mlp_only_layers") or ()),
+                count=count,
+                per_token=size("num_experts_per_tok", default=1),
+                inner=each,
+                shared_inner=size(
+                    "shared_expert_intermediate_size", default=each * size("n_shared_experts", default=0)
+                ),
+            )
+        kinds = config.get("layer_types") or ["full_attention"] * layers
+        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        return cls(
+            family=family,
+            layers=layers,
+            width=width,
+            heads=heads,
+            key_heads=size("num_key_value_heads", default=heads),
+            head_size=size("head_dim", default=width // heads),
+            inner=inner,
+            experts=experts,
+            vocabulary=size("vocab_size"),
+            positions=size("max_position_embeddings", "n_positions") if family.learned_positions else 0,
+            tied=bool(config.get("tie_word_embeddings", family.tied)),
+            cached_layers=max(1, sum(kind in ("full_attention", "sliding_attention") for kind in kinds)),
+            window=config.get("sliding_window") if config.get("use_sliding_window", True) else None,
+            caps_attention=bool(config.get("attn_logit_softcapping")),
+            rotations_vary=rope.get("rope_type", rope.get("type")) in ("dynamic", "longrope"),
+        )
+
+    @property
+    def query_width(self) -> int:
+        return self.heads * self.head_size
+
+    @property
+    def key_width(self) -> int:
+        return self.key_heads * self.head_size
+
+    @property
+    def table(self) -> int:
+        """The parameters of the embeddings, and so of a language model's head."""
+        return self.vocabulary * self.width
+
+    @cached_property
+    def linear_layers(self) -> list[tuple[str, int, int, int]]:
+        """Each kind's name, inputs, outputs and count. LoRA adapts these and QLoRA quantises them, but no expert."""
+        width = self.width
+        found = [
+            ("q_proj", width, self.query_width, self.layers),
+            ("k_proj", width, self.key_width, self.layers),
+            ("v_proj", width, self.key_width, self.layers),
+            ("o_proj", self.query_width, width, self.layers),
+        ]
+        dense = self.layers - self.experts.layers
+        for inner, count in ((self.inner, dense), (self.experts.shared_inner, self.experts.layers)):
+            if inner and count:
+                found += [("up_proj", width, inner, count), ("down_proj", inner, width, count)]
+                found += [("gate_proj", width, inner, count)] if self.family.gated else []
+        return found
+
+    @cached_property
+    def linear_parameters(self) -> int:
+        return sum(inputs * outputs * count for _, inputs, outputs, count in self.linear_layers)
+
+    @cached_property
+    def body_parameters(self) -> int:
+        """Of all the layers together."""
+        family, experts = self.family, self.experts
+        vectors = family.norms * self.width + family.head_norms * 2 * self.head_size
+        if family.qkv_bias or not family.gated:
+            vectors += self.query_width + 2 * self.key_width
+        if not family.gated:
+            vectors += (family.norms + 2) * self.width + self.inner
+        routers = (experts.count + bool(experts.shared_inner)) * self.width
+        routed = experts.layers * (routers + experts.count * 3 * experts.inner * self.width)
+        return self.linear_parameters + self.layers * vectors + routed
+
+    @cached_property
+    def parameters(self) -> int:
+        """Of the language model. A tied head counts once."""
+        last_norm = self.width * (1 if self.family.gated else 2)
+        return self.body_parameters + self.table * (1 if self.tied else 2) + self.positions * self.width + last_norm
+
+    @property
+    def layer_parameters(self) -> int:
+        return self.body_parameters // self.layers
+
+    @property
+    def largest_tensor(self) -> int:
+        """Its parameters. All of a layer's experts have their gate and up weights in one."""
+        return max(self.table, self.width * self.inner, self.experts.count * 2 * self.experts.inner * self.width)
+
+    def adapter_parameters(self, rank: int, targets: list[str] | None) -> int:
+        """Targets under other names than Llama's count as every linear layer."""
+        chosen = [layer for layer in self.linear_layers if layer[0] in (targets or ())]
+        is_known = {name for name, *_ in chosen} == set(targets or ())
+        layers = chosen if chosen and is_known else self.linear_layers
+        return rank * sum((inputs + outputs) * count for _, inputs, outputs, count in layers)
+
+    def allows_tensor_parallel(self, size: int) -> bool:
+        """Whether vLLM can divide its heads among so many devices."""
+        return self.heads % size == 0 and (self.key_heads % size == 0 or size % self.key_heads == 0)
+
+    def allows_sequence_parallel(self, size: int, max_length: int) -> bool:
+        """Whether the learner is known to divide a pass among so many ranks, with no copies of the keys."""
+        is_packed = self.family.splits_sequences and (self.window or max_length) >= max_length
+        return is_packed and not self.rotations_vary and self.key_heads % size == 0
+
+
+def _with_defaults(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Some checkpoints, such as Gemma 3's, leave out the sizes that equal transformers' defaults."""
+    if not config.get("model_type"):
+        return config
+    try:
+        from transformers import AutoConfig
+
+        return {**AutoConfig.for_model(config["model_type"]).to_dict(), **config}
+    except (ImportError, ValueError, TypeError):
+        return config
