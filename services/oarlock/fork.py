@@ -1,11 +1,13 @@
 """Starts a new run folder from one of another run's checkpoints. The other run is only read."""
 
 import contextlib
+import json
 import os
 import shutil
 import sqlite3
 from pathlib import Path
 
+from oarlock.orchestrator.resume import read_stored
 from oarlock.orchestrator.store import RunStore, write_job_file
 from oarlock.run_folder import RunFolder, open_ledger, step_of
 from oarlock_common import checkpoints
@@ -55,7 +57,7 @@ def _copy_ledger(original: sqlite3.Connection, path: Path, step: int, output_dir
             db.execute("DELETE FROM exports")
             db.execute("UPDATE run SET id = lower(hex(randomblob(8)))")
         [text] = db.execute("SELECT settings FROM settings ORDER BY id DESC").fetchone()
-    return JobSettings.model_validate_json(text).model_copy(update={"output_dir": str(output_dir.absolute())})
+    return read_stored(json.loads(text)).model_copy(update={"output_dir": str(output_dir.absolute())})
 
 
 def _link_or_copy(source: str | Path, target: str | Path) -> None:

@@ -5,13 +5,15 @@ import json
 import logging
 import os
 import sys
+from collections.abc import Callable
 from contextlib import nullcontext, redirect_stderr, suppress
 from io import StringIO
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 
 import xxhash
 
+from oarlock.revisions import revisions_in_force
 from oarlock_common.environment import NO_TELEMETRY
 from oarlock_common.errors import InputError, OarlockError, describe
 from oarlock_common.files import write_text
@@ -20,8 +22,10 @@ from oarlock_common.model_files import WEIGHT_PATTERNS, weight_files
 log = logging.getLogger(__name__)
 
 Kind = Literal["model", "dataset"]
+T = TypeVar("T")
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_CONSOLIDATED = "consolidated*.safetensors"  # A second copy of the weights, in Mistral's own format.
 
 
 def cache_folder() -> Path:
@@ -30,14 +34,18 @@ def cache_folder() -> Path:
 
 def download_model(name: str, hub: str, weights: bool) -> Path:
     """The model's folder. Without `weights`, it need hold only the configuration and the tokenizer."""
-    client = _client(hub, name, "model")
+    client, revisions = _client(hub, name, "model"), revisions_in_force()
+    unwanted = ["*/*"] if revisions.has_consolidated(name) else ["*/*", _CONSOLIDATED]
     # The first is asked for twice, since a snapshot can come back without its largest file.
     for wanted in [[pattern] for pattern in (WEIGHT_PATTERNS[0], *WEIGHT_PATTERNS)] if weights else [[]]:
         try:
-            path = client.download([*_SMALL_FILES, *wanted], ["*/*"], cached=is_offline())
+            path = client.download([*_SMALL_FILES, *wanted], unwanted, cached=is_offline())
         except Exception as error:
             raise _not_fetched(f"model: {name} is not a folder here, and", client, error) from None
-        if not weights or weight_files(path):
+        if not weights:
+            return path
+        if weight_files(path):
+            revisions.note_consolidated(name, any(path.glob(_CONSOLIDATED)))
             return path
     if is_offline():
         raise _not_fetched(f"model: the file with the weights of {name}", client, None)
@@ -107,15 +115,38 @@ class _HuggingFace:
         if not sys.stderr.isatty():
             disable_progress_bars()
         self._api, self._name, self._kind = HfApi(), name, kind
+        self._revisions = revisions_in_force()
+        self._commit = self._revisions.commit(kind, name)
 
     def files(self) -> list[str]:
-        return self._api.list_repo_files(self._name, repo_type=self._kind)
+        return self._of_commit(lambda: self._api.list_repo_files(self._name, **self._which))
 
     def download(self, allow: list[str], ignore: list[str], cached: bool) -> Path:
-        folder = self._api.snapshot_download(
-            self._name, repo_type=self._kind, allow_patterns=allow, ignore_patterns=ignore, local_files_only=cached
+        folder = self._of_commit(
+            lambda: self._api.snapshot_download(
+                self._name, **self._which, allow_patterns=allow, ignore_patterns=ignore, local_files_only=cached
+            )
         )
+        self._revisions.note_snapshot(str(folder))
+        self._commit = self._revisions.commit(self._kind, self._name)
         return Path(str(folder))
+
+    @property
+    def _which(self) -> dict[str, Any]:
+        return {"repo_type": self._kind, "revision": self._commit}
+
+    def _of_commit(self, call: Callable[[], T]) -> T:
+        """If the commit is gone, the newest will do: the run's fingerprints show whether its files are the same."""
+        from huggingface_hub.errors import RevisionNotFoundError
+
+        try:
+            return call()
+        except Exception as error:
+            if not self._commit or not any(isinstance(e, RevisionNotFoundError) for e in (error, error.__cause__)):
+                raise
+        log.warning("%s no longer has the commit %s, so its newest is used.", self._name, self._commit)
+        self._commit = None
+        return call()
 
 
 class _ModelScope:

@@ -16,6 +16,7 @@ class Hub:
 
     def __init__(self):
         self.repos, self.fetched, self.agents, self.unknown = {}, [], [], []
+        self.commits = {}  # Every version of every repository, by its hash.
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub = self
         self.url = f"http://127.0.0.1:{self._server.server_port}"
@@ -32,6 +33,7 @@ class Hub:
         self.repos[kind, name] = {
             path: data.encode() if isinstance(data, str) else data for path, data in files.items()
         }
+        self.commits[_commit(self.repos[kind, name])] = self.repos[kind, name]
 
     def environment(self, folder):
         """For a process whose clients use this server, no tokens, and caches in `folder`."""
@@ -55,6 +57,10 @@ def _sha1(data):
     return hashlib.sha1(data).hexdigest()
 
 
+def _commit(files):
+    return _sha1(repr(files).encode())
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, url = self.server.hub, urlsplit(self.path)
@@ -62,16 +68,20 @@ class _Handler(BaseHTTPRequestHandler):
         routes = {
             rf"/api/v1/{_REPO}/repo/(files|tree)": self._modelscope_list,
             rf"/api/v1/{_REPO}/repo": self._modelscope_file,
-            rf"/api/{_REPO}(/revision/\w+)?": self._info,
-            rf"/api/{_REPO}/tree/\w+": self._tree,
-            r"/((?P<kind>dataset)s/)?(?P<name>[^/]+/[^/]+)/resolve/\w+/(?P<path>.+)": self._file,
+            rf"/api/{_REPO}(/revision/(?P<revision>\w+))?": self._info,
+            rf"/api/{_REPO}/tree/(?P<revision>\w+)": self._tree,
+            r"/((?P<kind>dataset)s/)?(?P<name>[^/]+/[^/]+)/resolve/(?P<revision>\w+)/(?P<path>.+)": self._file,
         }
         for pattern, answer in routes.items():
             if match := re.fullmatch(pattern, unquote(url.path)):
                 self.files = hub.repos.get((match["kind"] or "model", match["name"]))
                 if self.files is None:
                     return self._send(b'{"Message": "Not found"}', 404, {"X-Error-Code": "RepoNotFound"})
-                self.commit = _sha1(repr(self.files).encode())
+                if (revision := match.groupdict().get("revision")) not in (None, "main"):
+                    self.files = hub.commits.get(revision)
+                if self.files is None:
+                    return self._send(b"{}", 404, {"X-Error-Code": "RevisionNotFound"})
+                self.commit = _commit(self.files)
                 return answer(match.groupdict() | dict(parse_qsl(url.query)))
         hub.unknown.append(self.path)
         self._send(b"{}", 404)

@@ -11,6 +11,7 @@ import xxhash
 
 from oarlock.data.columns import Columns
 from oarlock.data.encoders import Dropped, Encoded, Encoder
+from oarlock.data.fingerprint import row_text
 from oarlock.data.rows import Row, Rows
 from oarlock_common.errors import InputError
 from oarlock_common.settings import JobSettings
@@ -114,7 +115,7 @@ class Dataset:
             self.argument_names.update(record.encoded.arguments)
             self.sources.add(record.source)
             tokens += sum(len(sequence.ids) for sequence in record.encoded.sequences)
-            digest.update(f"{record.encoded.sequences}{record.encoded.arguments_json}".encode())
+            digest.update(row_text(record.encoded).encode())
         if not self._usable:
             raise InputError(f"{name} has no usable row: {' '.join(self.census.losses())}")
         if self.census.rows < reader.count:

@@ -3,8 +3,11 @@
 This is a record of the past. It does not follow the schema when a default changes there.
 """
 
+import json
 from collections.abc import Mapping
 from typing import Any
+
+from oarlock_protos.v1.reward_pb2 import Scorer
 
 # fmt: off
 _DEFAULTS: dict[str, Any] = {
@@ -81,6 +84,11 @@ BEFORE_IT_EXISTED: dict[str, Any] = {
 }
 
 
+def wrote(stored: Mapping[str, Any]) -> bool:
+    """Whether stored settings are that release's."""
+    return "unset" not in stored
+
+
 def defaults(kind: str = "grpo") -> dict[str, Any]:
     """Each optional setting's default, by dotted name."""
     return _by_name(_DEFAULTS) | _DEFAULTS_BY_KIND.get(kind, {})
@@ -91,6 +99,16 @@ def left_unset(stored: Mapping[str, Any]) -> set[str]:
     values = _by_name(stored)
     choices = {name: [value] for name, value in defaults(stored["kind"]).items()} | _worked_out(values)
     return {name for name, chosen in choices.items() if name in values and values[name] in chosen}
+
+
+def with_its_options(scorer: Scorer) -> Scorer:
+    """A copy, of the same version, whose judges have that release's temperature unless they are given one."""
+    result = Scorer()
+    result.CopyFrom(scorer)
+    for part in result.parts:
+        if part.kind == "judge":
+            part.options_json = json.dumps({"temperature": 0} | json.loads(part.options_json), sort_keys=True)
+    return result
 
 
 def _worked_out(values: Mapping[str, Any]) -> dict[str, list[Any]]:

@@ -1,11 +1,9 @@
 """Reads and checks all that a job starts from, before any model is loaded."""
 
 import datetime
-import json
 import logging
 from dataclasses import dataclass
-
-import xxhash
+from pathlib import Path
 
 from oarlock.data.dataset import Dataset
 from oarlock.data.reading import reader_of
@@ -13,6 +11,9 @@ from oarlock.data.rows import Rows, open_data
 from oarlock.data.tokens import Tokens
 from oarlock.models import ModelFolder, resolve_model
 from oarlock.orchestrator import defaults
+from oarlock.orchestrator.beginning import stored_revisions
+from oarlock.orchestrator.eval_setup import eval_setup, hash_of
+from oarlock.run_folder import RunFolder
 from oarlock.scorers import digest, pinned
 from oarlock_common.errors import InputError
 from oarlock_common.model_files import weights_fingerprint
@@ -43,10 +44,19 @@ class Inputs:
 
 
 def read_inputs(settings: JobSettings, scorer: Scorer, started: datetime.datetime) -> Inputs:
-    """Slow, and free of the event loop. The quick checks come first."""
+    """Slow, and free of the event loop. A run that is resumed reads the Hub commits that it began with."""
+    revisions = stored_revisions(RunFolder(Path(settings.output_dir)))
+    with revisions.in_force():
+        inputs = _read(settings, scorer, started)
+    inputs.fingerprints.update(revisions.entries)
+    return inputs
+
+
+def _read(settings: JobSettings, scorer: Scorer, started: datetime.datetime) -> Inputs:
+    """The quick checks come first."""
     eval_rows = open_data(settings, "eval") if settings.data.has_eval else None
     train_rows = open_data(settings, "train") if settings.train.steps != 0 else None
-    model = resolve_model(settings.model, settings.hub)
+    model = resolve_model(settings.model, settings.hub, overrides=settings.model_overrides)
     settings = defaults.for_model(settings, model)
     tokens = Tokens(model, settings.data, started)
     settings, companions = _with_companions(settings, tokens)
@@ -63,23 +73,17 @@ def read_inputs(settings: JobSettings, scorer: Scorer, started: datetime.datetim
     )
     train = train or held_out
     assert train
+    environment_digest = digest(environment) if environment else None
     fingerprints = {
         "model": weights_fingerprint(model.path),
         **companions,
         "data": train.fingerprint,
         "reward": scorer.version,
-        "environment": digest(environment) if environment else "",
+        "environment": environment_digest or "",
         "rows": str(len(train)),
         # While this stays the same, a cursor points at the same rows.
-        "order": _digest(len(train), sorted(train.dropped), settings.data.shuffle and [settings.seed]),
-        # While this stays the same, evaluations can be compared.
-        "eval": _digest(
-            held_out and held_out.fingerprint,
-            settings.environment and (settings.environment.max_turns, environment and digest(environment)),
-            settings.eval.model_dump(exclude={"every", "each_epoch", "limit"}),
-            settings.rollout.max_new_tokens,
-            *(getattr(settings, name).model_dump() for name in ("dpo", "kto", "mlm") if name == settings.kind),
-        ),
+        "order": hash_of(len(train), sorted(train.dropped), settings.data.shuffle and [settings.seed]),
+        "eval": eval_setup(settings, held_out.fingerprint if held_out else None, environment_digest),
     }
     return Inputs(settings, model, tokens, train, held_out, scorer, environment, fingerprints)
 
@@ -98,10 +102,6 @@ def _with_companions(settings: JobSettings, tokens: Tokens) -> tuple[JobSettings
                 weights_fingerprint(model.path),
             )
     return settings, fingerprints
-
-
-def _digest(*parts: object) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(parts).encode())
 
 
 def _reported(dataset: Dataset, settings: JobSettings) -> Dataset:

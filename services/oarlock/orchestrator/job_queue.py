@@ -1,11 +1,14 @@
 """What an orchestrator must remember across its restarts: its term, its jobs, and the replica counts."""
 
 import contextlib
+import json
 import sqlite3
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from oarlock.orchestrator.resume import read_stored
 from oarlock_common.errors import InputError, OarlockError
 from oarlock_common.settings import JobSettings
 from oarlock_protos.v1.orchestrator_pb2 import Term
@@ -66,8 +69,8 @@ class JobQueue:
             self.term = Term(cluster=cluster, number=number)
             self.replicas: dict[str, int] = dict(self._db.execute("SELECT * FROM replicas"))
             self.jobs = {  # In the order of their turns.
-                name: QueuedJob(name, JobSettings.model_validate_json(settings), Scorer.FromString(scorer), *rest)
-                for _, name, settings, scorer, *rest in self._db.execute("SELECT * FROM jobs ORDER BY position")
+                name: _job(name, *columns)
+                for _, name, *columns in self._db.execute("SELECT * FROM jobs ORDER BY position")
             }
 
     @contextlib.contextmanager
@@ -111,6 +114,13 @@ class JobQueue:
     def forget_counts(self) -> None:
         """From the next start on."""
         self._write("DELETE FROM replicas")
+
+
+def _job(name: str, settings: str, scorer: bytes, *rest: Any) -> QueuedJob:
+    job = QueuedJob(name, JobSettings.model_validate_json(settings), Scorer.FromString(scorer), *rest)
+    if job.step or job.state == "running":  # Until it has started, all that the first release stored counts as given.
+        job.settings = read_stored(json.loads(settings))
+    return job
 
 
 def _columns(job: QueuedJob) -> tuple[object, ...]:

@@ -8,8 +8,8 @@ from typing import Any
 from oarlock.data.order import Cursor
 from oarlock.job_file import fields
 from oarlock.orchestrator import first_release
+from oarlock.orchestrator.beginning import stored_settings as stored_settings
 from oarlock.orchestrator.ledger import Ledger
-from oarlock.run_folder import RunFolder, open_ledger
 from oarlock_common.errors import InputError
 from oarlock_common.settings import JobSettings
 from oarlock_protos.v1.reward_pb2 import Scorer
@@ -49,21 +49,11 @@ _FOLLOWS = {
 }
 
 
-def stored_settings(folder: RunFolder) -> dict[str, Any] | None:
-    """A run's latest settings as they are stored, or None if it has logged no step. It needs no lock."""
-    if not folder.ledger.is_file():
-        return None
-    with open_ledger(folder) as db:
-        if not db.execute("PRAGMA user_version").fetchone()[0] or not db.execute("SELECT 1 FROM steps").fetchone():
-            return None
-        return json.loads(db.execute("SELECT settings FROM settings ORDER BY id DESC").fetchone()[0])
-
-
 def read_stored(stored: Mapping[str, Any]) -> JobSettings:
     """A run's stored settings, whichever release wrote them. Those that it lacked count as unset."""
     settings = JobSettings.model_validate(dict(stored))
     lacked = {name for name, _ in fields() if _lacks(stored, settings, name)}
-    unset = settings.unset if "unset" in stored else first_release.left_unset(stored)
+    unset = first_release.left_unset(stored) if first_release.wrote(stored) else settings.unset
     as_before = {name: value for name, value in first_release.BEFORE_IT_EXISTED.items() if name in lacked}
     return settings.with_values({**as_before, "unset": frozenset(unset | lacked)})
 
@@ -163,11 +153,14 @@ def resume_stage(ledger: Ledger, settings: JobSettings) -> JobSettings:
 
 def resume_reward(ledger: Ledger, own: Scorer) -> Scorer:
     """A reward that was swapped in stays, for as long as the job's `own` is as it was."""
-    stored, active = ledger.settings(), ledger.rewards.active()
-    if not stored or stored[1]["reward"] != own.version or active == own.version:
-        return own
-    log.info("The job goes on with %s, which was swapped in for its own reward.", active)
-    return ledger.rewards.scorer(active)
+    stored, active, scorer = ledger.settings(), ledger.rewards.active(), own
+    if stored and stored[1]["reward"] == own.version and active != own.version:
+        log.info("The job goes on with %s, which was swapped in for its own reward.", active)
+        scorer = ledger.rewards.scorer(active)
+    first_uses = (ledger.intent(c.step + 1) for c in ledger.rewards.changes() if c.version == scorer.version)
+    if any(intent and first_release.wrote(json.loads(intent.settings_json)) for intent in first_uses):
+        return first_release.with_its_options(scorer)
+    return scorer
 
 
 def resume_cursor(ledger: Ledger, inputs: Mapping[str, str]) -> Cursor:

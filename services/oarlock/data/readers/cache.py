@@ -21,6 +21,11 @@ _SLOW_BYTES = 100 << 20
 
 def converted(source: Path, recipe: str, write: Callable[[BinaryIO], None]) -> Path:
     """What `write` makes of `source`. It is named after the recipe and the source's bytes, so it is never stale."""
+    return converted_with_fingerprint(source, recipe, write)[0]
+
+
+def converted_with_fingerprint(source: Path, recipe: str, write: Callable[[BinaryIO], None]) -> tuple[Path, str]:
+    """The converted copy, and a fingerprint of the source that does not change with the cache's version."""
     before = source.stat()
 
     def write_unchanged(output: BinaryIO) -> None:
@@ -31,7 +36,9 @@ def converted(source: Path, recipe: str, write: Callable[[BinaryIO], None]) -> P
         if (after.st_size, after.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
             raise changed(str(source))
 
-    return cached(str(source), f"{recipe} {hash_file(source)}", write_unchanged)
+    key = f"{recipe} {hash_file(source)}"
+    # Ledgers hold fingerprints of this very text.
+    return cached(str(source), key, write_unchanged), xxhash.xxh3_128_hexdigest(f"1 {key}".encode())
 
 
 def cached(source: str, key: str, write: Callable[[BinaryIO], None]) -> Path:

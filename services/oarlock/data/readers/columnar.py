@@ -4,6 +4,7 @@ import json
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from oarlock.data.readers.base import MAX_DEPTH, MAX_ROW_BYTES, Row, too_deep, too_large
-from oarlock.data.readers.cache import converted
+from oarlock.data.readers.cache import converted_with_fingerprint
 from oarlock_common.errors import InputError
 
 _SLICE_BYTES = 8 << 20
@@ -24,8 +25,7 @@ class ColumnarRows:
 
     def __init__(self, path: Path, name: str, form: str) -> None:
         self._name = name
-        copy = converted(path, form, lambda output: _convert(path, name, form, output))
-        self.fingerprint = copy.name
+        copy, self.fingerprint = converted_with_fingerprint(path, form, partial(_convert, path, name, form))
         try:
             with pa.memory_map(str(copy)) as mapped:
                 reader = pa.ipc.open_stream(mapped.read_buffer())

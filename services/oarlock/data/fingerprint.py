@@ -1,0 +1,22 @@
+"""The text of a row that a dataset's fingerprint is made from.
+
+Ledgers hold those fingerprints, and a run whose fingerprint changes is refused on resume. So the text is spelt out
+here, and does not follow the names of classes or fields. A later field may add to it only where a row uses it.
+"""
+
+from oarlock.data.encoders import Encoded
+from oarlock.data.tokens import Labelled, Tokenised
+
+
+def row_text(encoded: Encoded) -> str:
+    return f"[{', '.join(map(_sequence_text, encoded.sequences))}]{encoded.arguments_json}"
+
+
+def _sequence_text(sequence: Tokenised) -> str:
+    tokens = f"ids={sequence.ids!r}, trained={sequence.trained!r}"
+    if not isinstance(sequence, Labelled):
+        return f"Tokenised({tokens})"
+    return (
+        f"Labelled({tokens}, side={sequence.side!r}, margin={sequence.margin!r}, in_place={sequence.in_place!r}, "
+        f"targets={sequence.targets!r}, labels={sequence.labels!r})"
+    )
