@@ -3,7 +3,6 @@
 import asyncio
 import os
 import random
-import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -17,6 +16,7 @@ from oarlock_reward.workers.handler import Unusable
 T = TypeVar("T")
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 30
+_FIRST_HOLD_S = 1
 _LONGEST_RETRY_AFTER_S = 300
 
 
@@ -24,6 +24,7 @@ class RemoteOptions(Section):
     api_key_env: str | None = Field(default=None, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
     timeout_s: Float = Field(default=180, gt=0)
     attempts: Int = Field(default=5, ge=1)
+    rate_limit_patience_s: Float = Field(default=600, ge=0)
     max_concurrent: Int = Field(default=32, ge=1, le=1024)
     requests_per_minute: Float | None = Field(default=None, gt=0)
 
@@ -36,11 +37,16 @@ class Passing(Exception):
         self.retry_after_s = retry_after_s
 
 
+class RateLimited(Passing):
+    """The server asks for fewer calls. While patience lasts, this uses up no try."""
+
+
 class Calls:
     def __init__(self, options: RemoteOptions, usual_key_env: str = "") -> None:
         self._options, self._slots = options, asyncio.Semaphore(options.max_concurrent)
         self._gate = asyncio.Lock()
         self._next_at = self._held_until = 0.0
+        self._limited_since: float | None = None
         self.key = os.environ.get(options.api_key_env or usual_key_env, "").strip()
         if options.api_key_env and not self.key:  # Not by name, in case the key itself was given in its place.
             raise InputError("The variable that api_key_env names is not set where the reward service runs.")
@@ -48,33 +54,52 @@ class Calls:
             raise InputError("Its key has a line break or other character that no header can hold. Mend the variable.")
 
     async def make(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        """Raises Unusable once the tries are used up."""
-        for tries in range(1, self._options.attempts + 1):
+        """Raises Unusable once the tries are used up. A wait for a turn counts towards no limit."""
+        tries = 0
+        while True:
             try:
                 async with self._slots:
                     await self._wait_for_turn()
-                    async with asyncio.timeout(self._options.timeout_s):
-                        return await attempt()
+                    try:
+                        async with asyncio.timeout(self._options.timeout_s):
+                            result = await attempt()
+                    except Passing as error:  # While it holds its slot, so that the next in line waits too.
+                        self._hold_all(error)
+                        raise
+                self._limited_since = None
+                return result
             except TimeoutError:
                 failure = Passing(f"no answer within {self._options.timeout_s:g} s")
             except Passing as error:
                 failure = error
-            if failure.retry_after_s is not None:  # That is about the server, so every call waits.
-                self._held_until = max(self._held_until, time.monotonic() + failure.retry_after_s)
-            if tries < self._options.attempts:
-                await asyncio.sleep(
-                    min(_LONGEST_PAUSE_S, _FIRST_PAUSE_S * 2 ** min(tries, 9)) * random.uniform(0.25, 1)
-                )
-        raise Unusable(f"failed in {tries} tries: {failure}")
+            if isinstance(failure, RateLimited) and self._limited_s() < self._options.rate_limit_patience_s:
+                continue
+            tries += 1
+            if tries == self._options.attempts:
+                raise Unusable(f"failed in {tries} tries: {failure}")
+            await asyncio.sleep(min(_LONGEST_PAUSE_S, _FIRST_PAUSE_S * 2 ** min(tries, 9)) * random.uniform(0.25, 1))
+
+    def _hold_all(self, failure: Passing) -> None:
+        """A rate limit and a `Retry-After` are about the server, so every call waits."""
+        hold_s = failure.retry_after_s or 0.0
+        if isinstance(failure, RateLimited):
+            self._limited_since = _now() if self._limited_since is None else self._limited_since
+            if not hold_s and self._limited_s() < self._options.rate_limit_patience_s:
+                hold_s = min(_LONGEST_PAUSE_S, max(_FIRST_HOLD_S, self._limited_s()))  # So it doubles each time.
+        self._held_until = max(self._held_until, _now() + hold_s)
+
+    def _limited_s(self) -> float:
+        """For how long the server has been refusing calls as too many, with none let through."""
+        return 0 if self._limited_since is None else _now() - self._limited_since
 
     async def _wait_for_turn(self) -> None:
         async with self._gate:
-            while (wait_s := max(self._next_at, self._held_until) - time.monotonic()) > 0:
-                if self._held_until - time.monotonic() > _LONGEST_RETRY_AFTER_S:
+            while (wait_s := max(self._next_at, self._held_until) - _now()) > 0:
+                if self._held_until - _now() > _LONGEST_RETRY_AFTER_S:
                     raise Unusable(f"failed: the server asked not to be called for another {wait_s:.0f} s")
                 await asyncio.sleep(wait_s)
             if rate := self._options.requests_per_minute:
-                self._next_at = time.monotonic() + 60 / rate
+                self._next_at = _now() + 60 / rate
 
     def quoted(self, text: str) -> str:
         """A server's words, fit for a log. It may have repeated the key."""
@@ -82,3 +107,7 @@ class Calls:
 
     def without_key(self, text: str) -> str:
         return text.replace(self.key, "[key]") if self.key else text
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()

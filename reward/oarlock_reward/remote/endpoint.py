@@ -10,11 +10,12 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from oarlock_reward.remote.calls import Calls, Passing, RemoteOptions
+from oarlock_reward.remote.calls import Calls, Passing, RateLimited, RemoteOptions
 from oarlock_reward.workers.handler import Unusable
 
 MAX_REPLY_BYTES = 16 << 20
 _PASSING = (408, 409, 425, 429)
+_LASTING = ("insufficient_quota", "Request too large")  # OpenAI answers 429 to these too, and no wait mends them.
 
 
 class Endpoint:
@@ -45,7 +46,8 @@ class Endpoint:
             raise Passing(self._calls.quoted(str(error) or type(error).__name__)) from None
         text = data.decode("utf-8-sig", errors="replace")
         if reply.status in _PASSING or reply.status >= 500:
-            raise Passing(
+            failure = RateLimited if reply.status == 429 and not any(sign in text for sign in _LASTING) else Passing
+            raise failure(
                 f"HTTP {reply.status}: {self._calls.quoted(text)}", retry_after(reply.headers.get("Retry-After"))
             )
         if reply.status >= 300:

@@ -34,14 +34,18 @@ _FIELD = re.compile(
     r"\\[a-zA-Z]+(?:\{(?!(?:answer|completion)\})\w*\})+|\{([^\W\d]\w*)\}"
 )  # LaTeX's braces are not fields.
 
+_SAMPLING = {"temperature", "max_tokens", "max_completion_tokens"}
+
 
 class JudgeOptions(RemoteOptions):
     model: str | None = None
     criteria: str = "Judge how correct and helpful the response is."
     prompt: str | None = None
     scale: tuple[Float, Float] = (0, 10)
-    temperature: Float | None = 0
+    # Reasoning models refuse a request that has `temperature` or `max_tokens`.
+    temperature: Float | None = None
     max_tokens: Int | None = Field(default=None, ge=1)
+    max_completion_tokens: Int | None = Field(default=None, ge=1)
     request: dict[str, JsonValue] = Field(default={})
 
 
@@ -62,6 +66,8 @@ class Judge:
         self._options = options = read_options(JudgeOptions, json.loads(part.options_json or "{}"))
         if options.scale[0] >= options.scale[1]:
             raise InputError("Its option `scale` should be the lowest score and then the highest, such as [0, 10].")
+        if options.max_tokens and options.max_completion_tokens:
+            raise InputError("Its options max_tokens and max_completion_tokens are both set. Keep one.")
         if options.prompt is not None and "{completion}" not in options.prompt:
             raise InputError("Its option `prompt` has no {completion}, so the judge would not see the answer.")
         if unknown := [
@@ -92,11 +98,12 @@ class Judge:
         return await all_of(map(self._judge, samples_of(request)))
 
     async def _judge(self, sample: Sample) -> Verdict:
-        sampling = self._options.model_dump(include={"temperature", "max_tokens"}, exclude_none=True)
+        sampling = self._options.model_dump(include=_SAMPLING, exclude_none=True)
         body = {"model": self._model, **sampling, **self._options.request, "messages": self._messages(sample)}
+        limit = "max_tokens" if self._options.max_tokens else "max_completion_tokens"
         try:
             reply = await self._endpoint.ask(self._route("chat/completions"), body)
-            return Verdict(score=read_score(_content(reply), *self._options.scale))
+            return Verdict(score=read_score(_content(reply, limit), *self._options.scale))
         except Unusable as error:
             return Verdict(error=str(error))
 
@@ -126,14 +133,15 @@ def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _content(reply: Any) -> str:
+def _content(reply: Any, limit: str) -> str:
+    """The reply's text. `limit` names the option that caps its length."""
     try:
         choice = reply["choices"][0]
         content, ending = choice["message"]["content"], choice.get("finish_reason")
     except (LookupError, TypeError):
         raise Unusable(results.refusal(reply or [reply], "a chat completion")) from None
     if ending == "length":
-        raise Unusable("was cut off before its verdict. Raise its option max_tokens")
+        raise Unusable(f"was cut off before its verdict. Raise its option {limit}")
     if not isinstance(content, str):
         raise Unusable("gave no text")
     return content
