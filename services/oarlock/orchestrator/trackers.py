@@ -1,5 +1,6 @@
 """Copies a job's figures to TensorBoard and to Weights & Biases. A resumed job continues the same run in both."""
 
+import logging
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,8 @@ from oarlock.run_folder import RunFolder
 from oarlock_common.errors import InputError, describe
 from oarlock_common.files import remove
 from oarlock_common.settings import JobSettings
+
+log = logging.getLogger(__name__)
 
 
 def _scalars(prefix: str, metrics: Metrics) -> Iterator[tuple[str, float]]:
@@ -61,22 +64,37 @@ def _start_wandb(settings: JobSettings, folder: RunFolder, run_id: str) -> Any:
     except ImportError:
         raise InputError("track.wandb needs the wandb package. Install Oarlock with the `wandb` extra.") from None
     track = settings.track
-    try:
+
+    def start(**options: Any) -> Any:
         run = wandb.init(
-            id=run_id,
             resume="allow",
             reinit="create_new",  # A cluster's jobs share this process.
             project=track.project,
             entity=track.entity,
             name=track.name or folder.root.name,
             dir=folder.root,
-            config=settings.model_dump(mode="json"),
+            config=settings.model_dump(mode="json", exclude={"unset"}),
             settings=wandb.Settings(console="off", quiet=True),
+            **options,
         )
+        run.define_metric("*", step_metric="step")
+        return run
+
+    try:
+        return start(id=run_id)
     except Exception as error:
-        raise InputError(
-            f"track.wandb: the run could not be started ({describe(error)}). Run `wandb login`, or set WANDB_API_KEY "
-            "or WANDB_MODE=offline."
-        ) from None
-    run.define_metric("*", step_metric="step")
-    return run
+        log.warning(
+            "track.wandb: the run could not be started (%s), so it is logged offline, for `wandb sync --id %s %s`. "
+            "To log live, check the network, and run `wandb login` or set WANDB_API_KEY.",
+            describe(error),
+            run_id,
+            folder.root / "wandb" / "offline-run-*",
+        )
+    try:
+        # W&B's client holds on to the id of a run that failed to start, for as long as this process lives.
+        return start(id=f"{run_id}-offline", mode="offline")
+    except Exception as error:
+        log.warning(
+            "track.wandb: it cannot be logged offline either (%s). The job goes on without it.", describe(error)
+        )
+        return None
