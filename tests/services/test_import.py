@@ -224,6 +224,7 @@ def test_raw_gsm8k_gets_verls_instruction_and_its_parquet_does_not(translate):
 
 def test_gpus_are_used_where_there_are_any(translate, monkeypatch):
     command = f"{GRPO} trainer.n_gpus_per_node=4 actor_rollout_ref.rollout.gpu_memory_utilization=0.7"
+    command += " actor_rollout_ref.rollout.tensor_model_parallel_size=2"
     assert_has(job := translate(command), {"learner.ranks": 1, "rollout.memory_share": None})
     assert "runs on the CPU" in job.notes[1]
     monkeypatch.setattr(common.devices, "detect", lambda: [Device(kind="cuda")] * 8)

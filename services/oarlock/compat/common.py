@@ -36,18 +36,19 @@ def use_devices(job: Translation, wanted: int | None) -> int:
         job.notes.append("No GPU is visible, so the job runs on the CPU, with the same batch size.")
     elif ranks < (wanted or 0):
         job.notes.append(f"{wanted} GPUs are named and {have} are here. For more, see docs/deploying.md.")
-    job["learner.ranks"] = ranks if ranks > 1 else None
+    job["learner.ranks"] = ranks or None
     if ranks % (job["learner.sequence_parallel"] or 1) or not ranks:
         job["learner.sequence_parallel"] = None
     return ranks
 
 
 def share_devices(job: Translation, ranks: int, memory_share: float | None, take_turns: bool) -> None:
-    """Replicas on the learner's own GPUs."""
-    size = min(job["rollout.tensor_parallel_size"] or 1, max(1, ranks))
-    job["rollout.tensor_parallel_size"] = size if size > 1 else None
+    """Replicas on the learner's own GPUs. Where the command gives no size for them, the plan chooses it."""
+    size = min(job["rollout.tensor_parallel_size"] or 0, ranks)
+    job["rollout.tensor_parallel_size"] = size or None
     if ranks:
-        job["rollout.replicas"], job["rollout.take_turns"] = ranks // size, take_turns or None
+        job["rollout.replicas"] = ranks // size if size else None
+        job["rollout.take_turns"] = take_turns or None
         job["rollout.memory_share"] = memory_share
 
 

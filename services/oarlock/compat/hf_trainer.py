@@ -41,7 +41,7 @@ def _when(value: object) -> str:
     return "no" if value is False else _WHEN(value)  # As YAML reads "no".
 
 
-def table(lr: float, checkpoints_gradients: bool | None = None) -> Table:
+def table(lr: float) -> Table:
     return {
         "model_name_or_path": To("model"),
         "output_dir": To("output_dir", text, "trainer_output", "the model is in its model/"),
@@ -68,7 +68,7 @@ def table(lr: float, checkpoints_gradients: bool | None = None) -> Table:
         "train_sampling_strategy": To("data.shuffle", one_of(random=True, sequential=False)),
         "group_by_length": Refused("batches have no padding to save. Remove it"),
         "dataloader_drop_last": Refused("an epoch trains every row. Remove it"),
-        "gradient_checkpointing": To("learner.gradient_checkpointing", switch, checkpoints_gradients),
+        "gradient_checkpointing": To("learner.gradient_checkpointing", switch),
         "eval_strategy evaluation_strategy": Used("data.eval eval.every eval.each_epoch", _when, "no"),
         "eval_steps": Used("eval.every", count),
         "logging_steps": Used("eval.every", number, note="every step goes to metrics.jsonl"),

@@ -53,7 +53,7 @@ SHARED: Table = {
     "lr_warmup_ratio actor.lr_warmup_ratio": To("train.warmup_ratio", number, 0.03),
     "max_norm actor.max_norm": To("train.max_grad_norm", number, 1),
     "aux_loss_coef model.aux_loss_coef actor.aux_loss_coef": To("loss.moe_aux_coef", number),
-    "zero_stage ds.zero_stage": To("learner.zero_stage", whole, 2),
+    "zero_stage ds.zero_stage": To("learner.zero_stage", whole),
     "adam_offload ds.adam_offload": To("learner.offload_optimizer", switch),
     "ring_attn_size ds.ring_attn_size": To("learner.sequence_parallel", count),
     "gradient_checkpointing model.gradient_checkpointing_enable actor.gradient_checkpointing_enable": To(

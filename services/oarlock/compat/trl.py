@@ -232,7 +232,7 @@ def _finish_grpo(job: Translation) -> None:
 
 
 def _program(lr: float, table: Table, finish: Callable[[Translation], None]) -> Program:
-    return Program(hf_trainer.table(lr, checkpoints_gradients=True) | _SHARED | table, finish)
+    return Program(hf_trainer.table(lr) | _SHARED | table, finish)
 
 
 PROGRAMS = {

@@ -48,7 +48,7 @@ _CHECKPOINTS = Needless("any checkpoint can be resumed, and `oarlock export` mak
 # These all take the prefix `actor_rollout_ref.`.
 _WORKERS: Table = {
     "model.path": To("model"),
-    "model.enable_gradient_checkpointing": To("learner.gradient_checkpointing", switch, True),
+    "model.enable_gradient_checkpointing": To("learner.gradient_checkpointing", switch),
     "model.lora_rank model.lora.rank": To("lora.rank", whole),
     "model.lora_alpha model.lora.alpha": To("lora.alpha", number, 16),
     "model.target_modules": To("lora.target_modules", modules),
@@ -88,8 +88,8 @@ _WORKERS: Table = {
     "rollout.val_kwargs.temperature": To("eval.temperature", number),
     "rollout.val_kwargs.n": To("eval.samples", count),
     "rollout.val_kwargs.do_sample": Used("eval.temperature", switch),
-    "rollout.tensor_model_parallel_size": To("rollout.tensor_parallel_size", count, 2),
-    "rollout.gpu_memory_utilization": Used("rollout.memory_share", number, 0.5),
+    "rollout.tensor_model_parallel_size": To("rollout.tensor_parallel_size", count),
+    "rollout.gpu_memory_utilization": Used("rollout.memory_share", number),
     "rollout.enforce_eager": To("rollout.enforce_eager", switch),
     "rollout.multi_turn.enable": Refused("write the turns as an environment: see docs/environments.md"),
     "rollout.name rollout.mode hybrid_engine actor.strategy ref.strategy": Needless(
@@ -261,7 +261,6 @@ def _finish(job: Translation) -> None:
         job["train.steps"] = 0
 
     ranks = common.use_devices(job, value("trainer.n_gpus_per_node") * value("trainer.nnodes"))
-    job["learner.zero_stage"] = 3 if ranks > 1 else None
     common.share_devices(job, ranks, value("actor_rollout_ref.rollout.gpu_memory_utilization"), take_turns=True)
     common.use_lora(job, bool(job["lora.rank"]))
     job["track.project"], job["track.name"] = project, name
