@@ -1,11 +1,11 @@
-# One machine with two GPUs. See docs/deploying.md.
+# One machine with eight GPUs: a learner on four, and two replicas on two each. See docs/deploying.md.
 name: oarlock
 
 x-service: &service
   restart: unless-stopped
   init: true
   user: ${OARLOCK_USER:-1000}
-  environment:
+  environment: &environment
     OARLOCK_CLUSTER: orchestrator:7400
     OARLOCK_CREDENTIALS: /credentials
     HOME: /shared/home
@@ -27,8 +27,12 @@ x-light: &light
 x-gpu: &gpu
   image: oarlock-gpu
   build: {context: ../.., dockerfile: deploy/docker/gpu.Dockerfile}
-  shm_size: 8gb
+  shm_size: 16gb
+  ulimits: {memlock: -1}  # NCCL locks its buffers in memory.
   depends_on: [orchestrator]
+  # Each service takes its own from these, by CUDA_VISIBLE_DEVICES.
+  deploy:
+    resources: {reservations: {devices: [{driver: nvidia, count: all, capabilities: [gpu]}]}}
 
 services:
   orchestrator:
@@ -40,14 +44,23 @@ services:
   learner:
     <<: [*service, *gpu]
     command: [service, learner, --host=0.0.0.0, --metrics-port=7401]
-    deploy:
-      resources: {reservations: {devices: [{driver: nvidia, device_ids: ["0"], capabilities: [gpu]}]}}
+    environment:
+      <<: *environment
+      CUDA_VISIBLE_DEVICES: ${OARLOCK_LEARNER_GPUS:-0,1,2,3}
 
   rollout:
     <<: [*service, *gpu]
     command: [service, rollout, --host=0.0.0.0, --metrics-port=7401]
-    deploy:
-      resources: {reservations: {devices: [{driver: nvidia, device_ids: ["1"], capabilities: [gpu]}]}}
+    environment:
+      <<: *environment
+      CUDA_VISIBLE_DEVICES: ${OARLOCK_ROLLOUT_GPUS:-4,5}
+
+  rollout-2:
+    <<: [*service, *gpu]
+    command: [service, rollout, --host=0.0.0.0, --metrics-port=7401]
+    environment:
+      <<: *environment
+      CUDA_VISIBLE_DEVICES: ${OARLOCK_ROLLOUT_2_GPUS:-6,7}
 
   reward:
     <<: [*service, *light]

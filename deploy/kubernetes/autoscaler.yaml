@@ -4,7 +4,7 @@ kind: HorizontalPodAutoscaler
 metadata: {name: oarlock-rollout}
 spec:
   scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: oarlock-rollout}
-  minReplicas: 1
+  minReplicas: 2
   maxReplicas: 8
   metrics:
     - type: External

@@ -33,8 +33,9 @@ spec:
           livenessProbe: {httpGet: {path: /healthz, port: 7401, scheme: HTTPS}, timeoutSeconds: 15, failureThreshold: 12}
           readinessProbe: {httpGet: {path: /readyz, port: 7401, scheme: HTTPS}, timeoutSeconds: 5}
           resources:
-            requests: {cpu: "4", memory: 32Gi}
-            limits: {nvidia.com/gpu: 1}
+            # For a 7B model. `oarlock plan` gives another job's needs. What is in /dev/shm counts as memory too.
+            requests: {cpu: "16", memory: 192Gi, ephemeral-storage: 20Gi}
+            limits: {nvidia.com/gpu: 4}  # One for each rank.
           volumeMounts:
             - {name: credentials, mountPath: /credentials, readOnly: true}
             - {name: shared, mountPath: /shared}
@@ -42,4 +43,4 @@ spec:
       volumes:
         - {name: credentials, secret: {secretName: oarlock-credentials, defaultMode: 288}}  # 0440
         - {name: shared, persistentVolumeClaim: {claimName: oarlock-shared}}
-        - {name: shm, emptyDir: {medium: Memory, sizeLimit: 8Gi}}
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: 16Gi}}

@@ -48,7 +48,8 @@ spec:
           livenessProbe: {httpGet: {path: /healthz, port: 7401, scheme: HTTPS}, timeoutSeconds: 15, failureThreshold: 12}
           readinessProbe: {httpGet: {path: /readyz, port: 7401, scheme: HTTPS}, timeoutSeconds: 5}
           resources:
-            requests: {cpu: "1", memory: 4Gi}
+            # For two steps of 65M tokens in hand.
+            requests: {cpu: "2", memory: 32Gi}
           volumeMounts:
             - {name: credentials, mountPath: /credentials, readOnly: true}
             - {name: shared, mountPath: /shared}

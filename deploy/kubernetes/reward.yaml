@@ -31,7 +31,7 @@ spec:
           livenessProbe: {httpGet: {path: /healthz, port: 7401, scheme: HTTPS}, timeoutSeconds: 15, failureThreshold: 12}
           readinessProbe: {httpGet: {path: /readyz, port: 7401, scheme: HTTPS}, timeoutSeconds: 5}
           resources:
-            requests: {cpu: "1", memory: 4Gi}
+            requests: {cpu: "2", memory: 10Gi}  # Two workers, which may grow by 4 GB each.
           volumeMounts:
             - {name: credentials, mountPath: /credentials, readOnly: true}
             - {name: shared, mountPath: /shared}

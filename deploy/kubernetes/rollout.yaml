@@ -32,8 +32,9 @@ spec:
           livenessProbe: {httpGet: {path: /healthz, port: 7401, scheme: HTTPS}, timeoutSeconds: 15, failureThreshold: 12}
           readinessProbe: {httpGet: {path: /readyz, port: 7401, scheme: HTTPS}, timeoutSeconds: 5}
           resources:
-            requests: {cpu: "4", memory: 32Gi}
-            limits: {nvidia.com/gpu: 1}
+            # For a 7B model. The disk holds vLLM's compiled kernels.
+            requests: {cpu: "8", memory: 64Gi, ephemeral-storage: 20Gi}
+            limits: {nvidia.com/gpu: 2}  # Its tensor-parallel size.
           volumeMounts:
             - {name: credentials, mountPath: /credentials, readOnly: true}
             - {name: shared, mountPath: /shared}
@@ -41,4 +42,4 @@ spec:
       volumes:
         - {name: credentials, secret: {secretName: oarlock-credentials, defaultMode: 288}}  # 0440
         - {name: shared, persistentVolumeClaim: {claimName: oarlock-shared}}
-        - {name: shm, emptyDir: {medium: Memory, sizeLimit: 8Gi}}
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: 16Gi}}

@@ -8,9 +8,10 @@ data:
   OARLOCK_CACHE: /shared/cache
 ---
 # Data, models and run folders. Its file system must have working locks.
+# A 7B checkpoint is about 110 GB, and a run may hold four: the two newest, the best, and the one being written.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata: {name: oarlock-shared}
 spec:
   accessModes: [ReadWriteMany]
-  resources: {requests: {storage: 500Gi}}
+  resources: {requests: {storage: 1Ti}}

@@ -32,8 +32,24 @@ tests:
 
   - interval: 1m
     input_series:
-      - {series: 'oarlock_tokens_total{job_id="bad"}', values: '0+100x239 23910+10x60'}
-      - {series: 'oarlock_tokens_total{job_id="good"}', values: '0+100x300'}
+      - {series: 'oarlock_seconds_since_commit{job_id="bad"}', values: '0+60x250'}
+      - {series: 'oarlock_step_seconds{job_id="bad"}', values: '0x250'}
+    alert_rule_test:
+      - {alertname: OarlockJobStalled, eval_time: 239m}
+      - alertname: OarlockJobStalled
+        eval_time: 250m
+        exp_alerts:
+          - exp_labels: {job_id: bad, severity: critical}
+            exp_annotations: {summary: "Job bad has stopped taking steps."}
+
+  - interval: 1m
+    input_series:
+      - {series: 'oarlock_tokens_per_second{job_id="bad"}', values: 'NaN 100x238 10x60'}
+      - {series: 'oarlock_tokens_per_second{job_id="good"}', values: 'NaN 100x299'}
+      - {series: 'oarlock_tokens_total{job_id="bad"}', values: '0+6000x239 1434600+600x60'}
+      - {series: 'oarlock_tokens_total{job_id="good"}', values: '0+6000x300'}
+      - {series: 'oarlock_step_seconds{job_id="bad"}', values: '0 60x299'}
+      - {series: 'oarlock_step_seconds{job_id="good"}', values: '0 60x299'}
     alert_rule_test:
       - {alertname: OarlockThroughputFalling, eval_time: 240m}
       - alertname: OarlockThroughputFalling

@@ -9,13 +9,20 @@ groups:
         annotations: {summary: The orchestrator does not answer.}
 
       - alert: OarlockJobStalled
-        expr: oarlock_seconds_since_commit > 1800 unless oarlock_seconds_since_commit < 5 * oarlock_step_seconds
+        # Until a step has been timed, it has four hours to load, replay, sample and train.
+        expr: >-
+          oarlock_seconds_since_commit > 1800
+          unless oarlock_seconds_since_commit < 5 * oarlock_step_seconds
+          unless (oarlock_seconds_since_commit < 4 * 3600 and oarlock_step_seconds == 0)
         for: 1m
         labels: {severity: critical}
         annotations: {summary: "Job {{ $labels.job_id }} has stopped taking steps."}
 
       - alert: OarlockThroughputFalling
-        expr: rate(oarlock_tokens_total[30m]) < 0.5 * rate(oarlock_tokens_total[3h] offset 30m)
+        # By the last step, since a window may hold none. The first after a start has waited for the engines.
+        expr: >-
+          oarlock_tokens_per_second < 0.5 * avg_over_time((oarlock_tokens_per_second > 0)[3h:1m] offset 30m)
+          and oarlock_tokens_total > 1.01 * oarlock_tokens_per_second * oarlock_step_seconds
         for: 30m
         labels: {severity: warning}
         annotations: {summary: "Job {{ $labels.job_id }} trains under half as many tokens as it did."}

@@ -1,4 +1,4 @@
-# A Ray cluster for cluster.yaml. It uses the volume and the secret of ../kubernetes, and Ray's own token authentication.
+# A Ray cluster for either file here. It uses the volume and the secret of ../kubernetes, and Ray's own token authentication.
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: oarlock-ray-bootstrap}
@@ -25,8 +25,9 @@ spec:
               - {name: HF_HOME, value: /shared/huggingface}
               - {name: RAY_USAGE_STATS_REPORT_URL, value: "http://127.0.0.1:1"}
             resources:
-              requests: {cpu: "2", memory: 16Gi}
-              limits: {memory: 16Gi}
+              # The orchestrator runs here, with two steps of 65M tokens in hand.
+              requests: {cpu: "4", memory: 48Gi}
+              limits: {memory: 48Gi}
             volumeMounts:
               - {name: credentials, mountPath: /credentials, readOnly: true}
               - {name: shared, mountPath: /shared}
@@ -39,7 +40,7 @@ spec:
     - groupName: gpu
       minReplicas: 0
       maxReplicas: 4
-      rayStartParams: {}
+      rayStartParams: {object-store-memory: "1000000000"}  # Oarlock keeps nothing there.
       template:
         spec:
           securityContext: {runAsUser: 1000, fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
@@ -47,7 +48,9 @@ spec:
             - name: worker
               image: registry.example.com/oarlock-gpu:0.1.0
               resources:
-                limits: {cpu: "64", memory: 512Gi, nvidia.com/gpu: 8}
+                # For InfiniBand, add your device plugin's resource, such as `rdma/rdma_shared_device_a: 1`, and see
+                # ../kubernetes/infiniband for the limit on locked memory.
+                limits: {cpu: "64", memory: 512Gi, ephemeral-storage: 60Gi, nvidia.com/gpu: 8}
               volumeMounts:
                 - {name: credentials, mountPath: /credentials, readOnly: true}
                 - {name: shared, mountPath: /shared}

@@ -32,6 +32,37 @@ def test_every_alert_has_a_unit_test_and_a_remedy():
     assert fired == set(re.findall(r"\| `(Oarlock\w+)` \|", (ROOT / "docs" / "operating.md").read_text()))
 
 
+def minutes_of(steps):
+    """Each minute's figures of a job whose steps of 65M tokens take so many minutes, from the orchestrator's start."""
+    last_s, tokens = 0, 0
+    for minutes in steps:
+        for minute in range(minutes):
+            speed = 65e6 / last_s if last_s else "NaN"
+            yield {
+                "seconds_since_commit": 60 * minute,
+                "step_seconds": last_s,
+                "tokens_total": tokens,
+                "tokens_per_second": speed,
+            }
+        last_s, tokens = 60 * minutes, tokens + 65e6
+
+
+def test_no_alert_fires_on_sound_steps_of_seventy_minutes(tmp_path):
+    """After a start, nothing overlaps the first step's sampling. The second start also replays a step."""
+    minutes = [*minutes_of([150, 70, 65, 80, 70, 70]), *minutes_of([220, 70, 75, 70])]
+    series = [
+        {"series": f'oarlock_{name}{{job_id="usual"}}', "values": " ".join(str(each[name]) for each in minutes)}
+        for name in minutes[0]
+    ]
+    series.append({"series": 'up{job="oarlock", role="orchestrator"}', "values": f"1x{len(minutes)}"})
+    ever_fired = f'count_over_time(ALERTS{{alertstate="firing"}}[{len(minutes)}m])'
+    test = {"input_series": series, "promql_expr_test": [{"expr": ever_fired, "eval_time": f"{len(minutes) - 1}m"}]}
+    test["interval"] = "1m"
+    (file := tmp_path / "test.yml").write_text(yaml.safe_dump({"rule_files": ["alerts.yml"], "tests": [test]}))
+    shutil.copy(FOLDER / "alerts.yml", tmp_path)
+    promtool("test", "rules", file)
+
+
 @pytest.mark.slow
 def test_prometheus_finds_a_new_replica_and_every_query_finds_its_metrics(job, processes, tmp_path):
     job.command("credentials", "keys").finish()
