@@ -34,7 +34,7 @@ spec:
           readinessProbe: {httpGet: {path: /readyz, port: 7401, scheme: HTTPS}, timeoutSeconds: 5}
           resources:
             # For a 7B model. `oarlock plan` gives another job's needs. What is in /dev/shm counts as memory too.
-            requests: {cpu: "16", memory: 192Gi, ephemeral-storage: 20Gi}
+            requests: {cpu: "16", memory: 128Gi, ephemeral-storage: 20Gi}
             limits: {nvidia.com/gpu: 4}  # One for each rank.
           volumeMounts:
             - {name: credentials, mountPath: /credentials, readOnly: true}

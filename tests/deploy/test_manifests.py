@@ -15,7 +15,13 @@ import kubernetes_validate
 import pytest
 import yaml
 
+from oarlock.job_file import load_job
 from oarlock.launch.cluster_file import load_cluster
+from oarlock.plan.hardware import RunningServices, identical_gpus
+from oarlock.plan.job import make_plan
+from oarlock.plan.report import as_json
+from oarlock_protos.v1.orchestrator_pb2 import Device, ServiceInfo
+from tests.support.configs import config_folder
 from tests.support.network import Network
 from tests.support.processes import FAKE_ENGINES, ROOT, free_port, wait_until
 from tests.support.soundness import assert_sound
@@ -49,6 +55,29 @@ def test_kubernetes_and_ray_have_a_learner_on_four_gpus_and_two_replicas_on_two(
     assert [each["spec"]["minReplicas"] for each in OBJECTS if each["kind"] == "HorizontalPodAutoscaler"] == [2]
     ray = load_cluster(DEPLOY / "ray" / "cluster.yaml")
     assert (ray.learner_nodes, ray.gpus_per_learner, ray.rollout, ray.gpus_per_replica) == (1, 4, 2, 2)
+
+
+def gigabytes(quantity):
+    return int(quantity[:-2]) * {"Gi": 2**30, "Ti": 2**40}[quantity[-2:]] / 1e9
+
+
+def test_the_usual_job_as_written_fits_the_pods_and_the_volume(tmp_path):
+    paths = [f"model={config_folder(tmp_path, 'Qwen2.5-7B-Instruct')}", f"output_dir={tmp_path / 'run'}"]
+    gpus = identical_gpus(8, 80 * 10**9, per_node=8).devices
+    replicas = [ServiceInfo(id="a", devices=gpus[4:6]), ServiceInfo(id="b", devices=gpus[6:])]
+    services = RunningServices(ServiceInfo(id="learner", devices=gpus[:4]), replicas, Device(kind="cpu", host="head"))
+    plan = make_plan(load_job(ROOT / "examples" / "gpu-usual.yaml", paths), services)
+    learner, rollout = plan.settings.learner, plan.settings.rollout
+    assert plan.fits and (learner.ranks, learner.zero_stage, rollout.tensor_parallel_size) == (4, 3, 2)
+    needs = as_json(plan)
+    for role in needs["roles"]:
+        [pod] = [pod for pod in PODS if pod["containers"][0]["name"] == role["role"]]
+        shared_memory = sum(gigabytes(each["emptyDir"]["sizeLimit"]) for each in pod["volumes"] if "emptyDir" in each)
+        assert 1.25 * role["host_gb"] + shared_memory <= gigabytes(
+            pod["containers"][0]["resources"]["requests"]["memory"]
+        )
+    [claim] = [each for each in OBJECTS if each["kind"] == "PersistentVolumeClaim"]
+    assert 2 * needs["disk_gb"] <= gigabytes(claim["spec"]["resources"]["requests"]["storage"])
 
 
 @pytest.mark.parametrize("name", ["cluster.yaml", "cluster-large.yaml"])

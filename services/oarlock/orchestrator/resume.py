@@ -141,16 +141,6 @@ def check_resume(ledger: Ledger, settings: JobSettings, inputs: Mapping[str, str
         log.warning("From step %d on:%s", ledger.last_logged() + 1, listing)
 
 
-def resume_stage(ledger: Ledger, settings: JobSettings) -> JobSettings:
-    """`settings` with the defaults of the run in `ledger`, and with its checkpoints' ZeRO stage if none is given."""
-    if not (stored := ledger.settings()) or not ledger.last_logged():
-        return settings
-    settings = with_stored_defaults(stored[0], settings)
-    if settings.learner.zero_stage is not None or not ledger.checkpoints():
-        return settings
-    return settings.replace("learner", zero_stage=read_stored(stored[0]).learner.stage)
-
-
 def resume_reward(ledger: Ledger, own: Scorer) -> Scorer:
     """A reward that was swapped in stays, for as long as the job's `own` is as it was."""
     stored, active, scorer = ledger.settings(), ledger.rewards.active(), own
