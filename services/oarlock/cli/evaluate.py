@@ -72,7 +72,6 @@ def _tree(run: RunFolder, model: str, data: str | None, reward: str | None, samp
         "model": model,
         "data": rows | {"train": rows.get("eval") or rows["train"]},
         "rollout": rollout,
-        "learner": {"zero_stage": 0},
     }
 
 

@@ -13,7 +13,7 @@ from oarlock.data.order import Cursor, DataOrder
 from oarlock.orchestrator import defaults
 from oarlock.orchestrator.activity import Activity
 from oarlock.orchestrator.checkpoints import Checkpoints
-from oarlock.orchestrator.inputs import read_inputs
+from oarlock.orchestrator.inputs import Inputs, read_inputs
 from oarlock.orchestrator.job_queue import QueuedJob
 from oarlock.orchestrator.learner import Learner
 from oarlock.orchestrator.loop import StepLoop
@@ -139,7 +139,7 @@ class Job:
         services = RunningServices(learner.info, await self._replicas(), devices.cpu(), members)
         settings = inputs.settings
         if not self._planned:
-            settings = await asyncio.to_thread(_planned_for, services, settings, history)
+            settings = await asyncio.to_thread(_planned_for, services, inputs, history)
         self._learner.settings = settings = defaults.for_devices(settings, services.whole_learner, services.replicas)
         self._learner.micro_batch_tokens = settings.learner.micro_batch_tokens
         check_resume(ledger, settings, inputs.fingerprints, self._queued.allow_changes)
@@ -203,13 +203,13 @@ class Job:
                 return await Recovery(context, store.ledger, checkpoints, loop, job).run(self.stop)
 
 
-def _planned_for(services: RunningServices, settings: JobSettings, history: History) -> JobSettings:
+def _planned_for(services: RunningServices, inputs: Inputs, history: History) -> JobSettings:
     """Raises InputError if the job does not fit."""
     try:
-        plan = make_plan(settings, services, history)
+        plan = make_plan(inputs.settings, services, history, inputs.model.path)
     except NoPlanError as error:
         log.warning("%s The job goes on with no plan, so its memory is not checked.", error)
-        return settings
+        return inputs.settings
     log.info("%s", report.accepted(plan))
     return plan.settings
 

@@ -40,6 +40,7 @@ _GRADIENT_OFFLOAD = 1.33  # With the optimiser offloaded, stage 3 copies every p
 _TAKING_TURNS = 1.05
 _WAITING_FOR_THE_LONGEST = 2  # With no overlap, replicas empty out at the end of each step.
 _NO_CACHE = 3
+_ONLY_LOADING = 0.01  # The learner of a job that only samples and scores.
 _BESIDE_A_REWARD_MODEL = 3
 
 
@@ -129,6 +130,7 @@ class Search:
         if shares_gpus and rollout.weight_transfer == "nccl":
             raise InputError("NCCL cannot join two processes on one GPU. Set rollout.weight_transfer=host.")
         may_take_turns = shares_gpus and not rollout.max_staleness
+        work = _ONLY_LOADING if settings.train.steps == 0 and settings.samples_answers else 1
         gpus = len({device.id for replica in placement.replicas for device in replica})
         for takes_turns in self._values("rollout.take_turns", *([False, True] if may_take_turns else [False])):
             is_on_policy = takes_turns or rollout.max_staleness == 0 or (shares_gpus and rollout.max_staleness is None)
@@ -138,7 +140,7 @@ class Search:
             for saving, factor in self._savings(
                 settings.replace("rollout", take_turns=takes_turns), placement, leanest
             ):
-                yield Option(saving, placement, factor / len(training), sampling / gpus if gpus else 0, overlaps)
+                yield Option(saving, placement, work * factor / len(training), sampling / gpus if gpus else 0, overlaps)
 
     def _savings(
         self, settings: JobSettings, placement: Placement, leanest: bool
@@ -147,6 +149,7 @@ class Search:
         learner, training = settings.learner, placement.learners["learner"]
         on_cpu = training[0].kind == "cpu"
         is_quantised = settings.lora and settings.lora.quantize != "none"
+        usual_stage = 0 if settings.train.steps == 0 else None  # At which an evaluation has no optimiser.
         has_reference = "reference" in held_by(settings, "learner") and not on_cpu
         node_ranks = sum(device.host == training[0].host for device in training)
         sharings = [size for size in _PARALLEL_SIZES if node_ranks % size == 0 and self._can_split(settings, size)]
@@ -156,7 +159,7 @@ class Search:
             self._values("learner.sequence_parallel", *sharings),
         ]
         for stage, offload, reference_offload, checkpointing, tokens, sharing in itertools.product(
-            self._values("learner.zero_stage", *([None] if is_quantised else [None, 3])),
+            self._values("learner.zero_stage", *([usual_stage] if is_quantised else [usual_stage, 3])),
             self._values("learner.offload_optimizer", *([False] if on_cpu else [False, True])),
             self._values("reference.offload", *([False, True] if has_reference else [False])),
             *([values[-1:] for values in cheap] if leanest else cheap),

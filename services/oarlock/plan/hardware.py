@@ -121,10 +121,11 @@ class FreeDevices:
             preferred = [size for size in possible if size <= min(wish.enough, preferred_most)] or possible[:1]
             return list(dict.fromkeys([preferred[-1], possible[-1]]))
 
+        shares = (7 / 8, 3 / 4, *_SAMPLING_SHARES) if settings.train.steps == 0 else _SAMPLING_SHARES
         left = count - (wish.ranks or 1)
         for size in sizes(left, left if wish.ranks else count // 2):
             unit = node if count >= 4 * node else size
-            wanted = [left] if wish.ranks else [max(unit, count * share // unit * unit) for share in _SAMPLING_SHARES]
+            wanted = [left] if wish.ranks else [max(unit, count * share // unit * unit) for share in shares]
             for replicas in (wish.replicas or max(1, int(gpus) // size) for gpus in wanted):
                 yield Split(wish.ranks or max(1, count - replicas * size), replicas, size)
         for size in sizes(count, count) if self.can_share else ():

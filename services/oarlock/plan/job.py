@@ -79,9 +79,11 @@ class Plan:
         return self.footprint.problems + [str(max(kind, key=lambda load: load.fullness)) for kind in kinds if kind]
 
 
-def read_shapes(settings: JobSettings) -> tuple[JobSettings, dict[str, Shape]]:
+def read_shapes(settings: JobSettings, model_dir: Path | None = None) -> tuple[JobSettings, dict[str, Shape]]:
     """Also returns the settings with `data.max_length` resolved. Of a model on a Hub, no weights are fetched."""
-    policy = resolve_model(settings.model, settings.hub, weights=False, overrides=settings.model_overrides)
+    policy = resolve_model(
+        str(model_dir or settings.model), settings.hub, weights=False, overrides=settings.model_overrides
+    )
     settings = defaults.for_model(settings, policy)
     others = {name: companion.model for name, companion in settings.companions.items()}
     others |= {name: name for name in services.reward_models(settings)}
@@ -92,12 +94,17 @@ def read_shapes(settings: JobSettings) -> tuple[JobSettings, dict[str, Shape]]:
         raise NoPlanError(str(error)) from None
 
 
-def make_plan(given: JobSettings, hardware: Hardware, history: History | None = None) -> Plan:
-    """A resumed run keeps the values that it had for as long as they fit. Raises NoPlanError if a size is unknown."""
+def make_plan(
+    given: JobSettings, hardware: Hardware, history: History | None = None, model_dir: Path | None = None
+) -> Plan:
+    """A resumed run keeps the values that it had for as long as they fit. Raises NoPlanError if a size is unknown.
+
+    `model_dir` is the folder of the job's model, if that has been found already.
+    """
     history = history or History()
     if not all(device.memory_bytes for device in hardware.devices):
         raise NoPlanError("The devices do not say how much memory they have.")
-    settings, shapes = read_shapes(history.applied_to(given))
+    settings, shapes = read_shapes(history.applied_to(given), model_dir)
     settings = defaults.with_dtypes(settings, hardware.devices[:1])
     layout = history.layout(given).keys()
     kept = resume.stored_defaults(history.settings, given).keys() & {*CHOSEN} - _SHARES

@@ -18,13 +18,21 @@ _CPU_PROCESS = 0.45e9
 _NF4_BYTES = 0.516  # Four bits, and a share of a scale.
 # In parameters. DeepSpeed's buckets as the learner sets them; and at stage 3, how many it keeps gathered for reuse,
 # and how many it updates at once.
-_BUCKET = 5e7
-_KEPT_GATHERED = 1e9
-_UPDATED_AT_ONCE = 1e9
+_ZERO_SIZES = {
+    "reduce_bucket_size": 5e7,
+    "stage3_prefetch_bucket_size": 5e7,
+    "stage3_max_reuse_distance": 1e9,
+    "sub_group_size": 1e9,
+}
 # For a token: its id, log-probability and version as they arrive and as they are parsed; and its tensors in a pass.
 _MESSAGE_BYTES = 20
 _TENSOR_BYTES = 56
 _EXPORT_SHARD = 5e9
+
+
+def _zero_size(settings: JobSettings, name: str) -> float:
+    given = settings.learner.deepspeed.get("zero_optimization", {}).get(name)
+    return given if isinstance(given, int | float) else _ZERO_SIZES[name]
 
 
 def step_tokens(settings: JobSettings) -> int:
@@ -68,7 +76,7 @@ def _trainee(settings: JobSettings, shape: Shape, name: str, node_ranks: int) ->
     trained = trained_parameters(settings, shape, name)
     whole = weight_bytes(settings, shape, name) + (item * trained if settings.lora else 0)
     weights = _weights(settings, whole, node_ranks)
-    if settings.train.steps == 0 and learner.stage == 0:
+    if settings.train.steps == 0 and learner.stage in (0, 3):
         return Usage({"weights": weights}, idle=weights)
     own = trained / learner.ranks if learner.stage else trained
     gradients = 4 * (own if learner.stage >= 2 else trained)
@@ -89,7 +97,8 @@ def _gathered(settings: JobSettings, shape: Shape) -> float:
     """The weights that stage 3 has whole at one time."""
     if settings.learner.stage < 3:
         return 0
-    at_once = _KEPT_GATHERED + _BUCKET + max(shape.table, shape.layer_parameters)
+    at_once = _zero_size(settings, "stage3_max_reuse_distance") + _zero_size(settings, "stage3_prefetch_bucket_size")
+    at_once += max(shape.table, shape.layer_parameters)
     return item_bytes(settings.learner.dtype) * min(shape.parameters, at_once)
 
 
@@ -104,10 +113,12 @@ def _training(settings: JobSettings, shape: Shape, name: str, on_cpu: bool) -> P
     if learner.stage or item == 2:
         # A bucket, and the largest gradient as autograd makes it and as it is reduced in fp32.
         largest_tensor = 0 if settings.lora else shape.largest_tensor
-        buffers += (4 + item) * (_BUCKET + largest_tensor)
+        buffers += (4 + item) * (min(trained, _zero_size(settings, "reduce_bucket_size")) + largest_tensor)
     saved = activations.saved_bytes(settings, shape, tokens)
     a_pass = {"activations": saved + activations.working_bytes(settings, shape, tokens, on_cpu), "buffers": buffers}
-    flattened = min(trained / learner.ranks, _UPDATED_AT_ONCE) if learner.stage == 3 else 0
+    flattened = min(trained / learner.ranks, _zero_size(settings, "sub_group_size")) if learner.stage == 3 else 0
+    if learner.stage == 0 and item == 2:
+        flattened = trained
     return largest(a_pass, {"buffers": 0 if learner.offload_optimizer else 4 * flattened})
 
 
@@ -128,7 +139,7 @@ def held_by(settings: JobSettings, service: str) -> list[str]:
 
 def rank_usage(settings: JobSettings, shapes: Shapes, service: str, node_ranks: int, on_cpu: bool) -> Usage:
     """Of each rank of the "learner", or of a companion's own service. `node_ranks` of them share a machine."""
-    takes_turns = settings.rollout.take_turns and service != "reference"
+    takes_turns = settings.rollout.take_turns
     if service != "learner":
         ranks, sharing = settings.companion_ranks[service], settings.learner.sequence_parallel
         settings = settings.replace("learner", ranks=ranks, sequence_parallel=1 if ranks % sharing else sharing)
@@ -141,15 +152,15 @@ def rank_usage(settings: JobSettings, shapes: Shapes, service: str, node_ranks: 
     for name in held_by(settings, service):
         shape = shapes[name]
         whole = weight_bytes(settings, shape, name)
-        loading = max(loading, 0 if on_cpu or learner.stage == 3 else whole)
+        is_sharded = learner.stage == 3 and (learner.ranks > 1 or name != "reference")
+        loading = max(loading, 0 if on_cpu or is_sharded else whole)
         if name == "reference":
-            held = {name: _weights(settings, whole, node_ranks)}
-            is_offloaded = settings.reference.offload and not on_cpu
-            visiting = held if is_offloaded and learner.stage < 3 else {}
+            held = {name: whole / learner.ranks if is_sharded else whole}
+            is_offloaded = (settings.reference.offload or takes_turns) and not on_cpu
+            visiting = held if is_offloaded and not is_sharded else {}
             work.append(added(visiting, _scoring(settings, shape, on_cpu)))
-            device.append({} if is_offloaded else held)
-            host.append(held if is_offloaded or (takes_turns and not on_cpu) else {})
-            idle += 0 if is_offloaded or takes_turns else held[name]
+            (host if is_offloaded else device).append(held)
+            idle += 0 if is_offloaded else held[name]
             continue
         state = _trainee(settings, shape, name, node_ranks)
         is_critic = name == "critic"
