@@ -1,24 +1,37 @@
 """The learner's ranks. Each waits for calls on its own socket, so an idle rank sits in no collective."""
 
 import asyncio
+import contextlib
 import os
 import tempfile
+import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from oarlock_common import devices
+from oarlock_common import devices, rpc
 from oarlock_common.engine_process import EngineProcess
 from oarlock_common.environment import cpu_engine_environment
-from oarlock_common.errors import InputError
+from oarlock_common.errors import InputError, OarlockError
 from oarlock_common.network import interface_of
 from oarlock_common.settings import JobSettings
 from oarlock_common.tasks import all_of
+from oarlock_learner import progress
 from oarlock_learner.members import Member
-from oarlock_protos.v1.learner_pb2 import GangPlace, LoadLearnerReply, LoadLearnerRequest
+from oarlock_protos.v1.learner_pb2 import (
+    GangPlace,
+    LoadLearnerReply,
+    LoadLearnerRequest,
+    ProgressReply,
+    ProgressRequest,
+)
 from oarlock_protos.v1.learner_pb2_grpc import LearnerStub
 from oarlock_protos.v1.orchestrator_pb2 import Device
 
 Call = Callable[[Any], Awaitable[Any]]  # Starts a call on a rank's stub.
+
+# For an answer about progress. Another service must first have heard from its own ranks.
+_RANK_ANSWER_S = 2
+_MEMBER_ANSWER_S = 5
 
 
 def ranks_by_node(ranks: int, nodes: int, own: Sequence[Device]) -> list[int]:
@@ -34,15 +47,20 @@ class Gang:
     """This node's ranks, and on a learner's first node also its other nodes."""
 
     def __init__(self) -> None:
-        self._parts: list[EngineProcess | Member] = []
+        self._ranks: list[EngineProcess] = []
+        self.members: list[Member] = []  # The other nodes.
         self.companions: dict[str, Member] = {}  # Those with services of their own. They end with the gang.
         self.busy = asyncio.Lock()  # Held for work in which all ranks take part.
         # On one node the ranks meet through a file, and need no port.
         self._meeting = tempfile.TemporaryDirectory(prefix="oarlock-gang-")
+        self._id = uuid.uuid4().hex
+        self._flushes = progress.FlushGauge()
 
-    async def load(
-        self, request: LoadLearnerRequest, place: GangPlace, device: str, host: str, members: Sequence[Member] = ()
-    ) -> LoadLearnerReply:
+    @property
+    def _parts(self) -> list[EngineProcess | Member]:
+        return [*self._ranks, *self.members]
+
+    async def load(self, request: LoadLearnerRequest, place: GangPlace, device: str, host: str) -> LoadLearnerReply:
         to_replicas = JobSettings.model_validate_json(request.job.settings_json).rollout.weight_transfer == "nccl"
         interface = interface_of(host) if place.store or to_replicas else "lo"
         defaults = {
@@ -64,10 +82,9 @@ class Gang:
                 "LOCAL_SIZE": str(place.ranks),
                 "OARLOCK_GANG_STORE": place.store or f"file://{self._meeting.name}/store",
             }
-            self._parts.append(
+            self._ranks.append(
                 await EngineProcess.start(f"rank {rank}", "oarlock_learner.rank", LearnerStub, environment)
             )
-        self._parts += members
         return await self.all_ranks(lambda stub: stub.Load(request, wait_for_ready=True))
 
     async def all_ranks(self, call: Call) -> Any:
@@ -79,6 +96,21 @@ class Gang:
 
     def _everyone(self) -> list[EngineProcess | Member]:
         return [*self._parts, *self.companions.values()]
+
+    async def progress(self, request: ProgressRequest) -> ProgressReply:
+        """Of this service and of everything under it. A process that does not answer soon is left out."""
+
+        async def ask(part: EngineProcess | Member) -> ProgressReply:
+            with contextlib.suppress(OarlockError):
+                patience_s = _MEMBER_ANSWER_S if isinstance(part, Member) else _RANK_ANSWER_S
+                return await rpc.call(part.stub.Progress(request), timeout_s=patience_s)
+            return ProgressReply()
+
+        total = ProgressReply(done={self._id: progress.pieces_done()}, busy=request.writing and self._flushes.is_busy())
+        for reply in await all_of(map(ask, self._everyone())):
+            total.done.update(reply.done)
+            total.busy |= reply.busy
+        return total
 
     async def watch(self, stall_s: float) -> None:
         await all_of(part.watch(stall_s) for part in self._everyone())

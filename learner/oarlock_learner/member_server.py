@@ -9,6 +9,8 @@ from oarlock_common.errors import RefusedError
 from oarlock_common.service import ServiceOptions
 from oarlock_common.settings import JobSettings
 from oarlock_common.worker import WorkerService
+from oarlock_learner import progress
+from oarlock_learner.checkpoint_shares import hash_here
 from oarlock_learner.gang import Call, Gang
 from oarlock_learner.server import check_model
 from oarlock_protos.v1 import learner_pb2 as pb
@@ -36,8 +38,8 @@ class MemberService(WorkerService, LearnerServicer):
 
     async def _start(self, request: pb.LoadLearnerRequest) -> pb.LoadLearnerReply:
         self._stall_s = JobSettings.model_validate_json(request.job.settings_json).timeouts.stall_s
-        await asyncio.to_thread(check_model, request.job)
         self._gang = Gang()
+        await asyncio.to_thread(check_model, request.job)
         return await self._gang.load(request, request.place, self.info.devices[0].kind, self.options.host)
 
     @rpc.handler
@@ -64,6 +66,18 @@ class MemberService(WorkerService, LearnerServicer):
     @rpc.handler
     async def Export(self, request: pb.WriteRequest) -> pb.WriteReply:
         return await self._relay(lambda stub: stub.Export(request))
+
+    @rpc.handler
+    async def Progress(self, request: pb.ProgressRequest) -> pb.ProgressReply:
+        self._claim()
+        if self._gang:
+            return await self._gang.progress(request)
+        return pb.ProgressReply(done={self.info.instance: progress.pieces_done()})  # It may be hashing a checkpoint.
+
+    @rpc.handler
+    async def HashFiles(self, request: pb.HashFilesRequest) -> pb.HashFilesReply:
+        self._claim()
+        return await hash_here(request)
 
     async def _relay(self, call: Call) -> Any:
         self.require_job(self.info.job)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -29,6 +30,7 @@ class Member:
 
     def __init__(self, info: ServiceInfo, job_id: str, place: GangPlace, credentials: Credentials | None) -> None:
         self.stub, self._name, self._job_id, self._place = self, info.id, job_id, place
+        self.ranks = range(place.first_rank, place.first_rank + place.ranks)
         self._channel = rpc.channel(info.address, credentials)
         self._metadata = (*rpc.bearer(credentials), ("oarlock-instance", info.instance))
 
@@ -83,8 +85,9 @@ def places(counts: Sequence[int], host: str) -> list[GangPlace]:
     ]
 
 
-async def gather(leader: WorkerService, job_id: str, wanted: Sequence[GangPlace]) -> list[Member]:
+async def gather(leader: WorkerService, job_id: str, wanted: Sequence[GangPlace], register_s: float) -> list[Member]:
     """One for each place. It waits until enough answer, since one that has died stays in the registry for a while."""
+    deadline = time.monotonic() + register_s
     while wanted:
         listed = [info for info in await leader.registered() if info.leader == leader.info.id and not info.draining]
         listed.sort(key=lambda info: len(info.devices))
@@ -102,5 +105,9 @@ async def gather(leader: WorkerService, job_id: str, wanted: Sequence[GangPlace]
         leader.info.problem = f"It waits for {len(wanted) - len(found)} more of its nodes, or companions."
         for member in found.values():
             await member.close()
+        if time.monotonic() > deadline:
+            raise UnavailableError(
+                f"{leader.info.problem} They did not come in {register_s:g} s (timeouts.register_s)."
+            )
         await asyncio.sleep(_PING_S)
     return []

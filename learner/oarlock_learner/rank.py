@@ -1,10 +1,13 @@
-"""One rank's process. The engine works on a thread of its own, so weights can be sent while it trains."""
+"""One rank's process. The engine works on a thread of its own, so that it can answer and send while it trains."""
 
 import asyncio
 import contextlib
+import faulthandler
 import functools
 import os
 import re
+import sys
+import uuid
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,6 +19,7 @@ from oarlock_common.errors import OutOfMemoryError, SupersededError, describe
 from oarlock_common.points import reached
 from oarlock_common.service import run_process
 from oarlock_common.settings import JobSettings
+from oarlock_learner import progress
 from oarlock_learner.engine import Engine
 from oarlock_learner.probe import probe_ids_at
 from oarlock_learner.sender import Patches, send
@@ -33,6 +37,8 @@ MAX_VERSIONS_IN_TRANSFER = 3
 class Rank(LearnerServicer):
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(max_workers=1)
+        self._id = uuid.uuid4().hex
+        self._gauge = self._thread.submit(progress.ThreadGauge, os.environ.get("DS_ACCELERATOR") == "cpu").result()
         self._snapshots = Snapshots()
         self._current: Snapshot | None = None
         self._base: Snapshot | None = None
@@ -40,11 +46,20 @@ class Rank(LearnerServicer):
 
     async def _on_engine_thread(self, function: Callable[..., T], *arguments: Any) -> T:
         try:
-            return await asyncio.wrap_future(self._thread.submit(function, *arguments))
+            result = await asyncio.wrap_future(self._thread.submit(function, *arguments))
         except (MemoryError, RuntimeError) as error:
             if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error), re.IGNORECASE):
                 raise OutOfMemoryError(describe(error)) from None
             raise
+        progress.advance()
+        return result
+
+    @rpc.handler
+    async def Progress(self, request: pb.ProgressRequest) -> pb.ProgressReply:
+        if request.log_stacks:
+            print(f"Rank {os.environ['RANK']} has made no progress. Its threads:", file=sys.stderr, flush=True)
+            faulthandler.dump_traceback()
+        return pb.ProgressReply(done={self._id: progress.pieces_done()}, busy=self._gauge.is_busy())
 
     @rpc.handler
     async def Load(self, request: pb.LoadLearnerRequest) -> pb.LoadLearnerReply:
@@ -126,7 +141,7 @@ class Rank(LearnerServicer):
 
     async def _transfer(self, held: Snapshot, request: pb.PublishRequest) -> int:
         if request.HasField("nccl"):
-            await asyncio.to_thread(self._engine.broadcast, held.tensors, request.nccl)
+            await self._on_engine_thread(self._engine.broadcast, held.tensors, request.nccl)
             return weights.size_of(held.manifest)
         async with asyncio.timeout(None) as ours:
             if held is not self._base:
@@ -162,4 +177,4 @@ async def _receive(stream: AsyncIterator[pb.StepChunk]) -> tuple[pb.StepHeader, 
 
 
 if __name__ == "__main__":
-    run_process(lambda: serve_parent("Learner", Rank()))
+    run_process(lambda: serve_parent("Learner", Rank(), outlasts_warnings=True))

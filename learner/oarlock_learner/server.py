@@ -16,7 +16,8 @@ from oarlock_common.network import free_port, reachable_address
 from oarlock_common.service import SECONDS_BUCKETS, ServiceOptions
 from oarlock_common.settings import JobSettings
 from oarlock_common.worker import WorkerService
-from oarlock_learner import members, teamwork
+from oarlock_learner import members, teamwork, watchdog
+from oarlock_learner.checkpoint_shares import hash_everywhere
 from oarlock_learner.gang import Gang, ranks_by_node
 from oarlock_learner.packing import trained_count
 from oarlock_protos.v1 import learner_pb2 as pb
@@ -24,6 +25,8 @@ from oarlock_protos.v1.common_pb2 import Job, NcclGroup, WeightsManifest
 from oarlock_protos.v1.learner_pb2_grpc import LearnerServicer
 
 T = TypeVar("T")
+
+_WRITES = ("save", "export")
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,20 @@ class _Accepted:
     reply: asyncio.Task[pb.StepReply]
 
 
+@dataclass(frozen=True)
+class _Saving:
+    """The newest checkpoint that was asked for, being written or done."""
+
+    request: pb.WriteRequest
+    reply: asyncio.Task[pb.WriteReply]
+
+    def answers(self, request: pb.WriteRequest) -> bool:
+        """Whether a repeat can share it, in place of writing the same checkpoint again."""
+        if request != self.request:
+            return False
+        return not self.reply.done() or (not self.reply.exception() and Path(request.folder).is_dir())
+
+
 class LearnerService(WorkerService, LearnerServicer):
     name = "Learner"
 
@@ -43,6 +60,7 @@ class LearnerService(WorkerService, LearnerServicer):
         self.info.devices.extend(devices.detect())
         self._gang: Gang | None = None
         self._accepted: _Accepted | None = None
+        self._saving: _Saving | None = None
         self._request = pb.LoadLearnerRequest()
         ours = self.metrics
         self._step = Gauge("oarlock_learner_step", "Last step applied.", registry=ours)
@@ -66,18 +84,27 @@ class LearnerService(WorkerService, LearnerServicer):
         settings = JobSettings.model_validate_json(request.job.settings_json)
         counts = ranks_by_node(settings.learner.ranks, self.options.nodes, self.info.devices)
         self._request, self._settings = request, settings
-        await asyncio.to_thread(check_model, request.job)
-        if request.checkpoint_dir:
-            await asyncio.to_thread(checkpoints.verify, Path(request.checkpoint_dir), settings.learner)
         own, *others = members.places(counts, self.options.host)
         apart = {name: pb.GangPlace(ranks=ranks, world_size=ranks) for name, ranks in settings.companion_ranks.items()}
-        found = await members.gather(self, request.job.id, [*others, *apart.values()])
+        found = await members.gather(self, request.job.id, [*others, *apart.values()], settings.timeouts.register_s)
         self._gang = gang = Gang()
+        gang.members = found[: len(others)]
         gang.companions = dict(zip(apart, found[len(others) :], strict=True))
-        loading = gang.load(request, own, self.info.devices[0].kind, self.options.host, found[: len(others)])
-        self._loaded = await teamwork.load(gang, request, loading)
+        loading = self._check_and_load(gang, request, own)
+        self._loaded = await watchdog.guard(loading, gang.progress, settings.timeouts.progress_s, "loading")
         self._hold(self._loaded.weights)
         return self._state()
+
+    async def _check_and_load(
+        self, gang: Gang, request: pb.LoadLearnerRequest, own: pb.GangPlace
+    ) -> pb.LoadLearnerReply:
+        await asyncio.to_thread(check_model, request.job)
+        if request.checkpoint_dir:
+            folder = Path(request.checkpoint_dir)
+            names = await asyncio.to_thread(checkpoints.listed_files, folder)
+            hashes = await hash_everywhere(gang, own.world_size, folder, names, sync=False)
+            await asyncio.to_thread(checkpoints.verify, folder, self._settings.learner, hashes)
+        return await teamwork.load(gang, request, gang.load(request, own, self.info.devices[0].kind, self.options.host))
 
     def _state(self) -> pb.LoadLearnerReply:
         state = pb.LoadLearnerReply()
@@ -150,10 +177,15 @@ class LearnerService(WorkerService, LearnerServicer):
             loaded = self._request
             with written_aside(Path(request.folder)) as aside:
                 reply = await teamwork.save(gang, pb.WriteRequest(folder=str(aside)))
-                await asyncio.to_thread(checkpoints.seal, aside, request.step, reply.weights_hash, loaded)
+                names = await asyncio.to_thread(checkpoints.files_in, aside)
+                hashes = await hash_everywhere(gang, self._settings.learner.ranks, aside, names, sync=True)
+                await asyncio.to_thread(checkpoints.seal, aside, request.step, reply.weights_hash, loaded, hashes)
             return reply
 
-        return await asyncio.shield(self._on_ranks("save", request.job_id, request.step, save))
+        self.require_job(request.job_id)
+        if not (self._saving and self._saving.answers(request) and request.step == self._weights.version.step):
+            self._saving = _Saving(request, self._on_ranks("save", request.job_id, request.step, save))
+        return await asyncio.shield(self._saving.reply)
 
     @rpc.handler
     async def Export(self, request: pb.WriteRequest) -> pb.WriteReply:
@@ -168,6 +200,8 @@ class LearnerService(WorkerService, LearnerServicer):
     def _on_ranks(self, phase: str, job_id: str, step: int, work: Callable[[Gang], Awaitable[T]]) -> asyncio.Task[T]:
         """Starts work on the weights of `step`. It outlasts its caller, or the ranks could fall out of step."""
         gang = self._gang_for(job_id)
+        name = f"step {step + 1}" if phase == "step" else f"`{phase}` after step {step}"
+        progress_s = self._settings.timeouts.progress_s
 
         async def run() -> T:
             async with gang.busy:
@@ -175,7 +209,7 @@ class LearnerService(WorkerService, LearnerServicer):
                     raise RefusedError(f"It holds the weights of step {self._weights.version.step}, not {step}.")
                 try:
                     with self._seconds.labels(phase).time():
-                        return await work(gang)
+                        return await watchdog.guard(work(gang), gang.progress, progress_s, name, phase in _WRITES)
                 except Exception as error:
                     if gang is self._gang:  # Part of the work may have been done, on some of the ranks.
                         self.fail(error)
@@ -204,6 +238,7 @@ class LearnerService(WorkerService, LearnerServicer):
 
     async def release(self) -> None:
         gang, self._gang, self._accepted = self._gang, None, None
+        self._saving = None
         if gang:
             await gang.stop()
 

@@ -37,7 +37,7 @@ def join_gang(settings: JobSettings) -> torch.device:
     if device.type != "cpu":
         accelerator.set_device(local_rank)
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    timeout = datetime.timedelta(seconds=max(settings.timeouts.step_s, settings.timeouts.load_s))
+    timeout = datetime.timedelta(seconds=settings.timeouts.collective_s)
     store = _store(os.environ["OARLOCK_GANG_STORE"], rank, size, timeout)
     dist.init_process_group(
         accelerator.communication_backend_name(), store=store, rank=rank, world_size=size, timeout=timeout

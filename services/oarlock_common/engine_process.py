@@ -7,6 +7,7 @@ import pkgutil
 import shutil
 import tempfile
 from collections.abc import Awaitable, Mapping
+from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
 
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -23,6 +24,7 @@ T = TypeVar("T")
 SCRATCH = "OARLOCK_SCRATCH"
 _MAX_SOCKET_FOLDER = 80  # A socket's whole path may have 107 bytes.
 _PING_S = 1.0
+_DISMISSED = "dismissed"  # A file in that folder, which tells the parent's SIGTERM from anyone else's.
 
 
 class EngineProcess:
@@ -70,6 +72,8 @@ class EngineProcess:
             await asyncio.sleep(_PING_S)
 
     async def stop(self) -> None:
+        with contextlib.suppress(OSError):
+            Path(self._scratch, _DISMISSED).touch()
         await self.child.stop()
         await self._channel.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
@@ -84,11 +88,20 @@ def engine_class(variable: str, default: str) -> Any:
     return pkgutil.resolve_name(os.environ.get(variable, default))
 
 
-async def serve_parent(service: str, servicer: object) -> int:
-    """The child's side: serves until told to end."""
+async def serve_parent(service: str, servicer: object, outlasts_warnings: bool = False) -> int:
+    """The child's side: serves until told to end.
+
+    A scheduler may send its warning SIGTERM to every process. With `outlasts_warnings`, the child then serves on
+    until its parent dismisses it or dies.
+    """
     signals = StopSignals()
+    parent = os.getppid()
     server = await rpc.start_server(service, servicer, _address(os.environ[SCRATCH]))
     await signals.wait()
+    while outlasts_warnings and not signals.urgent.is_set() and os.getppid() == parent:
+        if Path(os.environ[SCRATCH], _DISMISSED).exists():
+            break
+        await asyncio.sleep(0.05)
     shutil.rmtree(os.environ[SCRATCH], ignore_errors=True)  # The parent may be dead.
     await server.stop()
     return 0

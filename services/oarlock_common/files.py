@@ -3,13 +3,19 @@
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import xxhash
 
 from oarlock_common.errors import OarlockError
+
+T = TypeVar("T")
+
+_FILES_AT_ONCE = 16
 
 
 def sync(path: Path) -> None:
@@ -105,6 +111,12 @@ class Lock:
 def write_text(target: Path, text: str) -> None:
     with written_aside(target) as aside:
         aside.write_text(text, encoding="utf-8")
+
+
+def for_each_file(work: Callable[[Path], T], paths: Iterable[Path]) -> list[T]:
+    """The results in order, from several threads. Reading, hashing and syncing all release the GIL."""
+    with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
+        return list(threads.map(work, paths))
 
 
 def hash_file(path: Path) -> str:

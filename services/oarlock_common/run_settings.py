@@ -4,13 +4,18 @@ from pydantic import Field
 
 from oarlock_common.section import Float, Int, Section
 
+_START_S = 7200
 _WEEK_S = 7 * 24 * 3600
 
 
 class CheckpointSettings(Section):
     every: Int = Field(default=20, ge=0, description="Steps between checkpoints. The last step is always saved.")
     each_epoch: bool = Field(default=False, description="Also save at the end of each epoch.")
-    every_s: Float = Field(default=0, ge=0, description="Also save after so many seconds without one. 0: never.")
+    every_s: Float = Field(default=1800, ge=0, description="Also save after so many seconds without one. 0: never.")
+    before_long_steps: bool = Field(
+        default=True,
+        description="Also save before a step that, with a checkpoint after it, would not fit in `timeouts.stop_s`.",
+    )
     keep: Int = Field(default=2, ge=1, description="How many of the newest to keep.")
     keep_best: bool = Field(default=False, description="Also keep the one with the best held-out loss or reward.")
 
@@ -41,22 +46,37 @@ class TimeoutSettings(Section):
         default=120, gt=0, description="An engine or a weight transfer that is stuck for so long has failed."
     )
     slow_s: Float = Field(default=20, gt=0, description="Least time before a group is taken from a slow replica.")
+    progress_s: Float = Field(
+        default=300,
+        gt=0,
+        description="A learner has failed if no rank makes progress for so long, in a step, a load or a save.",
+    )
     stop_s: Float = Field(
         default=600, ge=0, description="For the step under way and a checkpoint, after SIGTERM or `oarlock pause`."
     )
-    load_s: Float = Field(default=1800, gt=0, description="For an engine to start.")
-    generate_s: Float = Field(default=3600, gt=0, description="For one group, including its wait in the engine.")
-    score_s: Float = Field(default=3600, gt=0, description="For a reward service to answer about one group.")
-    step_s: Float = Field(default=7200, gt=0, description="For the learner to take a step.")
-    push_s: Float = Field(default=3600, gt=0, description="For a replica to take new weights.")
-    save_s: Float = Field(default=3600, gt=0, description="For a checkpoint or the export.")
+    load_s: Float | None = Field(
+        default=None,
+        gt=0,
+        description="For an engine to start. Unset: two hours for a replica or a reward, and no limit for the learner.",
+    )
+    generate_s: Float | None = Field(
+        default=None, gt=0, description="For one group, from when a replica is given it. Unset: no limit."
+    )
+    score_s: Float = Field(
+        default=3600,
+        gt=0,
+        description="A reward service that has groups to score and answers none for so long has failed.",
+    )
+    step_s: Float | None = Field(default=None, gt=0, description="For the learner to take a step. Unset: no limit.")
+    push_s: Float = Field(default=7200, gt=0, description="For a replica to take new weights.")
+    save_s: Float | None = Field(default=None, gt=0, description="For a checkpoint or the export. Unset: no limit.")
 
     @property
     def start_s(self) -> float:
         """The time that a replica or a reward service has to load."""
-        return self.load_s
+        return self.load_s or _START_S
 
     @property
     def collective_s(self) -> float:
         """The process group's timeout. It is a last resort: the learner's watchdog notices a hung collective first."""
-        return max(_WEEK_S, self.step_s, self.load_s, self.save_s)
+        return max(_WEEK_S, self.step_s or 0, self.load_s or 0, self.save_s or 0)

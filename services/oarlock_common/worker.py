@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -19,7 +18,6 @@ from oarlock_protos.v1.orchestrator_pb2_grpc import OrchestratorStub
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-DRAIN_S = 3600
 _RETRY_S = 0.25
 _REGISTER_TIMEOUT_S = 10
 
@@ -150,11 +148,11 @@ class WorkerService(Service):
         return 0
 
     async def _drain(self, signals: StopSignals) -> None:
-        """Waits to be told to end, and then for the orchestrator to finish with this service."""
+        """Waits to be told to end, and then for the orchestrator to finish with this service (with no limit)."""
         await signals.wait()
-        self.info.draining, deadline = True, time.monotonic() + DRAIN_S
+        self.info.draining = True
         self._news.set()
-        while self.info.state in ("loading", "ready") and self._in_touch and time.monotonic() < deadline:
+        while self.info.state in ("loading", "ready") and self._in_touch:
             self._say_once("Finishing the work in hand. SIGINT ends the service at once.")
             await asyncio.sleep(0.05)
 

@@ -15,6 +15,7 @@ from collections import Counter
 from pathlib import Path
 
 from oarlock_common import shared_file
+from oarlock_learner import progress
 from oarlock_learner.sender import HostTensor, hash_tensors
 from oarlock_protos.v1.common_pb2 import TensorSpec
 from oarlock_protos.v1.learner_pb2 import GroupLoss
@@ -46,6 +47,7 @@ class FakeLearner:
     def __init__(self, settings, model_dir, probe_ids):
         self.weights, self.step = bytes(32), 0
         note("load")
+        self.lacks_memory = any(settings.value_of(name) != value for name, value in SCRIPT.get("fits_with", {}).items())
 
     def train(self, step, lr, settings, examples, skip):
         tokens = [[list(e.prompt_ids), list(e.completion_ids), len(e.sampler_logprobs), e.advantage] for e in examples]
@@ -53,13 +55,16 @@ class FakeLearner:
         self.step = step
         if step == SCRIPT.get("crash_at") and settings.seed == 0:
             os._exit(3)
-        if settings.learner.micro_batch_tokens > SCRIPT.get("memory_tokens", math.inf):
+        if self.lacks_memory or settings.learner.micro_batch_tokens > SCRIPT.get("memory_tokens", math.inf):
             raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
         fault = hook("training", step=step)
         if fault == "nudge":
             self.weights = self.weights[::-1]
         if seconds := 600 if step == SCRIPT.get("hang_at") else SCRIPT.get("step_s", 0):
-            time.sleep(seconds)
+            passes = 1 if step == SCRIPT.get("hang_at") else SCRIPT.get("passes", 1)
+            for _ in range(passes):
+                time.sleep(seconds / passes)
+                progress.advance()
         if skip or fault == "nan" or step >= SCRIPT.get("nan_from", step + 1):
             return {"loss": 0.0, "grad_norm": float("nan"), "updates": 0, "skipped_updates": 1, "skipped_update/0": 1}
         self.weights = trained(self.weights, lr, tokens)
@@ -92,6 +97,7 @@ class FakeLearner:
         return probe(self.weights, token_ids)
 
     def save(self, folder):
+        note("save", step=self.step)
         self.export(folder, ())
         self.saves = getattr(self, "saves", 0) + 1
         if self.saves == SCRIPT.get("full_disk_at_save") or self.step >= SCRIPT.get("full_disk_from", math.inf):

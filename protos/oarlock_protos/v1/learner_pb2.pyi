@@ -193,3 +193,49 @@ class WriteReply(_message.Message):
     WEIGHTS_HASH_FIELD_NUMBER: _ClassVar[int]
     weights_hash: str
     def __init__(self, weights_hash: _Optional[str] = ...) -> None: ...
+
+class ProgressRequest(_message.Message):
+    __slots__ = ("writing", "log_stacks")
+    WRITING_FIELD_NUMBER: _ClassVar[int]
+    LOG_STACKS_FIELD_NUMBER: _ClassVar[int]
+    writing: bool
+    log_stacks: bool
+    def __init__(self, writing: _Optional[bool] = ..., log_stacks: _Optional[bool] = ...) -> None: ...
+
+class ProgressReply(_message.Message):
+    __slots__ = ("done", "busy")
+    class DoneEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    BUSY_FIELD_NUMBER: _ClassVar[int]
+    done: _containers.ScalarMap[str, int]
+    busy: bool
+    def __init__(self, done: _Optional[_Mapping[str, int]] = ..., busy: _Optional[bool] = ...) -> None: ...
+
+class HashFilesRequest(_message.Message):
+    __slots__ = ("folder", "names", "sync")
+    FOLDER_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    SYNC_FIELD_NUMBER: _ClassVar[int]
+    folder: str
+    names: _containers.RepeatedScalarFieldContainer[str]
+    sync: bool
+    def __init__(self, folder: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ..., sync: _Optional[bool] = ...) -> None: ...
+
+class HashFilesReply(_message.Message):
+    __slots__ = ("hashes",)
+    class HashesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    HASHES_FIELD_NUMBER: _ClassVar[int]
+    hashes: _containers.ScalarMap[str, str]
+    def __init__(self, hashes: _Optional[_Mapping[str, str]] = ...) -> None: ...

@@ -81,6 +81,16 @@ class LearnerStub:
                 request_serializer=oarlock__protos_dot_v1_dot_learner__pb2.WriteRequest.SerializeToString,
                 response_deserializer=oarlock__protos_dot_v1_dot_learner__pb2.WriteReply.FromString,
                 _registered_method=True)
+        self.Progress = channel.unary_unary(
+                '/oarlock.v1.Learner/Progress',
+                request_serializer=oarlock__protos_dot_v1_dot_learner__pb2.ProgressRequest.SerializeToString,
+                response_deserializer=oarlock__protos_dot_v1_dot_learner__pb2.ProgressReply.FromString,
+                _registered_method=True)
+        self.HashFiles = channel.unary_unary(
+                '/oarlock.v1.Learner/HashFiles',
+                request_serializer=oarlock__protos_dot_v1_dot_learner__pb2.HashFilesRequest.SerializeToString,
+                response_deserializer=oarlock__protos_dot_v1_dot_learner__pb2.HashFilesReply.FromString,
+                _registered_method=True)
 
 
 class LearnerServicer:
@@ -150,6 +160,20 @@ class LearnerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Progress(self, request, context):
+        """Between a learner's own services and ranks: how far each process has got. It is answered during any other call.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def HashFiles(self, request, context):
+        """Between a learner's own services: this one's share of a checkpoint's files. It needs no job loaded.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_LearnerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -197,6 +221,16 @@ def add_LearnerServicer_to_server(servicer, server):
                     servicer.Export,
                     request_deserializer=oarlock__protos_dot_v1_dot_learner__pb2.WriteRequest.FromString,
                     response_serializer=oarlock__protos_dot_v1_dot_learner__pb2.WriteReply.SerializeToString,
+            ),
+            'Progress': grpc.unary_unary_rpc_method_handler(
+                    servicer.Progress,
+                    request_deserializer=oarlock__protos_dot_v1_dot_learner__pb2.ProgressRequest.FromString,
+                    response_serializer=oarlock__protos_dot_v1_dot_learner__pb2.ProgressReply.SerializeToString,
+            ),
+            'HashFiles': grpc.unary_unary_rpc_method_handler(
+                    servicer.HashFiles,
+                    request_deserializer=oarlock__protos_dot_v1_dot_learner__pb2.HashFilesRequest.FromString,
+                    response_serializer=oarlock__protos_dot_v1_dot_learner__pb2.HashFilesReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -443,6 +477,60 @@ class Learner:
             '/oarlock.v1.Learner/Export',
             oarlock__protos_dot_v1_dot_learner__pb2.WriteRequest.SerializeToString,
             oarlock__protos_dot_v1_dot_learner__pb2.WriteReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Progress(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/oarlock.v1.Learner/Progress',
+            oarlock__protos_dot_v1_dot_learner__pb2.ProgressRequest.SerializeToString,
+            oarlock__protos_dot_v1_dot_learner__pb2.ProgressReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def HashFiles(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/oarlock.v1.Learner/HashFiles',
+            oarlock__protos_dot_v1_dot_learner__pb2.HashFilesRequest.SerializeToString,
+            oarlock__protos_dot_v1_dot_learner__pb2.HashFilesReply.FromString,
             options,
             channel_credentials,
             insecure,

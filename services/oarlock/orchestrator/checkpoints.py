@@ -24,6 +24,7 @@ class Checkpoints:
         self._settings, self._store, self._learner, self._goal = settings.checkpoint, store, learner, goal
         self._ledger, self._folder = store.ledger, store.folder
         self._log_share = settings.storage.batch_log_gb * 1e9 / settings.checkpoint.keep
+        self.save_s: float | None = None  # How long the last one took.
         self._note_newest()
 
     def _note_newest(self) -> None:
@@ -32,10 +33,13 @@ class Checkpoints:
         self._saved_at = time.monotonic()
         self._logged_before = self._store.batches.written_bytes - self._store.batches.bytes_after(newest)
 
+    def is_late(self) -> bool:
+        """Whether `checkpoint.every_s` has passed since the last one."""
+        return 0 < self._settings.every_s <= time.monotonic() - self._saved_at
+
     def is_overdue(self) -> bool:
         """By the clock, or by the size of the batch log that a replay would need."""
-        late = 0 < self._settings.every_s <= time.monotonic() - self._saved_at
-        return late or self._store.batches.written_bytes - self._logged_before > self._log_share
+        return self.is_late() or self._store.batches.written_bytes - self._logged_before > self._log_share
 
     async def load(self, job: Job, probe_ids: list[int], may_keep_ranks: bool) -> LoadLearnerReply:
         """A damaged one is passed over if there is an older. With none sound, it raises and never starts afresh."""
@@ -76,7 +80,9 @@ class Checkpoints:
     async def save(self, step: int) -> None:
         """Nothing is removed until the new one is in the ledger."""
         if step not in self._ledger.checkpoints():
+            started = time.monotonic()
             await self._learner.save(step, self._folder.checkpoint(step))
+            self.save_s = time.monotonic() - started
         steps = sorted({*self._ledger.checkpoints(), step})
         newest, best = steps[-self._settings.keep :], self.best(steps)
         self._ledger.keep_checkpoints([*newest, best] if best else newest)

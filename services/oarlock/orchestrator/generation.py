@@ -42,9 +42,15 @@ class Generation:
 
     async def generate(self, request: pb.GenerateRequest) -> tuple[str, pb.GenerateReply]:
         """A group, and the name of the replica that sampled it."""
-        work = Work(request.min_version, request.max_new_tokens)
+        work = Work(
+            request.min_version,
+            request.max_new_tokens,
+            sequences=len(request.seeds),
+            prompt_tokens=len(request.prompt_ids),
+        )
         while True:
             replica = await self._dispatcher.acquire(work)
+            may_move = not work.was_moved
             try:
                 return replica.remote.name, await self._try(replica, work, request)
             except RefusedError:  # It lost its weights in a push that failed, or its engine.
@@ -55,7 +61,7 @@ class Generation:
                 raise
             except TimeoutError:
                 self._dispatcher.bench(replica, self._timeouts.slow_s)
-                if self._dispatcher.clock() - work.started < self._timeouts.generate_s - 1 and work.was_moved:
+                if may_move and work.was_moved:
                     log.warning("%s is slow, so one of its groups goes to another replica.", replica.remote.name)
                     continue
                 error: OarlockError = DeadlineError(f"It took over timeouts.generate_s on {replica.remote.name}.")
@@ -68,13 +74,14 @@ class Generation:
     async def _try(self, replica: Replica, work: Work, request: pb.GenerateRequest) -> pb.GenerateReply:
         try:
             async with self._turns.replica(), asyncio.timeout(self._timeouts.generate_s) as work.patience:
+                work.started = self._dispatcher.clock()  # The learner's turn may have lasted a whole step.
                 with self._meter.generating():
                     reply = await replica.remote.call("Generate", request, None)
         finally:
             work.patience = None
         if len(reply.completions) != len(request.seeds):
             raise OarlockError(f"{replica.remote.name} gave {len(reply.completions)} answers of {len(request.seeds)}.")
-        self._dispatcher.note_done(replica, work, max(len(each.token_ids) for each in reply.completions))
+        self._dispatcher.note_done(replica, work, [len(each.token_ids) for each in reply.completions])
         return reply
 
     def _blame(self, work: Work, error: OarlockError) -> None:

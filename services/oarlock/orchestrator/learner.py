@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import re
+import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,10 @@ from oarlock.orchestrator.ledger import Intent
 from oarlock.orchestrator.pool import none_came
 from oarlock.orchestrator.registry import TICK_S, Registry
 from oarlock.orchestrator.remote import Remote
-from oarlock_common.errors import DamagedError, InputError, OarlockError, UnavailableError
+from oarlock_common.errors import DamagedError, InputError, OarlockError, SupersededError, UnavailableError
 from oarlock_common.files import move_into_place, remove, writing
 from oarlock_common.points import reached
+from oarlock_common.run_settings import TimeoutSettings
 from oarlock_common.settings import JobSettings
 from oarlock_protos.v1 import learner_pb2 as pb
 from oarlock_protos.v1.common_pb2 import Job, NcclGroup, WeightsVersion
@@ -36,14 +38,35 @@ class LearnerFailure(Exception):
 
 class Learner:
     def __init__(self, registry: Registry, job_id: str, settings: JobSettings) -> None:
-        self._registry, self.job_id, self._timeouts = registry, job_id, settings.timeouts
+        self._registry, self.job_id = registry, job_id
         self.settings = settings
         self.remote: Remote | None = None
         self.step_reached: int | None = None  # None until it has loaded.
+        self.step_began: float | None = None  # When a step was first sent, until it is answered.
         self.micro_batch_tokens = settings.learner.micro_batch_tokens
+        self.savings: dict[str, Any] = {}  # Memory settings that replace the job's, by dotted name.
         self.replays_as_logged = True
         # Entered for work on its devices, which others may have to leave first.
         self.turn: Callable[[], contextlib.AbstractAsyncContextManager[None]] = contextlib.nullcontext
+        self._engine = asyncio.Lock()  # Keeps NCCL weight syncs and the ranks' work apart, in order of asking.
+
+    @property
+    def _timeouts(self) -> TimeoutSettings:
+        return self.settings.timeouts
+
+    @contextlib.asynccontextmanager
+    async def _at_work(self) -> AsyncIterator[None]:
+        await asyncio.sleep(0)  # So that the syncs of weights that were just published ask first.
+        async with self._engine, self.turn():
+            yield
+
+    @contextlib.asynccontextmanager
+    async def between_steps(self, version: WeightsVersion) -> AsyncIterator[None]:
+        """Waits until the ranks are idle, and keeps them so. Raises if they have by then moved on from `version`."""
+        async with self._engine:
+            if self.step_began is not None or self.step_reached != version.step:
+                raise LearnerFailure(SupersededError(f"The weights of step {version.step} are no longer held."))
+            yield
 
     async def acquire(self) -> Remote:
         registry = self._registry
@@ -59,6 +82,7 @@ class Learner:
     async def release(self, failure: OarlockError | None = None) -> None:
         """After a failure it is not unloaded, since its ranks may be sound."""
         remote, self.remote, self.step_reached = self.remote, None, None
+        self.step_began = None
         if remote:
             if failure:
                 remote.lose(failure)
@@ -68,7 +92,7 @@ class Learner:
         self._registry.weights["learner"].pop(self.job_id, None)
         await self.release()
 
-    async def _call(self, method: str, request: Any, timeout_s: float, task: str, *work: Any) -> Any:
+    async def _call(self, method: str, request: Any, timeout_s: float | None, task: str, *work: Any) -> Any:
         try:
             if not self.remote:
                 raise UnavailableError("The job has no learner.")
@@ -90,6 +114,8 @@ class Learner:
             incarnation=uuid.uuid4().hex[:12],
             keep_incarnation=keep,
         )
+        if self.savings:
+            request.job.settings_json = self.settings.with_values(self.savings).model_dump_json()
         remote = await self.acquire()
         async with self.turn(), self._registry.turn_to_load(remote):
             reply = await self._call("Load", request, self._timeouts.load_s, "loading")
@@ -108,18 +134,22 @@ class Learner:
             step=intent.step,
             batch_hash=intent.batch_hash,
             lr=intent.lr,
-            settings_json=settings.model_dump_json(),
+            settings_json=settings.with_values(self.savings).model_dump_json(),
             example_count=len(examples),
             skip_updates=intent.skipped_updates,
         )
         work = (f"step {intent.step}", intent.step, examples, tokens)
-        async with self.turn():
+        async with self._at_work():
+            if self.step_began is None:
+                self.step_began = time.monotonic()
             reply = await self._call("Step", step_chunks(header, examples), self._timeouts.step_s, *work)
-        self.step_reached = intent.step
+            self.step_reached = intent.step
+            self.step_began = None
         return reply
 
     async def evaluate(self, step: int, examples: Sequence[pb.Example]) -> Sequence[pb.GroupLoss]:
-        settings = self.settings.replace("learner", micro_batch_tokens=self.micro_batch_tokens).model_dump_json()
+        memory = {**self.savings, "learner.micro_batch_tokens": self.micro_batch_tokens}
+        settings = self.settings.with_values(memory).model_dump_json()
         header = pb.StepHeader(job_id=self.job_id, step=step, settings_json=settings, example_count=len(examples))
         work = (f"the evaluation of step {step}", 0, examples, self.micro_batch_tokens)
         return (await self._call("Evaluate", step_chunks(header, examples), self._timeouts.step_s, *work)).groups
@@ -132,11 +162,11 @@ class Learner:
         return await self._call("OpenNccl", NcclGroup(replica=replica), self._timeouts.push_s, "a push")
 
     async def save(self, step: int, folder: Path) -> None:
-        async with self.turn():
+        async with self._at_work():
             await self._write("Save", step, folder)
 
     async def export(self, step: int, folder: Path) -> None:
-        async with self.turn():
+        async with self._at_work():
             await self._write("Export", step, folder)
 
     async def _write(self, method: str, step: int, folder: Path) -> None:

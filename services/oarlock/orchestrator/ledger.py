@@ -39,7 +39,7 @@ CREATE TABLE skipped_rows (data TEXT, row INTEGER, reason TEXT NOT NULL, PRIMARY
 CREATE TABLE checkpoints (step INTEGER PRIMARY KEY);
 CREATE TABLE evaluations (step INTEGER PRIMARY KEY, metrics TEXT NOT NULL);
 -- "loaded", or "kept" with no load: a learner's incarnation. "weights": a hash that the step's weights have had.
--- "learner failed": why.
+-- "learner failed": why. "memory savings": as JSON, what the learner has changed since it ran out of memory.
 CREATE TABLE events (id INTEGER PRIMARY KEY, kind TEXT NOT NULL, step INTEGER NOT NULL, detail TEXT NOT NULL);
 CREATE TABLE exports (step INTEGER PRIMARY KEY);
 {reward_history.SCHEMA}
@@ -187,6 +187,10 @@ class Ledger:
     def record_event(self, kind: str, step: int, detail: str) -> None:
         self._write("INSERT INTO events VALUES (NULL, ?, ?, ?)", kind, step, detail)
 
+    def last_event(self, kind: str) -> str:
+        """The detail of the newest event of a kind. Empty if there is none."""
+        return self._value("SELECT detail FROM events WHERE kind = ? ORDER BY id DESC", kind) or ""
+
     def record_load(self, incarnation: str, step: int, weights_hash: str) -> None:
         if not step:
             self.record_event("weights", 0, weights_hash)
@@ -194,7 +198,7 @@ class Ledger:
 
     def incarnation(self) -> str:
         """Of the learner that last loaded. No other's weights are known to follow from this ledger."""
-        return self._value("SELECT detail FROM events WHERE kind = 'loaded' ORDER BY id DESC") or ""
+        return self.last_event("loaded")
 
     def step_metrics(self) -> Iterator[Metrics]:
         query = "SELECT metrics FROM steps WHERE metrics IS NOT NULL ORDER BY step"

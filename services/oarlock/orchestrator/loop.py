@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import math
 import time
 
 from oarlock.orchestrator.checkpoints import Checkpoints
 from oarlock.orchestrator.disk import has_room, wait_for_room
+from oarlock.orchestrator.forecast import StepForecast, calls_for_checkpoint
 from oarlock.orchestrator.ledger import Intent, Metrics
 from oarlock.orchestrator.progress import Progress
 from oarlock.orchestrator.schedule import learning_rate
@@ -33,6 +35,8 @@ class StepLoop:
         self._store, self._ledger = store, store.ledger
         self._source, self._checkpoints, self._progress = source, checkpoints, progress
         self._skipped_in_a_row, self._last_commit = 0, 0.0
+        self._forecast = StepForecast(self._ledger)
+        self._explained_risk = False
         context.metrics.watch_disk(store.folder.root, self._room_needed)
 
     async def run(self, loaded: LoadLearnerReply) -> None:
@@ -43,21 +47,58 @@ class StepLoop:
         if self._ledger.last_logged() == self._ledger.last_committed():
             await self._publish_save_evaluate(weights)
         for step in range(self._ledger.last_committed() + 1, self._last_step + 1):
-            intent = self._ledger.intent(step) or await self._log_batch(step)  # An open intent is sent again as it is.
+            if not (intent := self._ledger.intent(step)):  # An open intent is sent again as it is.
+                intent = await self._log_batch(step)
+                if self._is_at_risk(step - 1):  # The batch is larger than was expected.
+                    await self._save(step - 1)
             weights = await self._train_and_commit(intent)
             await self._publish_save_evaluate(weights)
         if self._last_step:
             await self._export()
 
-    async def wind_up(self) -> None:
-        """After `run` was cancelled: finishes the step that the learner has begun, and saves if there is room."""
-        if self._learner.step_reached is None or self._learner.step_reached < self._ledger.last_committed():
-            return  # It was loading or replaying, so the last checkpoint is the best that there can be.
-        if intent := self._ledger.intent(self._ledger.last_committed() + 1):
-            await self._train_and_commit(intent)
-        if (step := self._ledger.last_committed()) and has_room(self._store.folder.root, self._room_needed()):
-            self._store.write_samples(step, self._source.keeps_tokens)
-            await self._save(step)
+    async def wind_up(self, deadline: float = math.inf) -> None:
+        """After `run` was cancelled: saves the newest step that the learner can have by `deadline`, if there is room.
+
+        It begins no step. `deadline` is on the monotonic clock, and is given only if the job itself is stopping.
+        """
+        held = self._learner.step_reached
+        if held is None:
+            return  # It was loading, so the last checkpoint is the best that there can be.
+        if self._settings.rollout.take_turns and math.isfinite(deadline):
+            await self._source.close()  # Or the learner's turn would come only after the groups under way.
+        began = self._learner.step_began
+        if began is not None or held > self._ledger.last_committed():
+            intent = self._ledger.intent(min(held + 1, self._ledger.last_logged()))
+            assert intent
+            if began is not None and self._is_saved(held) and self._end_with_save(intent, began) > deadline:
+                log.info("Step %d would not end in time (timeouts.stop_s). It is in the batch log.", intent.step)
+                return
+            await (self._train_and_commit if intent.weights_hash is None else self._replay_step)(intent)
+            held = intent.step
+        if held and has_room(self._store.folder.root, self._room_needed()):
+            await self._save(held)
+
+    def _end_with_save(self, intent: Intent, began: float) -> float:
+        """When a step under way, and a checkpoint after it, are expected to have ended."""
+        return max(began + self._forecast.seconds(intent), time.monotonic()) + (self._checkpoints.save_s or 0)
+
+    def _is_saved(self, step: int) -> bool:
+        return not step or step in self._ledger.checkpoints()
+
+    def _is_at_risk(self, step: int, other_work_s: float = 0) -> bool:
+        """Whether to save `step` now, because after a warning the learner's next work would leave no time to."""
+        if not self._settings.checkpoint.before_long_steps or self._is_saved(step):
+            return False
+        work_s = max(other_work_s, self._forecast.seconds(self._ledger.intent(step + 1)))
+        at_risk = calls_for_checkpoint(work_s, self._checkpoints.save_s, self._settings.timeouts.stop_s)
+        if at_risk and not self._explained_risk:
+            self._explained_risk = True
+            log.info(
+                "A checkpoint is taken before work of about %.0f s, for which timeouts.stop_s would leave no time. "
+                "If nothing pre-empts this job, set checkpoint.before_long_steps=false.",
+                work_s,
+            )
+        return at_risk
 
     async def _log_batch(self, step: int) -> Intent:
         await self._wait_for_room()
@@ -78,8 +119,11 @@ class StepLoop:
 
     async def _train(self, intent: Intent) -> StepReply:
         """The learner gets the batch from the log, so that what is logged is what was trained."""
+        started = time.monotonic()
         examples = await asyncio.to_thread(self._store.batches.read, intent.step, intent.batch_hash)
-        return await self._learner.step(intent, examples)
+        reply = await self._learner.step(intent, examples)
+        self._forecast.note(intent, time.monotonic() - started)
+        return reply
 
     def _commit(self, intent: Intent, reply: StepReply) -> None:
         now = time.monotonic()
@@ -115,9 +159,13 @@ class StepLoop:
         step, settings = weights.version.step, self._settings
         self._source.publish(weights, self._base)
         self._store.write_samples(step, self._source.keeps_tokens)
-        if step and (self._is_due(step, settings.checkpoint) or self._checkpoints.is_overdue()):
+        evaluates = settings.data.has_eval and self._is_due(step, settings.eval) and not self._store.is_evaluated(step)
+        # In RL, the replicas evaluate and the learner is free to save.
+        evaluation_s = self._activity.seconds.get("evaluate", 0) if evaluates and not settings.samples_answers else 0
+        is_due = self._is_due(step, settings.checkpoint) or self._checkpoints.is_overdue()
+        if step and (is_due or self._is_at_risk(step, evaluation_s)):
             await self._save(step, then_go_on=step < self._last_step)
-        if settings.data.has_eval and self._is_due(step, settings.eval) and not self._store.is_evaluated(step):
+        if evaluates:
             with self._activity.phase("evaluate", f"the evaluation of step {step}"):
                 metrics = await self._source.evaluate(step)
             self._progress.evaluation(self._store.record_evaluation(step, metrics))
@@ -130,6 +178,8 @@ class StepLoop:
 
     async def _save(self, step: int, then_go_on: bool = False) -> None:
         await self._wait_for_room()
+        if step == self._ledger.last_committed():  # A crash may have come first, and saving prunes their batch.
+            self._store.write_samples(step, self._source.keeps_tokens)
         if then_go_on:
             self._source.prepare(step + 1)
         with self._activity.phase("save", f"the checkpoint of step {step}"):
@@ -149,15 +199,27 @@ class StepLoop:
 
     async def _replay(self, weights: WeightsManifest) -> WeightsManifest:
         """Takes the learner through the committed steps after its own. Nothing is generated again."""
-        committed = self._ledger.last_committed()
-        for step in range(max(1, weights.version.step), committed + 1):
+        held = weights.version.step
+        if (own := self._ledger.intent(held)) and own.weights_hash is not None:
+            self._note_replayed(own, weights)  # A learner that was kept may have replayed it unseen.
+        for step in range(held + 1, self._ledger.last_committed() + 1):
             intent = self._ledger.intent(step)
             assert intent
-            if step > weights.version.step:
-                log.info("Replaying step %d of %d from the batch log", step, committed)
-                with self._activity.phase("replay", f"the replay of step {step} of {committed}"):
-                    weights = (await self._train(intent)).weights
-            if weights.version.hash != intent.weights_hash:
-                log.info("Its weights differ in rounding, as they can on a GPU or with other memory settings.")
-                self._ledger.record_replayed_hash(step, weights.version.hash)
+            weights = await self._replay_step(intent)
+            if self._checkpoints.is_late() or self._is_at_risk(step):
+                await self._save(step)
         return weights
+
+    async def _replay_step(self, intent: Intent) -> WeightsManifest:
+        committed = self._ledger.last_committed()
+        log.info("Replaying step %d of %d from the batch log", intent.step, committed)
+        with self._activity.phase("replay", f"the replay of step {intent.step} of {committed}"):
+            weights = (await self._train(intent)).weights
+        self._note_replayed(intent, weights)
+        return weights
+
+    def _note_replayed(self, intent: Intent, weights: WeightsManifest) -> None:
+        """The ledger must have the hash before a checkpoint of these weights is taken."""
+        if weights.version.hash != intent.weights_hash:
+            log.info("Its weights differ in rounding, as they can on a GPU or with other memory settings.")
+            self._ledger.record_replayed_hash(intent.step, weights.version.hash)

@@ -2,16 +2,17 @@
 
 import asyncio
 import logging
+import time
 from collections import Counter
 
 from oarlock.orchestrator.checkpoints import Checkpoints
 from oarlock.orchestrator.learner import LearnerFailure
 from oarlock.orchestrator.ledger import Ledger
 from oarlock.orchestrator.loop import StepLoop
+from oarlock.orchestrator.savings import Savings
 from oarlock.orchestrator.source import Context
 from oarlock_common.children import MEMORY_HINT
 from oarlock_common.errors import DeadlineError, OarlockError, OutOfMemoryError
-from oarlock_common.settings import JobSettings
 from oarlock_common.tasks import first_of
 from oarlock_protos.v1.common_pb2 import Job
 
@@ -28,21 +29,30 @@ class Recovery:
         self._failures: Counter[str] = Counter()  # Since the last commit, by task.
         self._counted_at = ledger.last_committed()
         self._may_keep_ranks = True
-        last = ledger.intent(self._counted_at)
-        if last and JobSettings.model_validate_json(last.settings_json).learner == context.settings.learner:
-            self._learner.micro_batch_tokens = last.micro_batch_tokens or self._learner.micro_batch_tokens
+        self._savings = Savings(context.settings, ledger, self._learner)
+        self._stop_by = 0.0  # On the monotonic clock, once it has been told to stop.
 
     async def run(self, stop: asyncio.Event) -> bool:
         """Returns whether the job has finished. If `stop` is set first, it takes a checkpoint."""
         while not stop.is_set():
             try:
-                if await first_of(self._attempt(), _false_once(stop)):
+                if await first_of(self._attempt(), self._stopped(stop)):
                     return True
-                await self._loop.wind_up()
+                if not stop.is_set():  # Only the learner is to leave, though the job's own warning may follow.
+                    await first_of(self._loop.wind_up(), self._stopped(stop))
+                if stop.is_set():
+                    await self._stopped(stop)
+                    await self._loop.wind_up(self._stop_by)
                 await self._learner.release()
             except LearnerFailure as failure:
                 await self._learner.release(failure.cause)
                 self._judge(failure)
+        return False
+
+    async def _stopped(self, stop: asyncio.Event) -> bool:
+        """Returns False once `stop` is set, and notes when the time for winding up ends."""
+        await stop.wait()
+        self._stop_by = self._stop_by or time.monotonic() + self._context.settings.timeouts.stop_s
         return False
 
     async def _attempt(self) -> bool:
@@ -73,26 +83,12 @@ class Recovery:
         self._context.metrics.learner_failures.inc()
         self._may_keep_ranks &= not isinstance(cause, DeadlineError)
         no_memory = isinstance(cause, OutOfMemoryError) or (self._failures[task] > 0 and MEMORY_HINT in str(cause))
-        if no_memory and self._shrink(failure):
+        if no_memory and self._savings.try_next(failure):
             return
         self._failures[task] += 1
         if self._failures[task] >= self._context.settings.recovery.attempts * (1 if task else _IDLE_ALLOWANCE):
             raise OarlockError(self._verdict(failure, no_memory))
         log.warning("The learner failed%s, and is being recovered. %s", task and f" in {task}", cause)
-
-    def _shrink(self, failure: LearnerFailure) -> bool:
-        lengths = [len(example.prompt_ids) + len(example.completion_ids) for example in failure.examples]
-        tokens = min(failure.micro_batch_tokens, sum(lengths))
-        if tokens <= max(lengths, default=0):  # The longest sequence gets a pass whatever the limit.
-            return False
-        self._learner.micro_batch_tokens = min(self._learner.micro_batch_tokens, tokens // 2)
-        self._learner.replays_as_logged &= not 0 < failure.step <= self._ledger.last_committed()
-        log.warning(
-            "The learner ran out of memory in %s. It goes on with micro-batches of %d tokens, which gives the same "
-            "gradient. %s",
-            *(failure.task, self._learner.micro_batch_tokens, failure.cause),
-        )
-        return True
 
     def _verdict(self, failure: LearnerFailure, no_memory: bool) -> str:
         times, task = self._failures[failure.task], failure.task or "pushes or waits"
@@ -101,7 +97,7 @@ class Recovery:
             more = f" and {len(rows) - _ROWS_NAMED} more" if len(rows) > _ROWS_NAMED else ""
             text += f"\nThe step's rows, from 0: {', '.join(map(str, rows[:_ROWS_NAMED]))}{more}."
         if no_memory:
-            text += "\nSmaller micro-batches cannot help. Try learner.gradient_checkpointing, LoRA or more ZeRO ranks."
+            text += f"\n{self._savings.advice(failure)}"
         return text
 
 

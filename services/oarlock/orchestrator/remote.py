@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 from typing import Any
 
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
 from oarlock_common import rpc
-from oarlock_common.errors import OarlockError, UnavailableError
+from oarlock_common.errors import DeadlineError, OarlockError, UnavailableError
 from oarlock_common.trust import Credentials
 from oarlock_common.worker import fence
 from oarlock_protos.v1.common_pb2 import UnloadRequest
@@ -17,6 +19,8 @@ from oarlock_protos.v1.rollout_pb2_grpc import RolloutStub
 
 STUBS: dict[str, Any] = {"learner": LearnerStub, "rollout": RolloutStub, "reward": RewardStub}
 _UNLOAD_S = 15
+_PING_S = 30
+_MISSED_PINGS = 5
 
 
 class Remote:
@@ -30,6 +34,7 @@ class Remote:
         self._channel = rpc.channel(info.address, credentials)
         self._stub = STUBS[info.role](self._channel)
         self._calls: set[Any] = set()
+        self._pinger: asyncio.Task[None] | None = None
 
     @property
     def is_called(self) -> bool:
@@ -43,6 +48,8 @@ class Remote:
     async def call(self, method: str, request: Any, timeout_s: float | None) -> Any:
         if self.lost.is_set():
             raise UnavailableError(str(self.error))
+        if timeout_s is None and not self._pinger:
+            self._pinger = asyncio.create_task(self._ping())
         self._calls.add(pending := getattr(self._stub, method)(request, metadata=self._metadata))
         try:
             return await rpc.call(pending, self.name, timeout_s)
@@ -53,6 +60,20 @@ class Remote:
         finally:
             self._calls.discard(pending)
 
+    async def _ping(self) -> None:
+        """Ends calls that have no deadline if their connection dies. The lease is renewed over another one."""
+        health = health_pb2_grpc.HealthStub(self._channel)
+        missed = 0
+        while missed < _MISSED_PINGS:
+            await asyncio.sleep(_PING_S)
+            try:
+                asking = health.Check(health_pb2.HealthCheckRequest(), metadata=self._metadata)
+                await rpc.call(asking, timeout_s=_PING_S)
+                missed = 0
+            except OarlockError as error:
+                missed = missed + 1 if isinstance(error, DeadlineError) else 0
+        self.lose(UnavailableError(f"{self.name} has not answered on its connection for {2 * missed * _PING_S} s."))
+
     def lose(self, error: OarlockError) -> None:
         """Ends its calls, so that a reply that comes later is never seen."""
         if not self.lost.is_set():
@@ -60,6 +81,8 @@ class Remote:
             self.lost.set()
             for pending in self._calls:
                 pending.cancel()
+            if self._pinger:
+                self._pinger.cancel()
 
     async def close(self) -> None:
         """Unloads it, unless it is lost: then its lease's next renewal settles that."""

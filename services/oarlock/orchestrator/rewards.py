@@ -5,13 +5,13 @@ import contextlib
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from oarlock.orchestrator.activity import Activity
 from oarlock.orchestrator.pool import Pool
 from oarlock.orchestrator.registry import TICK_S, Registry
 from oarlock.orchestrator.remote import Remote
-from oarlock_common.errors import InputError, OarlockError
+from oarlock_common.errors import DeadlineError, InputError, OarlockError
 from oarlock_common.rpc import MAX_STREAMS
 from oarlock_common.settings import JobSettings
 from oarlock_common.tasks import first_of
@@ -59,6 +59,7 @@ class RewardPool(Pool):
         self._load, self._wanted = load, [self.active]
         self._news: dict[Remote, asyncio.Event] = {}  # Of each service that has loaded the job.
         self._busy: Counter[Remote] = Counter()  # Its calls and episodes.
+        self._answered_at: dict[Remote, float] = {}  # When each last ended a call to score or play.
         self._playing = asyncio.Semaphore(MAX_STREAMS // 4)
 
     def reward_for(self, scorer: pb.Scorer) -> Reward:
@@ -76,12 +77,13 @@ class RewardPool(Pool):
             news.set()
 
     async def employ(self, remote: Remote) -> None:
-        await remote.call("Load", self._load, self._settings.timeouts.load_s)
+        await remote.call("Load", self._load, self._settings.timeouts.start_s)
         self._news[remote] = asyncio.Event()
         try:
             await first_of(self._drained(remote), self._follow(remote))
         finally:
             del self._news[remote]
+            self._answered_at.pop(remote, None)
 
     async def _drained(self, remote: Remote) -> None:
         await remote.leaving.wait()
@@ -101,13 +103,13 @@ class RewardPool(Pool):
                 tried[new] = await first_of(self._add(remote, new), _when(new.retired))
                 continue
             keep = pb.KeepScorersRequest(job_id=remote.job_id, versions=[reward.version for reward in self._wanted])
-            await remote.call("Keep", keep, self._settings.timeouts.load_s)
+            await remote.call("Keep", keep, self._settings.timeouts.start_s)
             await news.wait()
 
     async def _add(self, remote: Remote, reward: Reward) -> InputError | None:
         request = pb.AddScorerRequest(job_id=remote.job_id, scorer=reward.scorer)
         try:
-            reward.traits = await remote.call("Add", request, self._settings.timeouts.load_s)
+            reward.traits = await remote.call("Add", request, self._settings.timeouts.start_s)
         except InputError as error:
             reward.refusal = error
             reward.refused.set()
@@ -128,7 +130,7 @@ class RewardPool(Pool):
                 pass
             self._busy[remote] += 1
             try:
-                reply = await remote.call("Score", request, self._settings.timeouts.score_s)
+                reply = await self._ask(remote, "Score", request)
                 if (len(reply.verdicts), reply.version) == (count, reward.version):
                     return list(reply.verdicts)
                 raise OarlockError(
@@ -143,6 +145,21 @@ class RewardPool(Pool):
                 self._release(remote)
                 reward.turns.put_nowait(remote)
         return [pb.Verdict(error=problem) for _ in range(count)]
+
+    async def _ask(self, remote: Remote, method: str, request: Any) -> Any:
+        """A call may wait in the service behind others, so its clock starts again whenever one of those ends."""
+        score_s = self._settings.timeouts.score_s
+        clock = asyncio.get_running_loop().time
+        asked_at = clock()
+
+        async def silence() -> NoReturn:
+            while (left_s := max(asked_at, self._answered_at.get(remote, asked_at)) + score_s - clock()) > 0:
+                await asyncio.sleep(left_s)
+            raise DeadlineError(f"{remote.name}: no answer within {score_s:g} s (timeouts.score_s).")
+
+        reply = await first_of(remote.call(method, request, None), silence())
+        self._answered_at[remote] = clock()
+        return reply
 
     @contextlib.asynccontextmanager
     async def seat(self) -> AsyncIterator[Seat]:
@@ -162,7 +179,7 @@ class RewardPool(Pool):
                 await self._move(seat)
             try:
                 async with self._playing:
-                    return await remote.call("Play", request, self._settings.timeouts.score_s)
+                    return await self._ask(remote, "Play", request)
             except OarlockError as error:
                 remote.lose(error)
                 problem = str(error)
