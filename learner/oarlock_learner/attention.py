@@ -1,26 +1,30 @@
-"""Attention over a pack, one node at a time, so that its cost follows the sequences' lengths and not the pack's.
+"""Attention over a pack, at a cost that follows the sequences' lengths and not the pack's.
 
-A node's segment is its own queries, with its ancestors' keys and values and then its own. Each of the three is
-[1, heads, length, size], and the queries are the last of the keys' positions.
+The kernels in `fused` hold each key once. The others make a segment for each node: its own queries, with a copy of its
+ancestors' keys and values and then its own. Each of the three is [1, heads, length, size], and the queries are the
+last of the keys' positions.
 """
 
 import functools
 import importlib
-import itertools
+import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.bias import CausalBias, CausalVariant
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from oarlock_common.errors import InputError
+from oarlock_common.errors import InputError, describe
+from oarlock_learner.attention_check import LIMITS, HeadShape, kernel_error
 from oarlock_learner.fused.attention import block_attention, equal_runs
-from oarlock_learner.fused.varlen import takes_head_size, varlen_attention
-from oarlock_learner.micro_batch import Layout
+from oarlock_learner.fused.varlen import edges_of, takes_head_size, varlen_attention
+from oarlock_learner.micro_batch import Layout, Node
 from oarlock_learner.sequence_split import SequenceSplit
+
+log = logging.getLogger(__name__)
 
 Segment = tuple[Tensor, Tensor, Tensor]
 # Takes a pack's queries, keys and values, and the scale of the scores. Returns [1, P, heads, size].
@@ -56,14 +60,33 @@ def _eager(pack: Segment, layout: Layout, scale: float) -> Tensor:
     return torch.cat(outputs, 2).transpose(1, 2)
 
 
+class _LowerRight(CausalBias):
+    """torch's own passes its arguments on to `Tensor`, which allocates 8 x queries x keys bytes on the host."""
+
+    def __new__(cls, *arguments: Any) -> Self:
+        return super().__new__(cls)
+
+
 def _sdpa(pack: Segment, layout: Layout, scale: float) -> Tensor:
     if pack[0].device.type == "cpu" and pack[0].shape[-1] == pack[2].shape[-1]:
         return block_attention(*pack, layout, scale)
-    outputs = [
-        scaled_dot_product_attention(q, k, v, attn_mask=causal_lower_right(q.shape[2], k.shape[2]), scale=scale)
-        for q, k, v in map(_for_every_head, _segments(pack, layout))
-    ]
+    return sdpa_by_node(pack, layout, scale)
+
+
+def sdpa_by_node(pack: Segment, layout: Layout, scale: float) -> Tensor:
+    """One call for each node, which any device can take."""
+    outputs = []
+    for q, k, v in map(_for_every_head, _segments(pack, layout)):
+        mask = _LowerRight(CausalVariant.LOWER_RIGHT, q.shape[2], k.shape[2])
+        outputs.append(scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale))
     return torch.cat(outputs, 2).transpose(1, 2)
+
+
+@functools.lru_cache(maxsize=1)  # All the layers of a pass ask for the same.
+def _flash_sizes(layout: tuple[Node, ...], device: torch.device) -> tuple[Tensor, Tensor, int, int]:
+    queries = [node.length for node in layout]
+    keys = [node.length + sum(queries[index] for index in node.ancestors) for node in layout]
+    return edges_of(queries, device), edges_of(keys, device), max(queries), max(keys)
 
 
 def _flash(pack: Segment, layout: Layout, scale: float) -> Tensor:
@@ -72,9 +95,8 @@ def _flash(pack: Segment, layout: Layout, scale: float) -> Tensor:
 
     segments = _segments(pack, layout)
     q, k, v = (torch.cat([part[0].transpose(0, 1) for part in parts]) for parts in zip(*segments, strict=True))
-    lengths = [[segment[index].shape[2] for segment in segments] for index in (0, 1)]
-    edges = [torch.tensor([0, *itertools.accumulate(each)], dtype=torch.int32, device=q.device) for each in lengths]
-    return flash_attn_varlen_func(q, k, v, *edges, *map(max, lengths), softmax_scale=scale, causal=True)[None]
+    sizes = _flash_sizes(tuple(layout), q.device)
+    return flash_attn_varlen_func(q, k, v, *sizes, softmax_scale=scale, causal=True)[None]
 
 
 def _varlen(pack: Segment, layout: Layout, scale: float) -> Tensor:
@@ -103,18 +125,54 @@ KERNELS: dict[str, Kernel] = {
 }
 
 
-def choose_kernel(wanted: str, device: torch.device, dtype: torch.dtype) -> str:
-    if wanted not in ("auto", "flash"):
-        return wanted
-    problem = "" if device.type == "cuda" and dtype == torch.bfloat16 else "it needs CUDA and bf16"
+# For a value of learner.attention, the kernels to try, in order. Both of the first two are FlashAttention.
+_CANDIDATES = {"auto": ("varlen", "flash", "sdpa", "eager"), "flash": ("flash", "varlen"), "sdpa": ("sdpa",)}
+
+
+def choose_kernel(wanted: str, device: torch.device, dtype: torch.dtype, config: Any = None) -> str:
+    """Returns the first kernel that runs, and gives plain attention's results, with the heads of a model's `config`."""
+    if device.type == "cuda":
+        # cuDNN builds a plan for every new length, and nothing is padded. This covers models that cannot pack too.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    if wanted == "eager" or (device.type == "cpu" and wanted != "flash"):
+        return "sdpa" if wanted == "auto" else wanted
+    problems: list[str] = []
+    for kernel in _CANDIDATES[wanted]:
+        if problem := kernel_problem(kernel, device, dtype, HeadShape.of(config)):
+            problems.append(f"{kernel}: {problem}")
+            continue
+        if problems:
+            log.warning("Attention runs on the %s kernel, and not on %s.", kernel, "; nor on ".join(problems))
+        return kernel
+    fix = "Check the driver and the device" if wanted == "auto" else "Set it to auto"
+    raise InputError(f"learner.attention is {wanted}, but no such kernel can run ({'; '.join(problems)}). {fix}.")
+
+
+def kernel_problem(kernel: str, device: torch.device, dtype: torch.dtype, shape: HeadShape) -> str:
+    """Returns why a kernel cannot be used, or nothing if it can."""
+    if kernel in ("varlen", "flash") and (obstacle := _flash_obstacle(device, dtype, shape)):
+        return obstacle
     try:
-        if not problem:
-            importlib.import_module("flash_attn").flash_attn_varlen_func  # noqa: B018
-    except (ImportError, AttributeError) as error:
-        problem = f"flash-attn cannot be imported ({error})"
-    if problem and wanted == "flash":
-        raise InputError(f"learner.attention is flash, but {problem}. Set it to auto.")
-    return "sdpa" if problem else "flash"
+        if kernel == "flash":
+            importlib.import_module("flash_attn")
+        error = kernel_error(KERNELS[kernel], device, dtype, shape)
+    except ImportError as failure:
+        return f"flash-attn cannot be imported ({failure})"
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:
+        return f"it fails ({describe(failure)})"
+    return "" if error < LIMITS[dtype] else f"it is off from plain attention by {error:.1%}"
+
+
+def _flash_obstacle(device: torch.device, dtype: torch.dtype, shape: HeadShape) -> str:
+    if device.type != "cuda" or dtype not in (torch.bfloat16, torch.float16):
+        return "it needs CUDA and bf16"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "it needs an Ampere GPU or a later one"
+    if not takes_head_size(shape.key_size, shape.value_size):
+        return f"it takes no heads with keys of size {shape.key_size} and values of size {shape.value_size}"
+    return ""
 
 
 def packed_attention(

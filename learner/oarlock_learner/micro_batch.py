@@ -6,15 +6,16 @@ completion token, and no position of a trunk does. Where all the trunks start al
 worked examples, that stem comes first and only once.
 """
 
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from oarlock_learner.packing import Pack, stem_length, trained_count, tree_tokens
+from oarlock_learner.transfers import to_device
 from oarlock_protos.v1.learner_pb2 import Example
 
 
@@ -44,9 +45,15 @@ class MicroBatch:
     sampler_logprobs: Tensor  # [T], in RL
     versions: Tensor  # [T], in RL
     is_filler: bool  # Run only to keep the ranks in step, and given no weight.
+    host_trained_positions: np.ndarray  # [T], ascending. Reading the device's would wait for it.
 
     def tensor(self, values: Iterable[float]) -> Tensor:
-        return torch.tensor(list(values), dtype=torch.float32, device=self.lengths.device)
+        return to_device(torch.tensor(list(values), dtype=torch.float32), self.lengths.device)
+
+
+# Collates a micro-batch when its pass comes, so that the device holds one pass's tensors and not a whole step's.
+# Nothing in a pass waits for the device, so that overlaps with the device's work on the pass before.
+PlannedBatch = Callable[[], MicroBatch]
 
 
 def sequence(prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> Example:
@@ -55,8 +62,10 @@ def sequence(prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> Exampl
     return Example(prompt_ids=prompt_ids, completion_ids=completion_ids, sampler_logprobs=zeros, versions=zeros)
 
 
-def _trained(example: Example, values: Iterable[Any]) -> Iterable[Any]:
-    return itertools.compress(values, example.trained) if example.trained else values
+def _trained(example: Example, values: Sequence[float] | np.ndarray) -> np.ndarray:
+    """Of a value for each completion token, or of none at all, those of the trained tokens."""
+    array = np.asarray(values)
+    return array[np.asarray(example.trained)] if example.trained and len(array) else array
 
 
 def _layout(trees: Pack, stem: int) -> Layout:
@@ -79,31 +88,38 @@ def collate(pack: Pack, device: torch.device, shares: bool = True, filler_size: 
     examples = [example for tree in trees for example in tree]
     trees = trees if shares else [[example] for example in examples]
     stem = stem_length(trees) if shares else 0
-    ids, positions = list(examples[0].prompt_ids[:stem]), list(range(stem))
-    trained: list[int] = []
+    ids = [np.asarray(examples[0].prompt_ids)[:stem]]
+    positions = [np.arange(stem)]
+    trained = []
+    end = stem
     for tree in trees:
-        *trunk, fork = tree[0].prompt_ids
-        ids += trunk[stem:]
-        positions += range(stem, len(trunk))
+        prompt = np.asarray(tree[0].prompt_ids)
+        fork = len(prompt) - 1
+        ids.append(prompt[stem:fork])
+        positions.append(np.arange(stem, fork))
+        end += fork - stem
         for example in tree:
-            length = len(example.completion_ids)
-            trained += _trained(example, range(len(ids), len(ids) + length))
-            ids += [fork, *example.completion_ids[:-1]]
-            positions += range(len(trunk), len(trunk) + length)
+            branch = np.arange(len(example.completion_ids))
+            ids += [prompt[fork:], np.asarray(example.completion_ids)[:-1]]
+            positions.append(fork + branch)
+            trained.append(_trained(example, end + branch))
+            end += len(branch)
+    lengths = np.array([trained_count(example) for example in examples])
 
-    def tensor(values: Sequence[float], dtype: torch.dtype = torch.long) -> Tensor:
-        return torch.tensor(values, dtype=dtype, device=device)
+    def joined(parts: Sequence[np.ndarray], dtype: torch.dtype = torch.long) -> Tensor:
+        return to_device(torch.from_numpy(np.concatenate(parts)).to(dtype), device)
 
     return MicroBatch(
-        input_ids=tensor(ids),
-        position_ids=tensor(positions),
+        input_ids=joined(ids),
+        position_ids=joined(positions),
         layout=_layout(trees, stem),
-        trained_positions=tensor(trained),
-        targets=tensor([token for e in examples for token in e.targets or _trained(e, e.completion_ids)]),
-        lengths=tensor([trained_count(e) for e in examples]),
+        trained_positions=joined(trained),
+        targets=joined([np.asarray(e.targets) if e.targets else _trained(e, e.completion_ids) for e in examples]),
+        lengths=joined([lengths]),
         examples=examples,
-        advantages=tensor([e.advantage for e in examples for _ in range(trained_count(e))], torch.float32),
-        sampler_logprobs=tensor([value for e in examples for value in _trained(e, e.sampler_logprobs)], torch.float32),
-        versions=tensor([version for e in examples for version in _trained(e, e.versions)]),
+        advantages=joined([np.repeat([e.advantage for e in examples], lengths)], torch.float32),
+        sampler_logprobs=joined([_trained(e, e.sampler_logprobs) for e in examples], torch.float32),
+        versions=joined([_trained(e, e.versions) for e in examples]),
         is_filler=not pack,
+        host_trained_positions=np.concatenate(trained),
     )

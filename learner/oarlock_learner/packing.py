@@ -4,6 +4,8 @@ import itertools
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from oarlock_common.seeds import derive_seed
 from oarlock_protos.v1.learner_pb2 import Example
 
@@ -16,7 +18,7 @@ _STEMS_A_PACK = 4
 
 
 def trained_count(example: Example) -> int:
-    return sum(example.trained) if example.trained else len(example.completion_ids)
+    return int(np.count_nonzero(example.trained)) if example.trained else len(example.completion_ids)
 
 
 def mini_batches(examples: Sequence[Example], groups_each: int | None, seed: int, step: int) -> list[list[Example]]:

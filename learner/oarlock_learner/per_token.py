@@ -6,8 +6,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from oarlock_learner.micro_batch import MicroBatch
+from oarlock_learner.micro_batch import MicroBatch, PlannedBatch
+from oarlock_learner.packing import trained_count
 from oarlock_learner.tally import from_all_ranks
+from oarlock_learner.transfers import to_device
 from oarlock_protos.v1.learner_pb2 import Example
 
 
@@ -25,14 +27,20 @@ class PerToken:
     @classmethod
     @torch.no_grad()
     def computed(
-        cls, examples: Sequence[Example], batches: Iterable[MicroBatch], forward: Callable[[MicroBatch], Any]
+        cls, examples: Sequence[Example], batches: Iterable[PlannedBatch], forward: Callable[[MicroBatch], Any]
     ) -> Self:
         """The first of `forward`'s results, on this rank's `batches` of the examples. A collective."""
-        places, own = {id(example): place for place, example in enumerate(examples)}, []
-        for batch in batches:
-            parts = forward(batch)[0].cpu().split(batch.lengths.tolist())
+        places = {id(example): place for place, example in enumerate(examples)}
+        passes = []  # Read only after the last, so that the device is never left waiting for the next.
+        for planned in batches:
+            batch = planned()
+            values = forward(batch)[0]
             if not batch.is_filler:
-                own += [(places[id(each)], part.numpy()) for each, part in zip(batch.examples, parts, strict=True)]
+                passes.append((batch.examples, values))
+        own = []
+        for scored, values in passes:
+            parts = values.cpu().split([trained_count(example) for example in scored])
+            own += [(places[id(example)], part.numpy()) for example, part in zip(scored, parts, strict=True)]
         found = dict(from_all_ranks(own))
         return cls(examples, (torch.from_numpy(found[place]) for place in range(len(examples))))
 
@@ -41,4 +49,4 @@ class PerToken:
 
     def of(self, batch: MicroBatch) -> Tensor:
         """[T]"""
-        return torch.cat([self[example] for example in batch.examples]).to(batch.lengths.device, torch.float32)
+        return to_device(torch.cat([self[example] for example in batch.examples]).float(), batch.lengths.device)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from oarlock_learner import progress
 from oarlock_learner.fused.head import ChunkedHead
 from oarlock_learner.micro_batch import MicroBatch, collate
-from oarlock_learner.packing import Pack
+from oarlock_learner.packing import Pack, trained_count
 from oarlock_learner.sequence_split import SequenceSplit
 
 
@@ -102,8 +102,10 @@ class CausalPolicy(Policy):
     def _balance_loss(self, outputs: list[Any]) -> Tensor:
         """The architecture's own loss, over all of this pass's tokens."""
         layers = tuple(map(torch.cat, zip(*(output.router_logits for output in outputs), strict=True)))
+        # With no mask, it would count the experts' tokens by `bincount`, which waits for the device in every layer.
+        every_token = layers[0].new_ones(1, len(layers[0]))
         return self._architecture.load_balancing_loss_func(
-            layers, self.model.num_experts, self.model.num_experts_per_tok
+            layers, self.model.num_experts, self.model.num_experts_per_tok, attention_mask=every_token
         )
 
 
@@ -116,7 +118,7 @@ class VerdictPolicy(CausalPolicy):
 
     def _scores(self, batch: MicroBatch, temperature: float, **options: bool) -> Values:
         hidden, _ = self._body(batch)
-        targets = batch.targets.new_tensor(self._tokens).repeat_interleave(len(hidden))
+        targets = torch.cat([batch.targets.new_full((len(hidden),), token) for token in self._tokens])
         good, bad = self.head(hidden.repeat(2, 1), targets, 1.0, False)[0].chunk(2)
         return Values(good - bad)
 
@@ -159,13 +161,14 @@ class MaskedPolicy(Policy):
         self._first_position = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", -1) + 1
 
     def _scores(self, batch: MicroBatch, temperature: float, **options: bool) -> TokenScores:
-        logits, start = [], 0
-        for each in self._passes(batch):
+        logits = []
+        start = 0
+        counts = [len(batch.targets)] if self.packs else [trained_count(example) for example in batch.examples]
+        for each, positions in zip(self._passes(batch), batch.trained_positions.split(counts), strict=True):
             if self.packs:
                 each["position_ids"] = each["position_ids"] + self._first_position
-            positions, length = batch.trained_positions - start, each["input_ids"].shape[1]
-            logits.append(self._logits(each, positions[(positions >= 0) & (positions < length)]))
-            start += length
+            logits.append(self._logits(each, positions - start))
+            start += each["input_ids"].shape[1]
         distribution = torch.cat(logits).float().log_softmax(-1)
         logprobs, fixed = distribution.gather(-1, batch.targets[:, None])[:, 0], distribution.detach()
         return TokenScores(logprobs, -(fixed.exp() * fixed).sum(-1), fixed.amax(-1) == logprobs)

@@ -7,6 +7,7 @@ the heads and runs the usual kernel on the pack's layout, which keeps its sample
 import dataclasses
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -49,15 +50,15 @@ class SequenceSplit:
         arrived = _Exchange.apply(rows, [tensor.shape[2]] * self.size, self._shares(heads), self._group)
         return arrived.transpose(0, 1).contiguous()[None]
 
-    def own_part(self, batch: MicroBatch) -> tuple[MicroBatch, Tensor]:
-        """This rank's stretch, and the indices of its trained tokens among all T.
+    def own_part(self, batch: MicroBatch) -> tuple[MicroBatch, slice]:
+        """This rank's stretch, and where its trained tokens lie among all T.
 
         It has one more trained position at the end, so that a rank with none still runs the head.
         """
         padding = -len(batch.input_ids) % self.size
         width = (len(batch.input_ids) + padding) // self.size
         start = self.place * width
-        own = (batch.trained_positions // width == self.place).nonzero()[:, 0]
+        own = slice(*batch.host_trained_positions.searchsorted([start, start + width]).tolist())
 
         def padded(tensor: Tensor, count: int) -> Tensor:
             return torch.nn.functional.pad(tensor, (0, count))
@@ -69,10 +70,11 @@ class SequenceSplit:
             layout=[*batch.layout, Node(padding)] if padding else batch.layout,
             trained_positions=padded(batch.trained_positions[own] - start, 1),
             targets=padded(batch.targets[own], 1),
+            host_trained_positions=np.append(batch.host_trained_positions[own] - start, 0),
         ), own
 
-    def joined(self, part: Tensor, own: Tensor, count: int) -> Tensor:
+    def joined(self, part: Tensor, own: slice, count: int) -> Tensor:
         """All the ranks' parts, as [count]. Its gradient flows to this rank's, so theirs add up to the whole."""
-        placed = part.new_zeros(count, dtype=torch.float32).index_copy(0, own, part[:-1].float())
+        placed = torch.nn.functional.pad(part[:-1].float(), (own.start, count - own.stop))
         dist.all_reduce(whole := placed.detach().clone(), group=self._group)
         return (whole + (placed - placed.detach())).to(part.dtype)

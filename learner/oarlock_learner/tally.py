@@ -1,7 +1,7 @@
 """Sums and counts, which unlike means can be added across micro-batches and ranks."""
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor
@@ -14,19 +14,32 @@ def from_all_ranks(entries: list[Any]) -> list[Any]:
     return [entry for share in shares for entry in share]
 
 
+class Masked(NamedTuple):
+    """Values of which only some count. Picking them out would wait for the device."""
+
+    values: Tensor
+    mask: Tensor  # Of the same shape, true where a value counts.
+
+
+Figure = Tensor | Masked
+
+
 class Tally:
     def __init__(self) -> None:
-        self.sums: dict[str, Any] = defaultdict(float)  # Tensors until gathered, so that a GPU is not waited for.
-        self.counts: dict[str, int] = defaultdict(int)
+        # Both may hold tensors until gathered, so that a GPU is not waited for.
+        self.sums: dict[str, Any] = defaultdict(float)
+        self.counts: dict[str, Any] = defaultdict(int)
 
-    def add(self, **figures: Tensor) -> None:
-        for name, values in figures.items():
+    def add(self, **figures: Figure) -> None:
+        for name, figure in figures.items():
+            values = figure.values.where(figure.mask, 0) if isinstance(figure, Masked) else figure
             self.sums[name] += values.detach().double().sum()
-            self.counts[name] += values.numel()
+            self.counts[name] += figure.mask.sum() if isinstance(figure, Masked) else values.numel()
 
     def over_all_ranks(self) -> "Tally":
         total = Tally()
-        for name, value, count in from_all_ranks([(k, float(self.sums[k]), n) for k, n in self.counts.items()]):
+        own = [(name, float(self.sums[name]), int(count)) for name, count in self.counts.items()]
+        for name, value, count in from_all_ranks(own):
             total.sums[name] += value
             total.counts[name] += count
         return total

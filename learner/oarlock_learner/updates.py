@@ -1,6 +1,7 @@
 """The part of a step that is the same for every objective: its updates, their passes, and the figures."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +11,11 @@ from torch import Tensor
 
 from oarlock_common.points import reached
 from oarlock_common.settings import JobSettings
-from oarlock_learner.micro_batch import MicroBatch
+from oarlock_learner.micro_batch import MicroBatch, PlannedBatch
 from oarlock_learner.objectives.aggregation import UpdateSize, token_weights
 from oarlock_learner.packing import mini_batches, pack_for_ranks, trained_count
 from oarlock_learner.policy import Policy
-from oarlock_learner.tally import Tally
+from oarlock_learner.tally import Figure, Tally, from_all_ranks
 from oarlock_learner.zero import ZeroTrainer
 from oarlock_protos.v1.learner_pb2 import Example
 
@@ -25,30 +26,37 @@ ENOUGH_CPU_TOKENS = 768
 @dataclass(frozen=True)
 class Update:
     examples: list[Example]  # On all ranks.
-    batches: list[MicroBatch]  # This rank's.
+    batches: list[PlannedBatch]  # This rank's.
     size: UpdateSize
     settings: JobSettings
 
     def over_tokens(self, batch: MicroBatch, losses: Tensor) -> Tensor:
         """From losses [T], the micro-batch's part of the update's loss."""
-        loss, longest = self.settings.loss, self.settings.rollout.max_new_tokens
-        return (losses * token_weights(batch.lengths, self.size, loss.aggregation, loss.scale_factor or longest)).sum()
+        loss = self.settings.loss
+        scale_factor = loss.scale_factor or self.settings.rollout.max_new_tokens
+        return (losses * token_weights(batch.lengths, self.size, loss.aggregation, scale_factor, len(losses))).sum()
 
 
 # Takes a micro-batch and the model's scores. Gives its part of the update's loss, and figures whose means are reported.
-Objective = Callable[[MicroBatch, Any], tuple[Tensor, dict[str, Tensor]]]
+Objective = Callable[[MicroBatch, Any], tuple[Tensor, Mapping[str, Figure]]]
 
 
 def micro_batches(
     policy: Policy, device: torch.device, settings: JobSettings, examples: Sequence[Example]
-) -> list[MicroBatch]:
-    """This rank's. Ranks that share their passes have the same ones."""
-    max_tokens, in_pairs = settings.learner.micro_batch_tokens if policy.packs else 0, settings.traits.in_pairs
-    on_cpu = device.type == "cpu" and policy.attention in ("sdpa", "bidirectional")
+) -> list[PlannedBatch]:
+    """This rank's. Ranks that share their passes have the same ones. A collective."""
+    max_tokens = settings.learner.micro_batch_tokens if policy.packs else 0
+    in_pairs = settings.traits.in_pairs
     sharing = policy.split.size if policy.split else 1
-    enough_tokens = ENOUGH_CPU_TOKENS * sharing if on_cpu else None
+    enough_tokens = None
+    if device.type == "cpu" and policy.attention in ("sdpa", "bidirectional"):
+        enough_tokens = ENOUGH_CPU_TOKENS * sharing
+    # Each rank packs for all, so they must agree, even if one of them has had to take another kernel.
+    elif all(from_all_ranks([policy.attention == "varlen"])):
+        enough_tokens = max_tokens
     shares = pack_for_ranks(examples, dist.get_world_size() // sharing, max_tokens, enough_tokens, in_pairs)
-    return [policy.collate(pack, device, 2 if in_pairs else 1) for pack in shares[dist.get_rank() // sharing]]
+    own = shares[dist.get_rank() // sharing]
+    return [functools.partial(policy.collate, pack, device, 2 if in_pairs else 1) for pack in own]
 
 
 def is_reported(policy: Policy, batch: MicroBatch) -> bool:
@@ -90,12 +98,13 @@ def run_updates(
     tally, norms, balance_coef = Tally(), [], settings.loss.moe_aux_coef
     for update in updates * settings.train.update_epochs:
         objective = objective_of(update)
-        for batch in update.batches:
+        for planned in update.batches:
+            batch = planned()
             scores = trainer.forward(batch, temperature, train_entropy=train_entropy, balance=balance_coef > 0)
             loss, figures = (_nothing(scores), {}) if batch.is_filler else objective(batch, scores)
             if (balance_loss := getattr(scores, "balance_loss", None)) is not None and not batch.is_filler:
                 loss = loss + balance_coef * len(batch.targets) / update.size.tokens * balance_loss
-                figures["moe_aux_loss"] = balance_loss.expand(len(batch.targets))
+                figures = {**figures, "moe_aux_loss": balance_loss.expand(len(batch.targets))}
             if is_reported(trainer.policy, batch):
                 tally.add(loss=loss, **figures)
             reached("backward", rank=trainer.rank)

@@ -22,8 +22,7 @@ from tests.support.settings import make_settings
 
 META = torch.device("meta")
 aten = torch.ops.aten
-# The host needs their result, or its size. With no values to read, nearly all of them also fail on the meta device.
-WAITING = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2, aten.bincount}
+CPU = torch.device("cpu")
 
 
 def group(prompt_tokens, completions, completion_tokens, first_id=1):
@@ -72,7 +71,11 @@ class _CudaRmsNorm(torch.autograd.Function):
 
 
 class Trace(TorchDispatchMode):
-    """Counts operations and the device's bytes, and lists what would stall or fail on a GPU."""
+    """Counts operations and the device's bytes, and lists what would stall or fail on a GPU.
+
+    What the host reads from the device is zeros. The other waits, such as `nonzero`, boolean indices and
+    `repeat_interleave` without `output_size`, need values to size their results, and so raise an error.
+    """
 
     def __init__(self):
         super().__init__()
@@ -96,8 +99,12 @@ class Trace(TorchDispatchMode):
             self.waits += [] if options.get("non_blocking") else ["a blocking copy from the host"]
         elif on_device and from_host:
             self.strays.append(str(function))
-        elif on_device and (name in WAITING or (name is aten.index and any(x.dtype == torch.bool for x in inputs[1:]))):
-            self.waits.append(str(function))
+        elif on_device and name is aten._local_scalar_dense:
+            self.waits.append("a read of one number")
+            return torch.zeros((), dtype=inputs[0].dtype).item()
+        elif on_device and name is aten._to_copy and options.get("device") == CPU:
+            self.waits.append("a copy to the host")
+            return torch.zeros(inputs[0].shape, dtype=options.get("dtype", inputs[0].dtype))
         result = function(*arguments, **options)
         for each in tree_leaves(result):
             if torch.is_tensor(each) and each.is_meta:

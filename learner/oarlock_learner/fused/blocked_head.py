@@ -6,6 +6,7 @@ and no fp32 copy of the whole gradient is needed. What is summed over blocks is 
 The softmax is taken of `scale * logits`, or with a cap on the logits, of `scale * tanh(squash * logits)`.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -49,20 +50,26 @@ def _logit_gradient(
     return (gradient.addcmul_(is_target, for_logprobs).mul_(slope).to(logits.dtype),)
 
 
-def _statistics_example(logits: Tensor) -> tuple[Any, ...]:
+def _statistics_example(is_capped: bool, logits: Tensor) -> tuple[Any, ...]:
     rows = torch.arange(len(logits), device=logits.device)
     targets = torch.where(rows % 2 == 0, logits.argmax(-1), rows % logits.shape[1])
-    return logits, targets, torch.full((), 1.3, device=logits.device), None
+    return logits, targets, *_factors(logits.device, 1.3, 0.1 if is_capped else None)
 
 
-def _gradient_example(logits: Tensor) -> tuple[Any, ...]:
-    arguments = _statistics_example(logits)
+def _gradient_example(is_capped: bool, logits: Tensor) -> tuple[Any, ...]:
+    arguments = _statistics_example(is_capped, logits)
     logprobs, entropy, _, log_sums = _softmax_statistics(*arguments)
     return *arguments, torch.stack([logprobs, entropy, log_sums, log_sums.sin(), log_sums.cos()])[..., None]
 
 
-softmax_statistics = Compiled(_softmax_statistics, _statistics_example)
-logit_gradient = Compiled(_logit_gradient, _gradient_example)
+# By whether the logits have a cap, which makes for other kernels.
+softmax_statistics = {x: Compiled(_softmax_statistics, partial(_statistics_example, x)) for x in (False, True)}
+logit_gradient = {x: Compiled(_logit_gradient, partial(_gradient_example, x)) for x in (False, True)}
+
+
+def _factors(device: torch.device, *numbers: float | None) -> list[Tensor | None]:
+    """As tensors, or a new temperature would be compiled anew."""
+    return [None if number is None else torch.full((), number, device=device) for number in numbers]
 
 
 def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -84,10 +91,11 @@ class BlockedHead(torch.autograd.Function):
         chunk_tokens: int,
         train_entropy: bool,
     ) -> tuple[Tensor, ...]:
-        ctx.factors = [x if x is None else torch.full((), x, device=hidden.device) for x in (scale, squash)]
-        logit_gradient.prepare(weight.T)  # With the first pass, which is the probe at start-up.
+        ctx.factors = _factors(hidden.device, scale, squash)
+        ctx.is_capped = squash is not None
+        logit_gradient[ctx.is_capped].prepare(weight.T)  # With the first pass, which is the probe at start-up.
         chunks = [
-            softmax_statistics(_logits(rows, weight, bias), ids.clone(), *ctx.factors)
+            softmax_statistics[ctx.is_capped](_logits(rows, weight, bias), ids, *ctx.factors)
             for rows, ids in zip(hidden.split(chunk_tokens), targets.split(chunk_tokens), strict=True)
         ]
         logprobs, entropy, is_top, log_sums = map(torch.cat, zip(*chunks, strict=True))
@@ -110,7 +118,7 @@ class BlockedHead(torch.autograd.Function):
         for start in range(0, len(weight), ctx.columns):
             block = slice(start, start + ctx.columns)
             logits = _logits(hidden, weight[block], None if bias is None else bias[block])
-            (gradient,) = logit_gradient(logits, targets - start, *ctx.factors, by_token)
+            (gradient,) = logit_gradient[ctx.is_capped](logits, targets - start, *ctx.factors, by_token)
             del logits
             for_hidden += product(gradient, weight[block])
             if for_weight is not None:

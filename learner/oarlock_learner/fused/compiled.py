@@ -44,7 +44,7 @@ class Compiled:
 
     def prepare(self, like: Tensor) -> bool:
         """Returns whether matrices of this device and type get the fused kernels. The first call tries them out."""
-        if like.device.type not in DEVICE_TYPES:
+        if like.device.type not in DEVICE_TYPES or torch.is_inference_mode_enabled():  # Too short a job to repay it.
             return False
         key = (like.device, like.dtype)
         if key not in self.problems:

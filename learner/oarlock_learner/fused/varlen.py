@@ -10,6 +10,7 @@ P counts a pack's positions, R the query rows of all its segments, and N its nod
 """
 
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,15 +48,17 @@ def takes_head_size(key_size: int, value_size: int) -> bool:
     return key_size == value_size and key_size % 8 == 0 and key_size <= 256
 
 
+def edges_of(lengths: Iterable[int], device: torch.device) -> Tensor:
+    """Returns where each segment starts, and where the last one ends, as the kernels take them."""
+    return to_device(torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)), device)
+
+
 @functools.lru_cache(maxsize=1)  # All the layers of a pass ask for the same.
 def segments_of(layout: tuple[Node, ...], device: torch.device) -> Segments:
-    def edges(lengths: np.ndarray) -> Tensor:
-        return to_device(torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)), device)
-
     keys = np.array([node.length for node in layout])
     depth = 1 + max(len(node.ancestors) for node in layout)
     if depth == 1:
-        both = edges(keys)
+        both = edges_of(keys, device)
         return Segments(both, both, int(keys.max()), None)
 
     queries = keys.copy()
@@ -71,7 +74,7 @@ def segments_of(layout: tuple[Node, ...], device: torch.device) -> Segments:
     present = rows >= 0
     tables = (np.concatenate(positions)[::-1].copy(), np.where(present, rows, rows[0]), present[..., None].astype("f"))
     sharing = Sharing(*(to_device(torch.from_numpy(table), device) for table in tables))
-    return Segments(edges(queries[::-1]), edges(keys[::-1]), int(queries.max()), sharing)
+    return Segments(edges_of(queries[::-1], device), edges_of(keys[::-1], device), int(queries.max()), sharing)
 
 
 def _weighted_sum(parts: Tensor, rows: Tensor, weights: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from oarlock_common.objective_settings import Aggregation
+from oarlock_learner.objectives.reductions import for_each_token
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,9 @@ class UpdateSize:
     rows: int = 0
 
 
-def token_weights(lengths: Tensor, update: UpdateSize, mode: Aggregation, scale_factor: float) -> Tensor:
+def token_weights(
+    lengths: Tensor, update: UpdateSize, mode: Aggregation, scale_factor: float, tokens: int | None = None
+) -> Tensor:
     """lengths: [S], one micro-batch's sequences. Returns w: [T], such that agg(x) is the update's sum of w * x."""
     ones = torch.ones_like(lengths, dtype=torch.float32)
     per_sequence = {
@@ -27,4 +30,4 @@ def token_weights(lengths: Tensor, update: UpdateSize, mode: Aggregation, scale_
         "seq-mean-token-mean": ones / (update.sequences * lengths),
         "seq-mean-token-sum-norm": ones / (update.sequences * scale_factor),
     }[mode]
-    return per_sequence.repeat_interleave(lengths)
+    return for_each_token(per_sequence, lengths, tokens)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from oarlock_common.objective_settings import KlEstimator, KlSettings, LossSettings
-from oarlock_learner.objectives.reductions import sequence_sums
+from oarlock_learner.objectives.reductions import for_each_token, sequence_sums
 
 # Log-ratios are clamped to this before they are exponentiated.
 _MAX_LOG_RATIO = 20.0
@@ -32,7 +32,7 @@ def clipped_loss(
 def sequence_log_ratio(logprobs: Tensor, old_logprobs: Tensor, lengths: Tensor) -> Tensor:
     """GSPO's: each token has its answer's mean log-ratio as its value, and its own gradient. lengths: [S]."""
     means = sequence_sums((logprobs - old_logprobs).detach(), lengths) / lengths
-    return (logprobs - logprobs.detach() + means.repeat_interleave(lengths)).clamp(max=10)
+    return (logprobs - logprobs.detach() + for_each_token(means, lengths, len(logprobs))).clamp(max=10)
 
 
 def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor, estimator: KlEstimator) -> Tensor:
@@ -57,7 +57,7 @@ def importance_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, lengths: 
     if loss.importance == "none":
         return torch.ones_like(log_ratio)
     if loss.importance == "sequence":
-        log_ratio = sequence_sums(log_ratio, lengths).repeat_interleave(lengths)
+        log_ratio = for_each_token(sequence_sums(log_ratio, lengths), lengths, len(log_ratio))
     return _ratio(log_ratio).clamp(max=loss.importance_cap)
 
 

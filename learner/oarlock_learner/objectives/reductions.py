@@ -4,5 +4,19 @@ import torch
 from torch import Tensor
 
 
+def for_each_token(values: Tensor, lengths: Tensor, tokens: int | None) -> Tensor:
+    """From [S] to [T]. Unless it is given T as `tokens`, it waits for the device to add up the lengths."""
+    return values.repeat_interleave(lengths, output_size=tokens)
+
+
 def sequence_sums(values: Tensor, lengths: Tensor) -> Tensor:
-    return torch.stack([part.sum() for part in values.split(lengths.tolist())])
+    """From [T] to [S]."""
+    if values.device.type == "cpu":  # The lengths are at hand, and `sum` rounds less than a running total does.
+        return torch.stack([part.sum() for part in values.split(lengths.tolist())])
+    return sums_by_index(values, lengths)
+
+
+def sums_by_index(values: Tensor, lengths: Tensor) -> Tensor:
+    """From [T] to [S], without reading the lengths on the host."""
+    owners = for_each_token(torch.arange(len(lengths), device=lengths.device), lengths, len(values))
+    return values.new_zeros(len(lengths)).index_add(0, owners, values)

@@ -14,6 +14,7 @@ from oarlock_learner.objectives import preferences
 from oarlock_learner.objectives.reductions import sequence_sums
 from oarlock_learner.per_token import PerToken
 from oarlock_learner.policy import TokenScores, Values
+from oarlock_learner.tally import Figure, Masked
 from oarlock_learner.trainee import Trainee
 from oarlock_protos.v1.learner_pb2 import Example
 
@@ -21,7 +22,7 @@ from oarlock_protos.v1.learner_pb2 import Example
 class Terms(NamedTuple):
     losses: Tensor  # [T], or for each of the micro-batch's rows if `by_row`
     correct: Tensor  # Likewise.
-    figures: dict[str, Tensor]
+    figures: dict[str, Figure]
     by_row: bool = False
 
 
@@ -77,7 +78,11 @@ def _kto(setting: Setting) -> Criterion:
         ratios = sequence_sums(scores.logprobs - reference.of(batch), batch.lengths)
         good = batch.tensor(example.side == "desirable" for example in batch.examples).bool()
         rewards = options.beta * ratios
-        figures = {"chosen_reward": rewards[good], "rejected_reward": rewards[~good], "kl": 0 * ratios + baseline}
+        figures: dict[str, Figure] = {
+            "chosen_reward": Masked(rewards, good),
+            "rejected_reward": Masked(rewards, ~good),
+            "kl": 0 * ratios + baseline,
+        }
         return Terms(
             preferences.kto(ratios, good, baseline, options), (ratios > baseline) == good, figures, by_row=True
         )

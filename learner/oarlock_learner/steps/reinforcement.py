@@ -16,6 +16,7 @@ from oarlock_learner.per_token import PerToken
 from oarlock_learner.policy import TokenScores
 from oarlock_learner.steps.credit import assign_credit, judged
 from oarlock_learner.steps.step import Models, Step
+from oarlock_learner.tally import Figure, Masked
 from oarlock_learner.updates import Objective, Update, plan_updates, run_updates
 from oarlock_protos.v1.learner_pb2 import Example
 
@@ -35,7 +36,12 @@ def train_step(models: Models, step: Step) -> dict[str, float]:
     old = PerToken.given(_examples(early), "logprobs") or PerToken.computed(
         _examples(early), batches, lambda batch: trainer.forward(batch, temperature)
     )
-    old_logprobs = {id(batch): old.of(batch) for batch in batches if not batch.is_filler}
+    first_logprobs: dict[int, Tensor] = {}  # By the id of a pass's first example, for the epochs after the first.
+
+    def old_logprobs(update: Update, batch: MicroBatch, now: Tensor) -> Tensor:
+        if early is updates or update is not updates[0]:
+            return old.of(batch)
+        return first_logprobs.setdefault(id(batch.examples[0]), now) if settings.train.update_epochs > 1 else now
 
     credit = None
     if by_token and updates:
@@ -45,8 +51,8 @@ def train_step(models: Models, step: Step) -> dict[str, float]:
         if models.critic and values:
             metrics |= models.critic.train(step.number, step.lr, step.skip, settings, examples, values, credit.returns)
 
-    def objective(update: Update, batch: MicroBatch, scores: TokenScores) -> tuple[Tensor, dict[str, Tensor]]:
-        before = old_logprobs.setdefault(id(batch), scores.logprobs.detach())
+    def objective(update: Update, batch: MicroBatch, scores: TokenScores) -> tuple[Tensor, dict[str, Figure]]:
+        before = old_logprobs(update, batch, scores.logprobs.detach())
         losses, figures = grpo.token_losses(
             logprobs=scores.logprobs,
             entropy=scores.entropy,
@@ -60,14 +66,17 @@ def train_step(models: Models, step: Step) -> dict[str, float]:
             own_loss=own_loss,
         )
         gap = (before - batch.sampler_logprobs).abs()
-        figures |= {"logprob_gap": gap[batch.versions == step.number - 1], "logprob_gap_with_lag": gap}
-        return update.over_tokens(batch, losses), figures
+        gaps: dict[str, Figure] = {
+            "logprob_gap": Masked(gap, batch.versions == step.number - 1),
+            "logprob_gap_with_lag": gap,
+        }
+        return update.over_tokens(batch, losses), {**figures, **gaps}
 
     def objective_of(update: Update) -> Objective:
         return functools.partial(objective, update)
 
-    updates = [] if step.number <= settings.critic.warmup_steps else updates
-    return metrics | run_updates(trainer, settings, updates, objective_of, temperature, settings.loss.entropy_coef != 0)
+    applied = [] if step.number <= settings.critic.warmup_steps else updates
+    return metrics | run_updates(trainer, settings, applied, objective_of, temperature, settings.loss.entropy_coef != 0)
 
 
 def _examples(updates: Sequence[Update]) -> list[Example]:

@@ -12,7 +12,7 @@ from oarlock_learner.packing import trained_count
 from oarlock_learner.per_token import PerToken
 from oarlock_learner.steps.criteria import CRITERIA, Criterion, Setting
 from oarlock_learner.steps.step import Models, Step
-from oarlock_learner.tally import from_all_ranks
+from oarlock_learner.tally import Figure, from_all_ranks
 from oarlock_learner.updates import Objective, Update, is_reported, micro_batches, plan_updates, run_updates
 from oarlock_protos.v1.learner_pb2 import Example, GroupLoss
 
@@ -42,7 +42,7 @@ def train_step(models: Models, step: Step) -> dict[str, float]:
     def objective_of(update: Update) -> Objective:
         criterion = criteria.of(update.examples)
 
-        def objective(batch: MicroBatch, scores: Any) -> tuple[Tensor, dict[str, Tensor]]:
+        def objective(batch: MicroBatch, scores: Any) -> tuple[Tensor, dict[str, Figure]]:
             terms = criterion(batch, scores)
             loss = terms.losses.sum() / update.size.rows if terms.by_row else update.over_tokens(batch, terms.losses)
             return loss, {**terms.figures, settings.traits.accuracy: terms.correct}
@@ -55,17 +55,22 @@ def train_step(models: Models, step: Step) -> dict[str, float]:
 
 @torch.no_grad()
 def evaluate(models: Models, settings: JobSettings, examples: Sequence[Example]) -> list[GroupLoss]:
-    trainer, trained, sums = models.actor.trainer, list(filter(_is_trained, examples)), []
+    trainer = models.actor.trainer
+    trained = list(filter(_is_trained, examples))
     if not trained:
         return []
     criterion = _Criteria(models, settings, examples).of(trained)
-    for batch in micro_batches(trainer.policy, trainer.device, settings, trained):
+    passes = []  # Read only after the last, so that the device is never left waiting for the next.
+    for planned in micro_batches(trainer.policy, trainer.device, settings, trained):
+        batch = planned()
         scores = trainer.forward(batch)
         if is_reported(trainer.policy, batch):
-            terms, groups = criterion(batch, scores), [example.group for example in batch.examples]
-            groups, sizes = (list(dict.fromkeys(groups)), 1) if terms.by_row else (groups, batch.lengths.tolist())
-            parts = zip(groups, terms.losses.cpu().split(sizes), terms.correct.cpu().split(sizes), strict=True)
-            sums += [
-                (group, float(losses.double().sum()), len(right), int(right.sum())) for group, losses, right in parts
-            ]
+            passes.append((batch.examples, criterion(batch, scores)))
+    sums = []
+    for scored, terms in passes:
+        groups = [example.group for example in scored]
+        sizes = 1 if terms.by_row else [trained_count(example) for example in scored]
+        rows = list(dict.fromkeys(groups)) if terms.by_row else groups
+        parts = zip(rows, terms.losses.cpu().split(sizes), terms.correct.cpu().split(sizes), strict=True)
+        sums += [(group, float(losses.double().sum()), len(right), int(right.sum())) for group, losses, right in parts]
     return [GroupLoss(group=g, loss=loss, tokens=n, correct=right) for g, loss, n, right in from_all_ranks(sums)]
