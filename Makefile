@@ -6,7 +6,7 @@ GSM8K ?= ../shared/data/gsm8k
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-quick test-long test-faults test-ray test-gpu test-install bench bench-learning bench-push bench-overlap bench-likelihood bench-sequence bench-data bench-chaos bench-scale bench-soak bench-reward lint protos docs
+.PHONY: setup demo test test-quick test-long test-faults test-ray test-gpu check-gpu test-install bench bench-learning bench-push bench-overlap bench-likelihood bench-sequence bench-data bench-chaos bench-scale bench-soak bench-reward lint protos docs
 
 setup: $(READY)
 
@@ -73,6 +73,9 @@ test-ray: $(READY)
 
 test-gpu: $(READY)
 	$(BIN)/pytest -rsP -m gpu
+
+check-gpu: $(READY)
+	$(BIN)/python -m oarlock_learner.gpu_check $(ARGS)
 
 test-install: $(READY)
 	$(BIN)/pytest -m install
