@@ -9,7 +9,23 @@ from oarlock_protos.v1.rollout_pb2 import GenerateRequest
 from oarlock_rollout.answer import Answer
 
 
+class Inspector(Protocol):
+    """Reads back what an engine holds. A check returns how many pieces it compared, or raises VerificationError."""
+
+    async def check_weights(self, path: str, tensors: Sequence[TensorSpec]) -> int: ...
+
+    async def check_adapter(self, path: str, tensors: Sequence[TensorSpec], config_json: str) -> int: ...
+
+    async def expect_broadcast(self) -> None:
+        """Forgets the last weights, so that `check_again` passes only with those that the engine receives next."""
+
+    async def check_again(self) -> int:
+        """Compares with what was last expected."""
+
+
 class Engine(Protocol):
+    """It may also have an `inspector`, and `max_sequences` and `cache_tokens` as in `LoadRolloutReply`."""
+
     description: str
 
     def __init__(self, settings: JobSettings, model_dir: str) -> None: ...

@@ -1,15 +1,15 @@
 """The engine's process. It generates only with whole weights that have been checked against the learner."""
 
 import asyncio
-import functools
+import contextlib
 import os
 import statistics
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Iterator
 
-from oarlock_common import rpc
+from oarlock_common import probes, rpc
 from oarlock_common.engine_process import engine_class, serve_parent
-from oarlock_common.errors import DeadlineError, InputError, OarlockError, RefusedError
+from oarlock_common.errors import DeadlineError, InputError, RefusedError, VerificationError
 from oarlock_common.service import run_process
 from oarlock_common.settings import JobSettings
 from oarlock_common.tasks import to_the_end
@@ -17,7 +17,7 @@ from oarlock_protos.v1 import rollout_pb2 as pb
 from oarlock_protos.v1.common_pb2 import WeightsManifest, WeightsVersion
 from oarlock_protos.v1.rollout_pb2_grpc import RolloutServicer
 from oarlock_rollout.answer import Answer
-from oarlock_rollout.engine import Engine
+from oarlock_rollout.engine import Engine, Inspector
 from oarlock_rollout.receiver import WeightReceiver, in_learners_memory
 
 _TICK_S = 1.0
@@ -25,7 +25,7 @@ _TICK_S = 1.0
 
 class Replica(RolloutServicer):
     def __init__(self) -> None:
-        self._version: WeightsVersion | None = None
+        self._verified: pb.Verification | None = None  # Of the weights that it may sample with.
         self._base_hash = ""  # Of the last whole weights loaded. Empty while they are the model folder's.
         self._receiving = asyncio.Lock()
         # Held while weights change. A request passes through it on its way in, so it waits for the change.
@@ -37,37 +37,47 @@ class Replica(RolloutServicer):
     @rpc.handler
     async def Load(self, request: pb.LoadRolloutRequest) -> pb.LoadRolloutReply:
         settings = JobSettings.model_validate_json(request.job.settings_json)
-        exact = settings.learner.dtype == settings.rollout.dtype == "fp32"
-        self._tolerance = settings.rollout.probe_tolerance or (0.002 if exact else 0.25)
-        # Rounding in bf16 differs from model to model. The first probe measures it, and sets a closer limit.
-        self._calibrating = not (exact or settings.rollout.probe_tolerance)
+        self._widest_limit = probes.widest_probe_limit(settings)
+        self._long_limit = probes.long_probe_limit(settings)
         engine = engine_class("OARLOCK_ROLLOUT_ENGINE", "oarlock_rollout.vllm_engine:VllmEngine")
         self._engine: Engine = engine(settings, request.job.model_dir)
+        inspector = getattr(self._engine, "inspector", None)
+        self._inspector: Inspector | None = inspector if settings.rollout.check_weights else None
         self._stall_s = settings.timeouts.stall_s
         self._receiver = WeightReceiver(os.environ["OARLOCK_WEIGHTS_HOST"], self._stall_s)
-        return pb.LoadRolloutReply(description=self._engine.description, weights_endpoint=self._receiver.endpoint)
+        return pb.LoadRolloutReply(
+            description=self._engine.description,
+            weights_endpoint=self._receiver.endpoint,
+            max_sequences=getattr(self._engine, "max_sequences", 0),
+            cache_tokens=getattr(self._engine, "cache_tokens", 0),
+        )
 
     @rpc.handler
     async def Generate(self, request: pb.GenerateRequest) -> pb.GenerateReply:
         if not request.prompt_ids or not request.seeds or request.max_new_tokens < 1:
             raise InputError("Generate needs a prompt, at least one seed and a positive max_new_tokens.")
         answers = [Answer(seed, self._note_progress) for seed in request.seeds]
+        verifications = {}
         while unfinished := [answer for answer in answers if not answer.finished]:
-            await self._sample_until_weights_change(request, unfinished)
+            verified = await self._sample_until_weights_change(request, unfinished)
+            verifications[verified.version.step, verified.version.hash] = verified
         weights = sorted({version for answer in answers for version in answer.sampled_by})
         return pb.GenerateReply(
             completions=[answer.completion for answer in answers],
             weights=[WeightsVersion(step=step, hash=digest) for step, digest in weights],
+            verifications=[verifications[version] for version in weights],
         )
 
-    async def _sample_until_weights_change(self, request: pb.GenerateRequest, answers: list[Answer]) -> None:
+    async def _sample_until_weights_change(self, request: pb.GenerateRequest, answers: list[Answer]) -> pb.Verification:
         """An engine's request never spans two versions, so there is no doubt about any token's."""
         async with self._gate:
-            if self._version is None or self._version.step < request.min_version:
+            verified = self._verified
+            if verified is None or verified.version.step < request.min_version:
                 raise RefusedError(f"It has no verified weights of step {request.min_version} or later.")
-            await self._set_asleep(False)
+            if self._asleep:
+                await to_the_end(self._wake_and_check(verified))
             for answer in answers:
-                answer.version = self._version
+                answer.version = verified.version
             task = asyncio.create_task(self._engine.generate(request, answers))
             self._sampling.add(task)
             task.add_done_callback(self._sampling.discard)
@@ -78,6 +88,15 @@ class Replica(RolloutServicer):
             task.cancel()
         if not task.cancelled():
             task.result()
+        return verified
+
+    async def _wake_and_check(self, verified: pb.Verification) -> None:
+        self._verified = None
+        await self._set_asleep(False)
+        if self._inspector:
+            with _as_fault(f"After sleeping, it no longer holds the weights of step {verified.version.step}"):
+                await self._inspector.check_again()
+        self._verified = verified
 
     def _note_progress(self) -> None:
         self._silent_s = 0.0
@@ -93,8 +112,7 @@ class Replica(RolloutServicer):
     async def ReceiveWeights(self, request: pb.ReceiveWeightsRequest) -> pb.ReceiveWeightsReply:
         manifest, receiver = request.weights, self._receiver
         if request.HasField("nccl"):
-            receive = functools.partial(self._engine.receive_weights, request.nccl, manifest.tensors)
-            return pb.ReceiveWeightsReply(probe_gap=await to_the_end(self._change_weights(receive, manifest)))
+            return await to_the_end(self._change_weights(request, None))
         source = (
             in_learners_memory(manifest)
             if request.from_shared_memory
@@ -104,22 +122,30 @@ class Replica(RolloutServicer):
         async with self._receiving, source as path:
             if path is None:
                 return pb.ReceiveWeightsReply(out_of_reach=True)
-            gap = await to_the_end(self._change_weights(lambda: self._load(path, manifest), manifest))
-            return pb.ReceiveWeightsReply(probe_gap=gap, kept_hash=receiver.kept_hash)
+            reply = await to_the_end(self._change_weights(request, path))
+            reply.kept_hash = receiver.kept_hash
+            return reply
 
-    async def _change_weights(self, load: Callable[[], Awaitable[None]], manifest: WeightsManifest) -> float:
-        """Returns the gap from the learner on the probe text."""
+    async def _change_weights(self, request: pb.ReceiveWeightsRequest, path: str | None) -> pb.ReceiveWeightsReply:
+        """Loads and verifies the weights that are staged at `path`, or else those of the learner's broadcasts."""
+        manifest = request.weights
         async with self._gate:
-            self._version = None
+            self._verified = None
             await self._interrupt()
             await self._set_asleep(False)
-            await load()
-            if not manifest.probe_token_ids:  # A quantised base, which is checked with the adapter that follows it.
-                return 0
-            gap = await self._probe(manifest)
-            self._version = manifest.version
+            await (self._load(path, manifest) if path else self._receive(request))
+            started = time.monotonic()
+            compared = await self._check_held(path, manifest)
+            if not manifest.adapter_config_json:
+                self._base_hash = manifest.version.hash
+            if not manifest.probe_token_ids:  # A quantised base, which is probed with the adapter that follows it.
+                return pb.ReceiveWeightsReply()
+            reply = await self._probe(manifest, request.probe_limit or self._widest_limit)
+            reply.verification.compared = compared
+            reply.verification.seconds = time.monotonic() - started
+            self._verified = reply.verification
             self._note_progress()
-        return gap
+        return reply
 
     @rpc.handler
     async def Sleep(self, request: pb.SleepRequest) -> pb.SleepReply:
@@ -145,23 +171,53 @@ class Replica(RolloutServicer):
         if not manifest.adapter_config_json:
             self._base_hash = "partly loaded"
             await self._engine.load_weights(path, manifest.tensors)
-            self._base_hash = manifest.version.hash
         elif manifest.base_hash == self._base_hash:
             await self._engine.load_adapter(path, manifest.tensors, manifest.adapter_config_json)
         else:
             raise RefusedError("The adapter belongs on other weights than this replica holds.")
 
-    async def _probe(self, manifest: WeightsManifest) -> float:
+    async def _receive(self, request: pb.ReceiveWeightsRequest) -> None:
+        if self._inspector:
+            await self._inspector.expect_broadcast()
+        await self._engine.receive_weights(request.nccl, request.weights.tensors)
+
+    async def _check_held(self, path: str | None, manifest: WeightsManifest) -> int:
+        """Returns how many pieces of tensors the engine was found to hold as the learner has them."""
+        if not self._inspector:
+            return 0
+        with _as_fault(f"It does not hold the weights of step {manifest.version.step}"):
+            if not path:
+                return await self._inspector.check_again()
+            if manifest.adapter_config_json:
+                return await self._inspector.check_adapter(path, manifest.tensors, manifest.adapter_config_json)
+            return await self._inspector.check_weights(path, manifest.tensors)
+
+    async def _probe(self, manifest: WeightsManifest, limit: float) -> pb.ReceiveWeightsReply:
         ours = await self._engine.logprobs(manifest.probe_token_ids)
-        gap = statistics.fmean(abs(a - b) for a, b in zip(ours, manifest.probe_logprobs, strict=True))
-        if not gap <= self._tolerance:  # Written so that NaN fails.
-            raise OarlockError(
-                f"With the weights of step {manifest.version.step} it disagrees with the learner: log-probabilities "
-                f"on the probe text differ by {gap:.3g} on average, and rollout.probe_tolerance is {self._tolerance:g}."
-            )
-        if self._calibrating:
-            self._tolerance, self._calibrating = max(0.08, 3 * gap), False
-        return gap
+        differences = [abs(a - b) for a, b in zip(ours, manifest.probe_logprobs, strict=True)]
+        gap, long_gap = probes.probe_gaps(differences)
+        long_probe = f"{probes.ON_LONG_PROBE} of {len(manifest.probe_token_ids)} tokens"
+        for where, found, allowed in (("on the probe text", gap, limit), (long_probe, long_gap, self._long_limit)):
+            if found > allowed:
+                raise VerificationError(
+                    f"With the weights of step {manifest.version.step} it disagrees with the learner {where}: "
+                    f"log-probabilities differ by {found:.3g}, and the limit is {allowed:.3g} "
+                    "(see rollout.probe_tolerance)."
+                )
+        verification = pb.Verification(
+            version=manifest.version, gap=gap, limit=limit, long_gap=long_gap, long_limit=self._long_limit
+        )
+        text = differences[: probes.SHORT_PROBE_TOKENS - 1]
+        return pb.ReceiveWeightsReply(probe_gap=statistics.fmean(text), verification=verification)
+
+
+@contextlib.contextmanager
+def _as_fault(summary: str) -> Iterator[None]:
+    """Puts `summary` before what an inspector has found."""
+    try:
+        yield
+    except VerificationError as error:
+        raise VerificationError(f"{summary}: {error}") from None
 
 
 if __name__ == "__main__":

@@ -64,6 +64,7 @@ class RolloutService(WorkerService, RolloutServicer):
         self.info.version = str(request.weights.version.step)
         self._version.set(request.weights.version.step)
         self._probe_gap.set(reply.probe_gap)
+        self._seconds.labels("verify").observe(reply.verification.seconds)
         self._weight_bytes.inc(weights.size_of(request.weights))
         return reply
 

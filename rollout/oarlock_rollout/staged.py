@@ -19,7 +19,10 @@ def staged_tensors(path: str, specs: Specs) -> Iterator[tuple[str, Any]]:
 
     with open(path, "rb") as file:
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    staged = torch.frombuffer(memory, dtype=torch.uint8)
-    for (name, dtype, shape, _), raw in zip(specs, staged.split([size for *_, size in specs]), strict=True):
+    offset = 0
+    for name, dtype, shape, size in specs:
+        # Each gets a storage of its own, by which the weight check knows its views.
+        raw = torch.frombuffer(memory, dtype=torch.uint8, offset=offset, count=size) if size else torch.empty(0)
+        offset += size
         reached("loading_tensor", name=name)
         yield name, raw.view(getattr(torch, dtype)).view(shape)

@@ -4,36 +4,103 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.platforms import CpuArchEnum, current_platform
 
 from oarlock_common.adapters import merged
+from oarlock_rollout.adapter_check import ExpectedAdapter
+from oarlock_rollout.fingerprints import Findings
 from oarlock_rollout.staged import Specs, staged_tensors
+from oarlock_rollout.weight_check import ExpectedWeights
 
 if current_platform.is_cpu() and current_platform.get_cpu_architecture() == CpuArchEnum.X86:
     import oarlock_rollout.cpu_layers  # noqa: F401
 
+Staged = tuple[str, Specs]  # A file's path, and what is in it.
+NamedTensors = Iterable[tuple[str, torch.Tensor]]
+
 
 class WeightLoader:
-    """vLLM adds these methods to its worker class."""
+    """vLLM adds these methods to its worker class. The `expect_` ones say what `compare_held` is to find."""
+
+    _expected_weights: ExpectedWeights | None = None
+    _expected_adapter: ExpectedAdapter | None = None
+    _expects_folder = False
+    _expectations = 0
 
     def load_staged_weights(self: Any, path: str, specs: Specs) -> None:
         self.replace_weights(staged_tensors(path, specs))
 
-    def load_merged_weights(
-        self: Any, path: str, specs: Specs, config_json: str, base: tuple[str, Specs] | None
-    ) -> None:
+    def load_merged_weights(self: Any, path: str, specs: Specs, config_json: str, base: Staged | None) -> None:
         """For architectures on which vLLM cannot apply an adapter. With no staged base, reads the model's folder."""
-        loader = get_model_loader(self.load_config)
-        tensors = staged_tensors(*base) if base else loader.get_all_weights(self.model_config, self.get_model())
-        self.replace_weights(merged(tensors, dict(staged_tensors(path, specs)), config_json))
+        self.replace_weights(merged(self._base_tensors(base), dict(staged_tensors(path, specs)), config_json))
 
-    def replace_weights(self: Any, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+    def load_broadcast_weights(self: Any, update: dict[str, Any], checked: bool) -> None:
+        """Takes the learner's broadcasts. No copy of them is kept, so what to expect is noted as they arrive."""
+        expected = self._new_expectation() if checked else None
+        self.start_weight_update()
+        if expected:
+            with expected.watching():
+                self.update_weights(update)
+        else:
+            self.update_weights(update)
+        self.finish_weight_update()
+        self._repack_for_cpu()
+
+    def replace_weights(self: Any, tensors: NamedTensors) -> None:
         self.reload_weights(weights_iterator=tensors)
-        # On a CPU the output head multiplies by a repacked copy of its weight. When that weight is tied to
-        # the embeddings, the reload leaves the copy as it was, and says nothing.
-        if self.device.type == "cpu":
-            for module in self.get_model().modules():
-                if isinstance(module, ParallelLMHead):
-                    module.quant_method.process_weights_after_loading(module)
+        self._repack_for_cpu()
+
+    def _repack_for_cpu(self: Any) -> None:
+        """A reload silently leaves a CPU's packed copy of a tied head as it was, and its experts unpacked."""
+        for module in self.get_model().modules() if self.device.type == "cpu" else ():
+            if isinstance(module, ParallelLMHead):
+                module.quant_method.process_weights_after_loading(module)
+            elif "w13_weight" in module._parameters:
+                module.quant_method.moe_kernel.fused_experts.process_weights_after_loading(module)
+
+    def _base_tensors(self: Any, base: Staged | None) -> NamedTensors:
+        if base:
+            return staged_tensors(*base)
+        return get_model_loader(self.load_config).get_all_weights(self.model_config, self.get_model())
+
+    def expect_weights(self: Any, weights: Staged | None, adapter: Staged | None, config_json: str) -> None:
+        """The staged weights, or else the model folder's, with any adapter merged into them."""
+        tensors = self._base_tensors(weights)
+        if adapter:
+            tensors = merged(tensors, dict(staged_tensors(*adapter)), config_json)
+        with set_current_vllm_config(self.vllm_config):
+            self._new_expectation().rehearse(tensors)
+        self._expects_folder = not weights
+
+    def _new_expectation(self: Any) -> ExpectedWeights:
+        self._expected_weights = ExpectedWeights(self.get_model(), self._expectations)
+        self._expected_adapter = None  # New weights unload it.
+        self._expectations += 1
+        return self._expected_weights
+
+    def expect_adapter(self: Any, adapter: Staged, config_json: str) -> list[str]:
+        """Returns the kinds of layer that it adapts."""
+        self._expected_adapter = ExpectedAdapter(self.get_model(), dict(staged_tensors(*adapter)), config_json)
+        return list(self._expected_adapter.kinds)
+
+    def forget_expected(self: Any) -> None:
+        self._expected_weights = None
+
+    def compare_held(self: Any, adapter_id: int) -> dict[str, Any]:
+        """Returns `Findings`, as plain data."""
+        if not self._expected_weights:
+            return Findings(["no tensor has reached vLLM's workers"], 0, []).plain()
+        weights = self._expected_weights.compare()
+        adapter = self._expected_adapter.compare(adapter_id) if self._expected_adapter else Findings([], 0, [])
+        # A folder may have tensors that the learner has no use for either.
+        unused = adapter.unused + ([] if self._expects_folder else weights.unused)
+        return Findings(weights.faults + adapter.faults, weights.compared + adapter.compared, unused).plain()
+
+    def disturb_adapter(self: Any, kind: str) -> None:
+        self._undo_disturbance = self._expected_adapter.disturb(kind)
+
+    def restore_adapter(self: Any) -> None:
+        self.__dict__.pop("_undo_disturbance")()

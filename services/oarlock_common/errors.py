@@ -41,6 +41,10 @@ class DamagedError(OarlockError):
     """A stored file is not as it was written."""
 
 
+class VerificationError(OarlockError):
+    """A replica does not hold the learner's weights, or does not compute with them what the learner does."""
+
+
 def first_cause(error: BaseException) -> BaseException:
     """Unwraps the groups that task groups raise."""
     while isinstance(error, BaseExceptionGroup):

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from oarlock_common.section import Dtype, Float, Int, Section
+from oarlock_common.vllm_options import checked_vllm_options
 
 
 class RolloutSettings(Section):
@@ -65,13 +66,30 @@ class RolloutSettings(Section):
     shared_memory: bool = Field(
         default=True, description="A replica on the learner's machine reads the weights from the learner's memory."
     )
+    check_weights: bool = Field(
+        default=True,
+        description="After each weight sync, read back what vLLM holds and compare it with the learner's tensors. "
+        "Without it, only the probe guards a replica.",
+    )
     probe_tolerance: Float | None = Field(
         default=None,
         gt=0,
-        description="Largest mean log-probability gap from the learner on the probe text. Unset: 0.002 if both "
-        "are fp32; else 0.25 at first, and then three times the first gap or 0.08, whichever is more.",
+        description="Largest log-probability gap from the learner on the probe text; a long probe may have twice "
+        "that. Unset: 0.002 if both are fp32; else 0.25, and for a gap that lasts, four times the least of the job's "
+        "first gaps, but no less than 0.08.",
     )
-    max_logprob_gap: Float | None = Field(default=None, gt=0, description="The job stops if `logprob_gap` passes this.")
+    max_logprob_gap: Float | None = Field(
+        default=None,
+        gt=0,
+        description="The job stops after a step whose `logprob_gap` is over this. Unset: 0.01 if learner and replicas "
+        "are fp32, else 0.15, or `probe_tolerance` if that is more; wider at a temperature below 1, and over few "
+        "tokens. `logprob_gap_with_lag` gets an allowance on top for what was learnt meanwhile.",
+    )
+
+    @field_validator("vllm")
+    @classmethod
+    def _safe_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+        return checked_vllm_options(options)
 
     @field_validator("top_p", "top_k")
     @classmethod

@@ -54,6 +54,7 @@ _CODES: dict[type[OarlockError], grpc.StatusCode] = {
     InputError: grpc.StatusCode.INVALID_ARGUMENT,
     DeniedError: grpc.StatusCode.PERMISSION_DENIED,
     errors.DamagedError: grpc.StatusCode.DATA_LOSS,
+    errors.VerificationError: grpc.StatusCode.NOT_FOUND,
     errors.RefusedError: grpc.StatusCode.FAILED_PRECONDITION,
     errors.SupersededError: grpc.StatusCode.ABORTED,
     errors.OutOfMemoryError: grpc.StatusCode.OUT_OF_RANGE,  # gRPC uses RESOURCE_EXHAUSTED for its own limits.

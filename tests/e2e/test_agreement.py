@@ -77,8 +77,8 @@ def test_f7_f10_f11_f21_f22_f23_the_sampler_follows_the_learner(real_job, tiny_m
 def test_f22_the_same_check_fails_when_the_push_is_disabled(real_job, tiny_model):
     job = real_job(tiny_model(tie_word_embeddings=True, generation=HOSTILE))
     deaf = {"OARLOCK_ROLLOUT_ENGINE": "tests.support.deaf_engine:DeafVllmEngine"}
-    # Without the tolerance, the probe would stop the job before any gap could show.
-    job.run(*LARGE_UPDATES, "rollout.temperature=0.6", "rollout.probe_tolerance=1e9", env=deaf)
+    unguarded = ("rollout.check_weights=false", "rollout.probe_tolerance=1e9")  # Or it would stop before a gap shows.
+    job.run(*LARGE_UPDATES, "rollout.temperature=0.6", *unguarded, env=deaf)
     with pytest.raises(AssertionError):
         assert_sampler_and_learner_agree(job)
     assert [line["logprob_gap"] > 0.1 for line in job.metrics()] == [False, True, True]

@@ -38,28 +38,50 @@ class LoadRolloutReply(_message.Message):
     def __init__(self, description: _Optional[str] = ..., weights_endpoint: _Optional[str] = ..., max_sequences: _Optional[int] = ..., cache_tokens: _Optional[int] = ...) -> None: ...
 
 class ReceiveWeightsRequest(_message.Message):
-    __slots__ = ("job_id", "weights", "transfer_id", "from_shared_memory", "nccl")
+    __slots__ = ("job_id", "weights", "transfer_id", "from_shared_memory", "nccl", "probe_limit")
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
     FROM_SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
     NCCL_FIELD_NUMBER: _ClassVar[int]
+    PROBE_LIMIT_FIELD_NUMBER: _ClassVar[int]
     job_id: str
     weights: _common_pb2.WeightsManifest
     transfer_id: str
     from_shared_memory: bool
     nccl: _common_pb2.NcclGroup
-    def __init__(self, job_id: _Optional[str] = ..., weights: _Optional[_Union[_common_pb2.WeightsManifest, _Mapping]] = ..., transfer_id: _Optional[str] = ..., from_shared_memory: _Optional[bool] = ..., nccl: _Optional[_Union[_common_pb2.NcclGroup, _Mapping]] = ...) -> None: ...
+    probe_limit: float
+    def __init__(self, job_id: _Optional[str] = ..., weights: _Optional[_Union[_common_pb2.WeightsManifest, _Mapping]] = ..., transfer_id: _Optional[str] = ..., from_shared_memory: _Optional[bool] = ..., nccl: _Optional[_Union[_common_pb2.NcclGroup, _Mapping]] = ..., probe_limit: _Optional[float] = ...) -> None: ...
+
+class Verification(_message.Message):
+    __slots__ = ("version", "compared", "gap", "limit", "long_gap", "long_limit", "seconds")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    COMPARED_FIELD_NUMBER: _ClassVar[int]
+    GAP_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    LONG_GAP_FIELD_NUMBER: _ClassVar[int]
+    LONG_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    version: _common_pb2.WeightsVersion
+    compared: int
+    gap: float
+    limit: float
+    long_gap: float
+    long_limit: float
+    seconds: float
+    def __init__(self, version: _Optional[_Union[_common_pb2.WeightsVersion, _Mapping]] = ..., compared: _Optional[int] = ..., gap: _Optional[float] = ..., limit: _Optional[float] = ..., long_gap: _Optional[float] = ..., long_limit: _Optional[float] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class ReceiveWeightsReply(_message.Message):
-    __slots__ = ("probe_gap", "out_of_reach", "kept_hash")
+    __slots__ = ("probe_gap", "out_of_reach", "kept_hash", "verification")
     PROBE_GAP_FIELD_NUMBER: _ClassVar[int]
     OUT_OF_REACH_FIELD_NUMBER: _ClassVar[int]
     KEPT_HASH_FIELD_NUMBER: _ClassVar[int]
+    VERIFICATION_FIELD_NUMBER: _ClassVar[int]
     probe_gap: float
     out_of_reach: bool
     kept_hash: str
-    def __init__(self, probe_gap: _Optional[float] = ..., out_of_reach: _Optional[bool] = ..., kept_hash: _Optional[str] = ...) -> None: ...
+    verification: Verification
+    def __init__(self, probe_gap: _Optional[float] = ..., out_of_reach: _Optional[bool] = ..., kept_hash: _Optional[str] = ..., verification: _Optional[_Union[Verification, _Mapping]] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
     __slots__ = ("job_id", "prompt_ids", "seeds", "max_new_tokens", "temperature", "stop_token_ids", "min_version")
@@ -92,9 +114,11 @@ class Completion(_message.Message):
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., versions: _Optional[_Iterable[int]] = ..., cut_off: _Optional[bool] = ...) -> None: ...
 
 class GenerateReply(_message.Message):
-    __slots__ = ("completions", "weights")
+    __slots__ = ("completions", "weights", "verifications")
     COMPLETIONS_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    VERIFICATIONS_FIELD_NUMBER: _ClassVar[int]
     completions: _containers.RepeatedCompositeFieldContainer[Completion]
     weights: _containers.RepeatedCompositeFieldContainer[_common_pb2.WeightsVersion]
-    def __init__(self, completions: _Optional[_Iterable[_Union[Completion, _Mapping]]] = ..., weights: _Optional[_Iterable[_Union[_common_pb2.WeightsVersion, _Mapping]]] = ...) -> None: ...
+    verifications: _containers.RepeatedCompositeFieldContainer[Verification]
+    def __init__(self, completions: _Optional[_Iterable[_Union[Completion, _Mapping]]] = ..., weights: _Optional[_Iterable[_Union[_common_pb2.WeightsVersion, _Mapping]]] = ..., verifications: _Optional[_Iterable[_Union[Verification, _Mapping]]] = ...) -> None: ...

@@ -1,6 +1,7 @@
 """A run's ledger, as plain data."""
 
 import json
+import math
 import sqlite3
 from collections import defaultdict
 from dataclasses import dataclass
@@ -38,6 +39,9 @@ class Records:
     explained: set[tuple[str, int]]  # The data's fingerprint and the row, for each skip that has a reason.
     weights: dict[int, set[str]]  # Every hash that each step's weights have had.
     reward_changes: list[Change]
+    verifications: list[tuple[int, dict[str, Any]]]  # The step and the figures of each weight sync that passed.
+    verified: dict[tuple[int, str], set[str]]  # The replicas that passed, by the weights' step and hash.
+    verified_from: float  # The first step whose weights need such a record. Early runs kept none.
 
     @property
     def committed(self) -> list[Step]:
@@ -70,6 +74,12 @@ def read_records(db: sqlite3.Connection) -> Records:
     weights = defaultdict(set, {step.number: {step.weights_hash} for step in steps if step.weights_hash})
     for number, digest in db.execute("SELECT step, detail FROM events WHERE kind = 'weights'"):
         weights[number].add(digest)
+    passes = db.execute("SELECT step, detail FROM events WHERE kind = 'verified' ORDER BY id")
+    verifications = [(number, json.loads(detail)) for number, detail in passes]
+    verified = defaultdict(set)
+    for number, detail in verifications:
+        verified[number, detail["hash"]].add(detail["replica"])
+    [first] = db.execute("SELECT min(step) FROM events WHERE kind = 'verifying'").fetchone()
     return Records(
         steps,
         [number for (number,) in db.execute("SELECT step FROM checkpoints ORDER BY step")],
@@ -77,4 +87,7 @@ def read_records(db: sqlite3.Connection) -> Records:
         set(db.execute("SELECT data, row FROM skipped_rows WHERE reason != ''")),
         weights,
         [change for change in RewardHistory(db).changes() if change.action != "shadow"],
+        verifications,
+        verified,
+        math.inf if first is None else first,
     )

@@ -4,6 +4,7 @@ import json
 import sqlite3
 from dataclasses import dataclass
 
+from oarlock.audit.agreement import check_agreement
 from oarlock.audit.records import Breach, Records, read_records
 from oarlock.audit.samples import check_samples
 from oarlock.run_folder import RunFolder, open_ledger
@@ -35,6 +36,7 @@ def audit(folder: RunFolder) -> Checked:
     _check_metrics_file(records, folder, lines)
     _check_rows(records)
     _check_rewards(records)
+    check_agreement(records)
     _check_checkpoints(records, folder)
     _check_replay(records, folder)
     counts = [count for step in records.steps if (count := check_samples(step, records, folder)) is not None]

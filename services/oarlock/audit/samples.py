@@ -67,6 +67,8 @@ def _check_versions(step: Step, sample: Sample, records: Records) -> None:
     for number, digest in sampled_by:
         if digest not in records.weights[number]:
             raise Breach("G6", f"{where} came from weights that the learner never had at step {number}.")
+        if number >= records.verified_from and not records.verified[number, digest] & {*sample["replica"].split(",")}:
+            raise Breach("G6", f"{where} came from {sample['replica']}, which was not verified at step {number}.")
 
 
 def _check_advantages(step: Step, group: list[Sample]) -> None:

@@ -39,6 +39,16 @@ class Pool:
         self._proved.add(remote)
         del self._failed_starts[remote.name]
 
+    def failures(self, name: str) -> int:
+        """Counts the failures that stand against a service. The job gives up on it at `recovery.attempts`."""
+        return self._failed_starts[name]
+
+    def hopeless(self, error: OarlockError) -> OarlockError:
+        """Returns the job's error, when its last service has failed once too often with `error`."""
+        attempts = self._settings.recovery.attempts
+        summary = OarlockError(f"No {self.role} replica could start on the job, in {attempts} tries. {error}")
+        return error if isinstance(error, InputError) else summary
+
     async def run(self) -> NoReturn:
         """Lasts as long as the job, and raises when the job cannot go on."""
         registry, job_id = self._registry, self._activity.job_id
@@ -94,13 +104,12 @@ class Pool:
         error, attempts = remote.error, self._settings.recovery.attempts
         if remote not in self._proved:
             self._failed_starts[remote.name] += attempts if isinstance(error, InputError) else 1
-        failures = self._failed_starts[remote.name]
-        others = [r for r in self._members if not r.lost.is_set() and self._failed_starts[r.name] < attempts]
+        failures = self.failures(remote.name)
+        others = [r for r in self._members if not r.lost.is_set() and self.failures(r.name) < attempts]
         if failures < attempts or others:
             log.warning("%s gets no more work; %d replica(s) remain. %s", remote.name, len(others), error)
         elif not self._hopeless.done():
-            hopeless = OarlockError(f"No {self.role} replica could start on the job, in {attempts} tries. {error}")
-            self._hopeless.set_result(error if isinstance(error, InputError) else hopeless)
+            self._hopeless.set_result(self.hopeless(error))
         return min(_LONGEST_REST_S, 2 ** min(failures, 10) - 1)
 
 

@@ -16,7 +16,9 @@ from oarlock.orchestrator.registry import TICK_S, Registry
 from oarlock.orchestrator.remote import Remote
 from oarlock.orchestrator.rollout_meter import RolloutMeter
 from oarlock.orchestrator.turns import Turns
-from oarlock_common.errors import OarlockError, RefusedError, SupersededError, UnavailableError
+from oarlock.orchestrator.verification import Verifications
+from oarlock_common.errors import OarlockError, RefusedError, SupersededError, UnavailableError, VerificationError
+from oarlock_common.probes import ON_LONG_PROBE, SHORT_PROBE_TOKENS
 from oarlock_common.settings import JobSettings
 from oarlock_common.tasks import all_of, first_of, nap
 from oarlock_protos.v1 import rollout_pb2 as pb
@@ -32,7 +34,13 @@ class ReplicaPool(Pool):
     role = "rollout"
 
     def __init__(
-        self, registry: Registry, settings: JobSettings, activity: Activity, learner: Learner, metrics: JobMetrics
+        self,
+        registry: Registry,
+        settings: JobSettings,
+        activity: Activity,
+        learner: Learner,
+        metrics: JobMetrics,
+        verifications: Verifications,
     ) -> None:
         super().__init__(registry, settings, activity)
         self.job, self.meter = Job(), RolloutMeter()
@@ -44,6 +52,8 @@ class ReplicaPool(Pool):
         self._pushing: dict[Replica, tuple[int, float]] = {}  # The step, and since when.
         self._push_s = 0.5  # The quickest recent push.
         self._to_restart: set[str] = set()  # Services whose engine is alive but not to be trusted.
+        self._verifications = verifications
+        self._failed_long_probe: dict[str, OarlockError] = {}  # By service. Only another long probe clears it.
         self._turns = Turns(settings.rollout.take_turns, self._sleep)
         self._generation = Generation(dispatcher, self._turns, self.meter, settings, self._sync_weights)
         learner.turn = self._turns.learner
@@ -74,6 +84,23 @@ class ReplicaPool(Pool):
         finally:
             if remote.lost.is_set() and type(remote.error) is not UnavailableError:
                 self._to_restart.add(remote.name)
+            if isinstance(remote.error, VerificationError):
+                self._verifications.record_failure(remote.name, self._step, str(remote.error))
+                if ON_LONG_PROBE in str(remote.error):
+                    self._failed_long_probe[remote.name] = remote.error
+
+    @property
+    def _step(self) -> int:
+        return self._latest.version.step if self._latest else 0
+
+    def failures(self, name: str) -> int:
+        return max(super().failures(name), self._verifications.failures(name, self._step))
+
+    def hopeless(self, error: OarlockError) -> OarlockError:
+        if not isinstance(error, VerificationError):
+            return super().hopeless(error)
+        times = self._settings.recovery.attempts
+        return VerificationError(f"The job's replicas keep failing verification ({times} time(s) each). {error}")
 
     async def _drained(self, remote: Remote) -> None:
         await remote.leaving.wait()
@@ -90,7 +117,8 @@ class ReplicaPool(Pool):
         self._dispatcher.replicas.append(replica)
         self._news[replica] = asyncio.Event()
         try:
-            await self._follow(replica, Pusher(self._learner, remote, loaded.weights_endpoint, self._settings))
+            pusher = Pusher(self._learner, remote, loaded.weights_endpoint, self._settings, self._verifications)
+            await self._follow(replica, pusher)
         finally:
             self._dispatcher.replicas.remove(replica)
             del self._news[replica]
@@ -102,6 +130,11 @@ class ReplicaPool(Pool):
             if not (weights := self._latest) or (replica.version >= 0 and held == weights.version):
                 await news.wait()
                 continue
+            if (fault := self._failed_long_probe.get(replica.remote.name)) and not _has_long_probe(weights):
+                if all(other.name in self._failed_long_probe for other in self._members):
+                    raise fault  # No other replica will bring the job to its next long probe.
+                await nap(news, _ASK_LEARNER_AGAIN_S)
+                continue
             try:
                 async with self._turns.replica():
                     await self._update(replica, pusher, weights := self._latest or weights)
@@ -112,11 +145,12 @@ class ReplicaPool(Pool):
                 await nap(news, _ASK_LEARNER_AGAIN_S)
             except OarlockError as error:
                 failures, replica.version = failures + 1, -1
-                if failures == PUSH_ATTEMPTS or isinstance(error, UnavailableError):
+                if failures == PUSH_ATTEMPTS or isinstance(error, UnavailableError | VerificationError):
                     raise
                 log.warning("%s The push is tried again.", error)
             else:
                 failures, held, replica.version = 0, weights.version, weights.version.step
+                self._failed_long_probe.pop(replica.remote.name, None)
                 self.prove(replica.remote)
                 self._dispatcher.dispatch()
 
@@ -148,8 +182,15 @@ class ReplicaPool(Pool):
 
     async def generate(self, request: pb.GenerateRequest) -> tuple[str, pb.GenerateReply]:
         """A group, and the name of the replica that sampled it."""
-        return await self._generation.generate(request)
+        name, reply = await self._generation.generate(request)
+        for verification in reply.verifications:  # It may have gone on with weights whose sync was never answered.
+            self._verifications.record_pass(name, verification)
+        return name, reply
 
     def _sync_weights(self, replica: Replica) -> None:
         if news := self._news.get(replica):
             news.set()
+
+
+def _has_long_probe(weights: WeightsManifest) -> bool:
+    return len(weights.probe_token_ids) > SHORT_PROBE_TOKENS

@@ -12,6 +12,7 @@ from oarlock.orchestrator.group_maker import GroupMaker, Outcome, collect
 from oarlock.orchestrator.groups import FROM_ENVIRONMENT, Group, Order, score_of
 from oarlock.orchestrator.kl_control import kl_coef
 from oarlock.orchestrator.ledger import Metrics
+from oarlock.orchestrator.logprob_gap import GapLimits, check_gaps
 from oarlock.orchestrator.prompts import Prompts
 from oarlock.orchestrator.replicas import ReplicaPool
 from oarlock.orchestrator.rewards import RewardPool
@@ -21,6 +22,7 @@ from oarlock.orchestrator.source import Batch, BatchSource, Context, count, desc
 from oarlock.orchestrator.summaries import accuracy, sizes, summarise
 from oarlock.orchestrator.swaps import Swaps
 from oarlock.orchestrator.ties import Ties, require_figure
+from oarlock.orchestrator.verification import Verifications
 from oarlock.scorers import load_request
 from oarlock_common.seeds import derive_seed
 from oarlock_common.settings import JobSettings
@@ -45,7 +47,9 @@ class SampledSource(BatchSource):
         both = (inputs.train, inputs.held_out or inputs.train)
         names, sources = both[0].argument_names & both[1].argument_names, both[0].sources | both[1].sources
         load = load_request(activity.job_id, settings.reward, names, sources, inputs.environment)
-        self._replicas = ReplicaPool(registry, settings, activity, context.learner, context.metrics)
+        verifications = Verifications(context.ledger, settings)
+        self._replicas = ReplicaPool(registry, settings, activity, context.learner, context.metrics, verifications)
+        self._gap_limits = GapLimits(settings)
         self._rewards = RewardPool(registry, settings, activity, load, context.reward)
         self._maker = GroupMaker(context, self._replicas, self._rewards)
         self._prompts, self._ties, self._scoring = (
@@ -70,7 +74,11 @@ class SampledSource(BatchSource):
         self._may_load.set()
 
     def publish(self, weights: WeightsManifest, base: WeightsManifest) -> None:
+        self._gap_limits.note(weights)
         self._replicas.publish(weights, base)
+
+    def check_step(self, metrics: Metrics) -> None:
+        check_gaps(metrics)
 
     async def change_reward(self, action: str, scorer: Scorer) -> ChangeRewardReply:
         return await self._swaps.change(action, scorer)
@@ -145,6 +153,7 @@ class SampledSource(BatchSource):
             "tied_groups": statistics.fmean(is_tied(group.rewards) for group in groups) if groups else None,
             **({"replaced_groups": len(replaced)} if self._settings.rollout.replace_tied else {}),
             "staleness": step - 1 - oldest,
+            **self._gap_limits.of_step(step, samples, step - 1 - oldest),
             **self._replicas.meter.read(),
         }
         if self._settings.kl.in_reward:

@@ -1,0 +1,127 @@
+"""Turns a job's settings into vLLM's engine config, without starting an engine or reading any weights."""
+
+import dataclasses
+import difflib
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from oarlock_common.errors import InputError
+from oarlock_common.model_files import with_overrides
+from oarlock_common.settings import JobSettings
+
+# Only whole blocks of a prompt are shared within its group, and the CPU's default is 128 tokens.
+_CPU_BLOCK_TOKENS = 32
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+# Tokens of a completion that reach Python together. A CPU's are so slow that each counts as a sign of life.
+_GPU_STREAM_TOKENS = 16
+# vLLM's older model runner holds the logits of a whole batch of a probe's tokens; the newer takes 1,024 at a time.
+_OLDER_RUNNER_BATCH_TOKENS = 2048
+
+
+def engine_config(settings: JobSettings, model_dir: str, on_cpu: bool, scratch: Path) -> Any:
+    """Returns the job's `VllmConfig`, sized as `vllm.LLM` would size it. `scratch` must last as long as the engine."""
+    from vllm.usage.usage_lib import UsageContext
+
+    try:
+        arguments = engine_arguments(settings, model_dir, on_cpu, scratch)
+        # Without this context, vLLM ignores its table for the device and runs 128 sequences at a time.
+        config = dataclasses.replace(arguments).create_engine_config(UsageContext.LLM_CLASS)
+        if not (on_cpu or config.use_v2_model_runner or arguments.max_num_batched_tokens):
+            arguments.max_num_batched_tokens = max(_OLDER_RUNNER_BATCH_TOKENS, config.scheduler_config.max_num_seqs)
+            config = arguments.create_engine_config(UsageContext.LLM_CLASS)
+    except (TypeError, ValueError, NotImplementedError) as error:
+        given = f" (rollout.vllm sets {', '.join(settings.rollout.vllm)})" if settings.rollout.vllm else ""
+        raise InputError(f"vLLM refuses the model or the `rollout` settings{given}: {error}") from error
+    return config
+
+
+def engine_arguments(settings: JobSettings, model_dir: str, on_cpu: bool, scratch: Path) -> Any:
+    """Returns the job's `AsyncEngineArgs`."""
+    from vllm import AsyncEngineArgs
+    from vllm.config.weight_transfer import WeightTransferConfig
+
+    rollout = settings.rollout
+    _refuse_unknown(rollout.vllm, [field.name for field in dataclasses.fields(AsyncEngineArgs)])
+    defaults: dict[str, Any] = {"enable_prefix_caching": True, "disable_log_stats": True}
+    defaults |= {"block_size": _CPU_BLOCK_TOKENS} if on_cpu else {"stream_interval": _GPU_STREAM_TOKENS}
+    arguments = AsyncEngineArgs(
+        model=model_dir,
+        hf_config_path=_overridden_config(settings, Path(model_dir), scratch),
+        dtype={"fp32": "float32", "bf16": "bfloat16", "auto": "auto"}[rollout.dtype],
+        max_model_len=settings.data.max_length,
+        max_num_seqs=rollout.max_sequences,
+        tensor_parallel_size=rollout.tensor_parallel_size,
+        # On a CPU this share only has to be free at start-up; the cache's size is given in bytes.
+        gpu_memory_utilization=0.01 if on_cpu else rollout.memory_share,
+        kv_cache_memory_bytes=cpu_cache_bytes(settings, model_dir) if on_cpu else None,
+        enforce_eager=on_cpu if rollout.enforce_eager is None else rollout.enforce_eager,
+        weight_transfer_config=WeightTransferConfig(backend="nccl") if rollout.weight_transfer == "nccl" else None,
+        enable_sleep_mode=rollout.take_turns and not on_cpu,  # On a CPU there is nowhere to move the weights to.
+        logprobs_mode="processed_logprobs",  # After the temperature.
+        generation_config="vllm",  # The model's own sampling defaults play no part.
+        skip_tokenizer_init=True,
+        worker_extension_cls="oarlock_rollout.vllm_worker.WeightLoader",
+        **(defaults | rollout.vllm),
+    )
+    # On a GPU, vLLM's adapter kernels take only 16-bit weights.
+    if settings.lora and (on_cpu or rollout.dtype == "bf16"):
+        _enable_lora(arguments, settings.lora.rank)
+    return arguments
+
+
+def _refuse_unknown(options: dict[str, Any], known: list[str]) -> None:
+    for name in options:
+        if name not in known or name.startswith("_"):
+            hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, known, n=1))
+            raise InputError(f"rollout.vllm: {name} is not an engine argument of the installed vLLM.{hint}")
+
+
+def _model_config(settings: JobSettings, model_dir: Path) -> dict[str, Any]:
+    return with_overrides(json.loads((model_dir / "config.json").read_bytes()), settings.model_overrides)
+
+
+def _overridden_config(settings: JobSettings, model_dir: Path, scratch: Path) -> str | None:
+    """Returns a folder with the config that the learner reads, if that is not the model's own.
+
+    vLLM's `hf_overrides` are set on a config that is already parsed. New `rope_parameters` would then lose the file's
+    `rope_theta`, and fields that transformers derives, such as `layer_types`, would stay as they were.
+    """
+    if not settings.model_overrides:
+        return None
+    folder = scratch / "config"
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(_model_config(settings, model_dir)), encoding="utf-8")
+    if (generation := model_dir / "generation_config.json").is_file():
+        shutil.copyfile(generation, folder / generation.name)
+    return str(folder)
+
+
+def _enable_lora(arguments: Any, rank: int) -> None:
+    """Turns on vLLM's own adapters, if it has them for this architecture and rank."""
+    from vllm.model_executor.models import supports_lora
+
+    config = arguments.create_model_config()
+    architecture, _ = config.registry.resolve_model_cls(config.architectures, model_config=config)
+    ranks = [each for each in _LORA_RANKS if each >= rank]
+    if ranks and not config.is_moe and supports_lora(architecture):
+        arguments.enable_lora = True
+        arguments.max_lora_rank = ranks[0]
+
+
+def cpu_cache_bytes(settings: JobSettings, model_dir: str) -> int:
+    """The attention cache's size on a CPU: the share asked for, or what a batch needs, up to 2 GiB."""
+    if share := settings.rollout.memory_share:
+        return int(share * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    config = _model_config(settings, Path(model_dir))
+    try:
+        heads = config["num_attention_heads"]
+        width = config.get("num_key_value_heads", heads) * (config.get("head_dim") or config["hidden_size"] // heads)
+        token_bytes = 2 * config["num_hidden_layers"] * width * (2 if settings.rollout.dtype == "bf16" else 4)
+    except (KeyError, TypeError):
+        return 2 << 30
+    sequence_bytes = token_bytes * ((settings.data.max_length or 0) + 2 * _CPU_BLOCK_TOKENS)
+    batch_bytes = sequence_bytes * settings.train.batch_size * settings.rollout.group_size
+    return max(sequence_bytes, 256 << 20, min(batch_bytes, 2 << 30))
