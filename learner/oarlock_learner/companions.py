@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,34 +10,48 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
+from oarlock_common.objective_settings import CompanionSettings
 from oarlock_common.settings import JobSettings
 from oarlock_learner.loading import load_policy
 from oarlock_learner.micro_batch import MicroBatch
 from oarlock_learner.objectives.ppo import value_loss
 from oarlock_learner.per_token import PerToken
 from oarlock_learner.policy import Policy, Values
+from oarlock_learner.sharding import Sharder
 from oarlock_learner.trainee import Trainee
 from oarlock_learner.updates import Objective, Update, micro_batches, plan_updates, run_updates
+from oarlock_learner.zero import start_engine
+from oarlock_learner.zero_config import frozen_config
 from oarlock_protos.v1.learner_pb2 import Example
 
 CRITIC_FOLDER = "critic"  # In a checkpoint.
 
 
 class Reference:
-    """Frozen, and whole on every rank. Under LoRA it is the trained model with its adapter off."""
+    """The frozen model of a KL term: sharded under ZeRO-3, else whole. Under LoRA, the trained one with no adapter."""
 
     def __init__(
         self, settings: JobSettings, model_dir: str, probe_ids: Sequence[int], device: torch.device, of: Trainee | None
     ) -> None:
-        self._settings, self._probe_ids, self._device = settings, probe_ids, device
+        self._settings, self._probe_ids, self._device = _for_model(settings, settings.reference), probe_ids, device
         self._model_dir, self._twin = settings.reference.model or model_dir, None if settings.reference.model else of
+        self._offload = settings.reference.offload or settings.rollout.take_turns
+        self._engine: Any = None  # Under ZeRO-3, it gathers each layer as a pass reaches it.
         self.is_a_model = not (self._twin and self._twin.adapter)
 
     @cached_property
     def policy(self) -> Policy:
         """Loaded when first asked for: a replayed step may need it although the job no longer does."""
-        policy = load_policy(self._settings, self._model_dir, self._probe_ids, self._device, "causal")
-        return policy.requires_grad_(False).to("cpu" if self._settings.reference.offload else self._device)
+        learner = self._settings.learner
+        load = partial(load_policy, self._settings, self._model_dir, self._probe_ids, self._device, "causal")
+        if learner.stage < 3 or learner.ranks == 1:
+            policy = load().requires_grad_(False)
+            self._step_aside(policy)
+            return policy
+        config = frozen_config(learner, self._offload)
+        policy = load(Sharder(config)).requires_grad_(False)
+        self._engine = start_engine(policy, config)
+        return policy.eval()
 
     def logprobs(self, settings: JobSettings, examples: Sequence[Example], updates: Sequence[Update] = ()) -> PerToken:
         """The trained model's twin takes that model's passes in `updates`, so that the two round alike."""
@@ -55,16 +69,29 @@ class Reference:
             with self._twin.adapter.switched_off():
                 yield self._twin.trainer.forward
             return
-        yield self.policy.to(self._device)
-        if self._settings.reference.offload:
-            self.policy.to("cpu")
+        policy = self.policy
+        yield self._engine or policy.to(self._device)
+        self._step_aside(policy)
+
+    def _step_aside(self, policy: Policy) -> None:
+        if self._engine:
+            self._engine.empty_partition_cache()
+        elif self._offload:
+            policy.to("cpu")
             get_accelerator().empty_cache()
+
+
+def _for_model(settings: JobSettings, auxiliary: CompanionSettings) -> JobSettings:
+    """Returns the settings under which an auxiliary model loads: `model_overrides` are for the job's own model."""
+    return settings.model_copy(update={"model_overrides": {}}) if auxiliary.model else settings
 
 
 class Critic:
     def __init__(self, settings: JobSettings, model_dir: str, probe_ids: Sequence[int], device: torch.device) -> None:
         self._offload = settings.critic.offload or settings.rollout.take_turns
-        self.trainee = Trainee(settings, settings.critic.model or model_dir, probe_ids, device, "score")
+        self.trainee = Trainee(
+            _for_model(settings, settings.critic), settings.critic.model or model_dir, probe_ids, device, "score"
+        )
         self._trainer = self.trainee.trainer
         with self._at_work():
             pass

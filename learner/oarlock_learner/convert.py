@@ -1,5 +1,7 @@
 """Turns a checkpoint of any ZeRO stage and rank count into a Hugging Face folder, in one process.
 
+The weights lie in temporary files beside the output, so the model need not fit in memory.
+
 python -m oarlock_learner.convert CHECKPOINT OUTPUT [STARTING_MODEL]
 """
 
@@ -15,7 +17,7 @@ from torch import Tensor
 
 from oarlock_common import checkpoints
 from oarlock_common.errors import InputError, OarlockError
-from oarlock_common.files import written_aside
+from oarlock_common.files import writing, written_aside
 from oarlock_common.model_files import weights_fingerprint
 from oarlock_common.service import PlainHandler, run_process
 from oarlock_learner.export import write_model
@@ -23,8 +25,8 @@ from oarlock_learner.loading import fast_scores, load_policy, plain_scores, with
 from oarlock_learner.lora import Adapter
 from oarlock_learner.micro_batch import sequence
 from oarlock_learner.model_heads import read_policy
-from oarlock_learner.sender import hash_tensors
-from oarlock_learner.weights import Weights, as_host_tensors
+from oarlock_learner.streamed_load import on_disk
+from oarlock_learner.weights import Weights
 from oarlock_learner.zero import TAG
 
 log = logging.getLogger(__name__)
@@ -44,15 +46,18 @@ def convert(folder: Path, output: Path, model_dir: str | None = None) -> None:
     quantised = settings.lora and settings.lora.quantize != "none"
     device = torch.device(get_accelerator().device_name(0) if quantised else "cpu")
     alone = settings.replace("learner", attention="auto", sequence_parallel=1)
-    policy = load_policy(alone, str(source), saved.probe_token_ids, device)
+    with writing(output):
+        output.parent.mkdir(parents=True, exist_ok=True)
+        place = on_disk(output.parent)
+        policy = load_policy(alone, str(source), saved.probe_token_ids, device, place=None if quantised else place)
     adapter = Adapter(policy.model, settings) if settings.lora else None
     state = _trained_state(folder, settings.learner.stage)
     for name, tensor in policy.state_dict(keep_vars=True).items():
         if name in state and (tensor.requires_grad or not adapter):
-            tensor.copy_(state.pop(name))
+            tensor.copy_(state.pop(name).contiguous())  # At stage 3, this joins its shards.
 
-    weights = Weights(policy.eval().model, adapter, _copy)
-    if hash_tensors(as_host_tensors(weights.trained())) != saved.weights_hash:
+    weights = Weights(policy.eval().model, adapter, _on_host)
+    if weights.trained_hash() != saved.weights_hash:
         raise OarlockError(f"The weights put together from {folder} are not those that the learner saved.")
     probe = [[sequence(saved.probe_token_ids[:1], saved.probe_token_ids[1:])]]
     expected = fast_scores(policy, probe).cpu()
@@ -60,8 +65,9 @@ def convert(folder: Path, output: Path, model_dir: str | None = None) -> None:
         write_model(aside, weights, source, saved.stop_token_ids, settings)
         dtype = policy.model.dtype
         del policy, weights, adapter, state
-        as_exported = settings.model_copy(update={"lora": None}).replace("learner", attention="eager", dtype="auto")
-        reloaded, _ = read_policy(as_exported, settings.traits.head, str(aside), torch.device("cpu"))
+        as_exported = settings.model_copy(update={"lora": None, "model_overrides": {}})
+        as_exported = as_exported.replace("learner", attention="eager", dtype="auto")
+        reloaded, _ = read_policy(as_exported, settings.traits.head, str(aside), torch.device("cpu"), place)
         if not within_rounding(plain_scores(reloaded, probe), expected, dtype):
             raise OarlockError("Reloaded with transformers, the export differs from the checkpoint. It was not kept.")
     log.info("Step %d is exported, and gives the checkpoint's log-probabilities when reloaded.", saved.step)
@@ -69,13 +75,15 @@ def convert(folder: Path, output: Path, model_dir: str | None = None) -> None:
 
 def _trained_state(folder: Path, zero_stage: int) -> dict[str, Tensor]:
     if zero_stage == 3:
-        return get_fp32_state_dict_from_zero_checkpoint(str(folder), TAG, exclude_frozen_parameters=True)
+        return get_fp32_state_dict_from_zero_checkpoint(
+            str(folder), TAG, exclude_frozen_parameters=True, lazy_mode=True
+        )
     # Below stage 3, this file has the whole model.
-    return torch.load(folder / TAG / "mp_rank_00_model_states.pt", "cpu", weights_only=False)["module"]
+    return torch.load(folder / TAG / "mp_rank_00_model_states.pt", "cpu", mmap=True, weights_only=False)["module"]
 
 
-def _copy(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
-    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors}
+def _on_host(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: tensor.detach().cpu() for name, tensor in tensors}
 
 
 async def _main() -> int:

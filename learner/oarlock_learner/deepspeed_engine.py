@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
+from deepspeed.accelerator import get_accelerator
 
 from oarlock_common.devices import installed_version
 from oarlock_common.errors import InputError
@@ -15,7 +16,7 @@ from oarlock_learner.companion_engine import annotations
 from oarlock_learner.companions import Critic, Reference
 from oarlock_learner.micro_batch import collate, sequence
 from oarlock_learner.nccl_sender import NcclSender
-from oarlock_learner.sender import HostTensor, hash_tensors
+from oarlock_learner.sender import HostTensor
 from oarlock_learner.steps import reinforcement, supervised
 from oarlock_learner.steps.step import Models, Step
 from oarlock_learner.trainee import Trainee
@@ -52,6 +53,8 @@ class DeepSpeedEngine:
     def _end_turn(self) -> None:
         if self._settings.samples_answers and self._settings.rollout.take_turns:
             self.trainer.step_aside()
+        elif self._settings.learner.memory_share:  # A replica on this GPU needs free memory for its weight sync.
+            get_accelerator().empty_cache()
 
     @property
     def description(self) -> str:
@@ -92,7 +95,7 @@ class DeepSpeedEngine:
         return as_host_tensors(self._weights.trained())
 
     def weights_hash(self) -> str:
-        return hash_tensors(self.snapshot())
+        return self._weights.trained_hash()
 
     def quantised_base(self) -> list[HostTensor]:
         lora = self._settings.lora

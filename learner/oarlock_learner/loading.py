@@ -15,30 +15,49 @@ from oarlock_learner.model_heads import read_policy
 from oarlock_learner.packing import Pack
 from oarlock_learner.policy import Policy, score_layer
 from oarlock_learner.sequence_split import SequenceSplit
+from oarlock_learner.sharding import gathered, gathered_layer_by_layer
+from oarlock_learner.streamed_load import Placer
 
 
 def load_policy(
-    settings: JobSettings, model_dir: str, probe_ids: Sequence[int], device: torch.device, head: Head | None = None
+    settings: JobSettings,
+    model_dir: str,
+    probe_ids: Sequence[int],
+    device: torch.device,
+    head: Head | None = None,
+    place: Placer | None = None,
 ) -> Policy:
-    """`head` is by default that of the job's kind. With sequence parallelism, this is a collective."""
+    """Returns the checked policy, by default with its kind's head. `place` gets each parameter once it is read.
+
+    With sharded parameters or sequence parallelism, this is a collective.
+    """
     torch.manual_seed(0)  # A new head is random while it is probed, and must be alike on all ranks.
-    policy, has_new_head = read_policy(settings, head or settings.traits.head, model_dir, device)
-    architecture = type(policy.to(device).model).__name__
+    policy, has_new_head = read_policy(settings, head or settings.traits.head, model_dir, device, place)
+    if settings.loss.moe_aux_coef and not head and not getattr(policy, "has_experts", False):
+        architecture = type(policy.model).__name__
+        raise InputError(f"loss.moe_aux_coef is set, but {architecture} has no load-balancing loss. Remove it.")
+    with gathered_layer_by_layer(policy.to(device)):
+        _take_shortcuts(policy, settings, probe_ids)
+    if has_new_head:
+        parameters = list(policy.model.get_submodule(score_layer(policy.model)).parameters())
+        with gathered(parameters, to_change=True):
+            for parameter in parameters:
+                torch.nn.init.zeros_(parameter)
+    return policy
+
+
+def _take_shortcuts(policy: Policy, settings: JobSettings, probe_ids: Sequence[int]) -> None:
+    """Turns on fused layers, packing and sequence parallelism, and compares each with the model's own forward pass."""
     prompt, rest = probe_ids[: len(probe_ids) // 2], probe_ids[len(probe_ids) // 2 :]
     expected = plain_scores(policy, alone := [[sequence(prompt, rest)]])
     fuse_layers(policy.model)
     if not within_rounding(fast_scores(policy, alone), expected, policy.model.dtype):
+        architecture = type(policy.model).__name__
         raise InputError(f"{architecture} is not supported: it does more to its logits than apply its output layer.")
-    if settings.loss.moe_aux_coef and not head and not getattr(policy, "has_experts", False):
-        raise InputError(f"loss.moe_aux_coef is set, but {architecture} has no load-balancing loss. Remove it.")
     pack = [[sequence(rest, prompt)], [sequence(prompt, rest[::-1]), sequence(prompt, rest)]]
     _choose_attention(policy, settings, pack)
     if settings.learner.sequence_parallel > 1:
         _split_sequences(policy, settings.learner.sequence_parallel, pack)
-    if has_new_head:
-        for parameter in policy.model.get_submodule(score_layer(policy.model)).parameters():
-            torch.nn.init.zeros_(parameter)
-    return policy
 
 
 def _choose_attention(policy: Policy, settings: JobSettings, pack: Pack) -> None:
@@ -53,7 +72,9 @@ def _choose_attention(policy: Policy, settings: JobSettings, pack: Pack) -> None
         try:
             model.set_attn_implementation(attention.implementation(kernel))
             policy.packs, policy.attention = True, kernel
-            if not within_rounding(fast_scores(policy, pack), expected, model.dtype):
+            if not within_rounding(found := fast_scores(policy, pack), expected, model.dtype) or _leaks(
+                policy, pack, found
+            ):
                 problem = "packed sequences affect each other in this model"
         except (NotImplementedError, TypeError, ValueError) as error:
             problem = f"packing fails on this model ({describe(error)})"
@@ -61,6 +82,19 @@ def _choose_attention(policy: Policy, settings: JobSettings, pack: Pack) -> None
             model.set_attn_implementation(own)
             policy.packs, policy.attention = False, own
     policy.unpacked_because = problem
+
+
+def _leaks(policy: Policy, pack: Pack, scores: torch.Tensor) -> bool:
+    """Returns whether the last sequence's scores move when the other completions change, and no length does.
+
+    The same kernels then run on the same shapes, so this sees in bf16 what rounding hides from the plain pass.
+    """
+    if any("expert" in name for name, _ in policy.named_parameters()):  # Their shapes follow the routes.
+        return False
+    last = pack[-1][-1]
+    others = [[e if e is last else sequence(e.prompt_ids, e.completion_ids[::-1]) for e in tree] for tree in pack]
+    moved = (fast_scores(policy, others) - scores)[-len(last.completion_ids) :]
+    return bool(moved.abs().mean() > 1e-3)
 
 
 def _obstacle(model: Any, max_length: int) -> str:

@@ -69,6 +69,12 @@ class Adapter:
                 yield f"base_model.model.{name}.{half}.weight", getattr(layer, half)[_NAME].weight
         yield from ((f"base_model.model.{name}", parameter) for name, parameter in self._head.items())
 
+    def keys_of(self, name: str) -> list[str]:
+        """Returns the names, among `tensors()`, of the two halves that adapt a tensor of the base. Or none."""
+        layer, _, kind = name.rpartition(".")
+        halves = ("lora_A", "lora_B") if layer in self.layers and kind == "weight" else ()
+        return [f"base_model.model.{layer}.{half}.weight" for half in halves]
+
     @contextlib.contextmanager
     def switched_off(self) -> Iterator[None]:
         """By its scale, so that ZeRO-3 sees the same modules run, in the same order."""

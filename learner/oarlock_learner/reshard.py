@@ -28,6 +28,12 @@ def model_state(files: Path) -> dict[str, Any] | None:
     return _mapped(path) if path else None
 
 
+def has_same_groups(engine: Any, saved: dict[str, Any]) -> bool:
+    """Returns False if stage 3's `sub_group_size` has changed, which moves the ends of its flat tensors."""
+    ours, theirs = (config["zero_optimization"].get("sub_group_size") for config in (engine.config, saved["ds_config"]))
+    return ours == theirs or not engine.zero_optimization_partition_weights()
+
+
 def check_fit(engine: Any, saved: dict[str, Any]) -> None:
     """Raises unless the number of ranks is all that differs."""
     if (theirs := _layout(saved["ds_config"])) != (ours := _layout(engine.config)):

@@ -9,9 +9,11 @@ from oarlock_common.settings import JobSettings
 from oarlock_learner.loading import load_policy
 from oarlock_learner.lora import Adapter
 from oarlock_learner.per_token import PerToken
+from oarlock_learner.sharding import Sharder
 from oarlock_learner.updates import micro_batches
 from oarlock_learner.weights import Weights
 from oarlock_learner.zero import ZeroTrainer
+from oarlock_learner.zero_config import deepspeed_config
 from oarlock_protos.v1.learner_pb2 import Example
 
 
@@ -24,7 +26,8 @@ class Trainee:
         device: torch.device,
         head: Head | None = None,
     ) -> None:
-        self.policy = load_policy(settings, model_dir, probe_ids, device, head)
+        place = Sharder(deepspeed_config(settings.learner)) if settings.learner.stage == 3 else None
+        self.policy = load_policy(settings, model_dir, probe_ids, device, head, place)
         self.adapter = Adapter(self.policy.model, settings) if settings.lora else None
         if settings.learner.gradient_checkpointing:
             self.policy.model.gradient_checkpointing_enable({"use_reentrant": False})

@@ -16,13 +16,14 @@ from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
 from torch import Tensor
 
 from oarlock_common.errors import OarlockError, describe
-from oarlock_common.learner_settings import LearnerSettings
 from oarlock_common.settings import JobSettings, TrainSettings
 from oarlock_common.stopwatch import Stopwatch
 from oarlock_learner import progress, reshard
 from oarlock_learner.fused.gradients import accumulate_in_place
 from oarlock_learner.micro_batch import MicroBatch
 from oarlock_learner.policy import Policy
+from oarlock_learner.sharding import gathered
+from oarlock_learner.zero_config import deepspeed_config, options_checked
 
 TAG = "state"
 _OFFLOADED = [OffloadStateTypeEnum.optim_states, OffloadStateTypeEnum.hp_params]
@@ -36,6 +37,8 @@ def join_gang(settings: JobSettings) -> torch.device:
         return device
     if device.type != "cpu":
         accelerator.set_device(local_rank)
+    if device.type == "cuda" and settings.learner.memory_share:  # Or its cache would take what a replica needs.
+        torch.cuda.set_per_process_memory_fraction(settings.learner.memory_share, device)
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     timeout = datetime.timedelta(seconds=settings.timeouts.collective_s)
     store = _store(os.environ["OARLOCK_GANG_STORE"], rank, size, timeout)
@@ -60,23 +63,10 @@ def _store(url: str, rank: int, size: int, timeout: datetime.timedelta) -> dist.
     return dist.TCPStore(host, int(port), size, rank == 0, timeout, master_listen_fd=listener, use_libuv=False)
 
 
-def deepspeed_config(learner: LearnerSettings) -> dict[str, Any]:
-    zero: dict[str, Any] = {"stage": learner.stage, "reduce_bucket_size": 50_000_000}
-    if learner.offload_optimizer:
-        zero["offload_optimizer"] = {"device": "cpu"}
-    config = {
-        "zero_optimization": zero,
-        # `backward` only accumulates and `step` always updates, whatever the number of micro-batches.
-        "managed_gradient_accumulation": False,
-        "gradient_accumulation_steps": 1,
-        "train_micro_batch_size_per_gpu": 1,
-        "gradient_clipping": 0.0,  # Set on the optimiser, for each step.
-        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler.
-        "bf16": {"enabled": learner.dtype == "bf16"},
-    }
-    if learner.dtype == "bf16" and learner.stage > 0:
-        config["data_types"] = {"grad_accum_dtype": "fp32"}
-    return config
+def start_engine(model: Policy, config: dict[str, Any], optimizer: torch.optim.Optimizer | None = None) -> Any:
+    """Returns DeepSpeed's engine for the model. Without an optimiser, it only runs forward passes."""
+    with options_checked():
+        return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
 
 class CheckedAdamW(torch.optim.AdamW):
@@ -110,10 +100,16 @@ class ZeroTrainer:
         unwrapped = learner.stage == 0 and learner.dtype != "bf16"
         trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
         optimizer = (CheckedAdamW if unwrapped else torch.optim.AdamW)(trained, lr=0, fused=True)
-        if settings.train.steps == 0 and learner.stage == 0:  # An evaluation needs no optimiser's state.
-            self._engine, *_ = deepspeed.initialize(model=policy, config=deepspeed_config(learner))
+        if settings.train.steps == 0 and learner.stage in (0, 3):  # An evaluation needs no optimiser's state.
+            self._engine = start_engine(policy, deepspeed_config(learner))
+            self._can_offload = False
             return
-        self._engine, *_ = deepspeed.initialize(model=policy, optimizer=optimizer, config=deepspeed_config(learner))
+        self._engine = start_engine(policy, deepspeed_config(learner), optimizer)
+        # At stage 0 DeepSpeed leaves the sum over micro-batches to autograd, which keeps it in the weights' type.
+        self._summed_by_autograd = trained if learner.stage == 0 and learner.dtype == "bf16" else []
+        for parameter in self._summed_by_autograd:
+            parameter.grad = None
+            parameter.grad_dtype = torch.float32
         if unwrapped:  # Nothing then waits on autograd's hooks, and one rank has nothing to reduce.
             accumulate_in_place(policy)
             self._engine.enable_backward_allreduce = self.ranks > 1
@@ -176,6 +172,9 @@ class ZeroTrainer:
     def update(self) -> float | None:
         """Returns the gradient's norm before clipping, or None if it was not finite and every rank skipped it."""
         with self.update_time.running():
+            for parameter in self._summed_by_autograd:
+                if parameter.grad is None:  # DeepSpeed would fill in zeros of the wrong type.
+                    parameter.grad = torch.zeros_like(parameter, dtype=torch.float32)
             self._engine.step()
         self._updates += 1
         progress.advance()
@@ -185,7 +184,7 @@ class ZeroTrainer:
         """Whole on rank 0, and nothing on the others. Those that are there already are not copied. A collective."""
         copies = {}
         for name, tensor in tensors:
-            with deepspeed.zero.GatheredParameters([tensor], enabled=self._partitioned):
+            with gathered([tensor]):
                 if self.rank == 0:
                     copies[name] = tensor.detach().to("cpu", copy=self._partitioned)
             progress.advance()
@@ -201,7 +200,7 @@ class ZeroTrainer:
         saved = reshard.model_state(folder / TAG)
         if saved is None:
             raise OarlockError(f"DeepSpeed found no state in the checkpoint {folder}.")
-        if saved["dp_world_size"] == self.ranks:
+        if saved["dp_world_size"] == self.ranks and reshard.has_same_groups(self._engine, saved):
             self._load(folder)
             return
         try:

@@ -2,8 +2,9 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from oarlock_common.deepspeed_options import check_deepspeed_options
 from oarlock_common.section import Dtype, Float, Int, Section
 
 
@@ -55,6 +56,12 @@ class LearnerSettings(Section):
     deepspeed: dict[str, Any] = Field(
         default={}, description="Further entries for DeepSpeed's config. One that would break a guarantee is refused."
     )
+
+    @field_validator("deepspeed")
+    @classmethod
+    def _keeps_the_guarantees(cls, options: dict[str, Any]) -> dict[str, Any]:
+        check_deepspeed_options(options)
+        return options
 
     @model_validator(mode="after")
     def _offload_needs_zero(self) -> Self:

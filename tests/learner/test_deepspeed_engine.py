@@ -118,7 +118,11 @@ def test_bf16_follows_fp32_and_keeps_updates_too_small_for_it(gang, tiny_model, 
         examples = oracle.random_examples(plain.model, step)
         before, ours_before = oracle_weights(plain), flat(ranks.weights())
         metrics, (_, norm) = ranks.train(step, 0.2, settings, examples), plain.step(settings, 0.2, [examples])
-        assert metrics["grad_norm"] == pytest.approx(norm, rel=0.05)
+        assert metrics["grad_norm"] == pytest.approx(norm, rel=0.02)
+        print(
+            metrics["grad_norm"] / norm,
+            relative_error(flat(ranks.weights()) - ours_before + before, oracle_weights(plain), before),
+        )
         assert relative_error(flat(ranks.weights()) - ours_before + before, oracle_weights(plain), before) < 0.15
 
     # Each step shrinks the weights by 0.1%, which is under half of bf16's spacing. Only fp32 copies remember it.
@@ -127,6 +131,24 @@ def test_bf16_follows_fp32_and_keeps_updates_too_small_for_it(gang, tiny_model, 
     for step in range(3, 13):
         ranks.train(step, 0.001, decay, examples[:1])
     assert np.linalg.norm(flat(ranks.weights())) / before == pytest.approx(0.99, abs=0.002)
+
+
+SUMS = [{"zero_stage": stage, "ranks": 1} for stage in (0, 1, 2, 3)]
+SUMS += [{"zero_stage": stage, "ranks": 1, "offload_optimizer": True} for stage in (1, 3)]
+SUMS += [{"zero_stage": 0, "ranks": 2}]
+
+
+@pytest.mark.parametrize("learner", SUMS, ids=name)
+def test_in_bf16_many_micro_batches_add_up_as_in_fp32(gang, tiny_model, learner):
+    """A sample, and 256 copies of it on each rank, have one gradient. Summed in bf16, its norm is far off."""
+    settings = make_settings(learner=learner | {"dtype": "bf16", "micro_batch_tokens": 1}, train=TRAIN)
+    model, ranks = tiny_model(num_hidden_layers=1), gang(learner["ranks"])
+    one = oracle.random_examples(oracle.load(model), 1, groups=[(6,)])
+    ranks.start(settings, model)
+    # A power of two keeps each copy's gradient the same bits as the sample's.
+    copies = [Example.FromString(one[0].SerializeToString()) for _ in range(256 * learner["ranks"])]
+    alone, together = (ranks.train(step, 0, settings, batch) for step, batch in ((1, one), (2, copies)))
+    assert together["grad_norm"] == pytest.approx(alone["grad_norm"], rel=1e-3)
 
 
 @pytest.mark.parametrize("learner", [each for each in FP32 + BF16 if each["ranks"] == 2], ids=name)

@@ -1,9 +1,13 @@
 """Long-lived processes that hold real DeepSpeed engines, so that a matrix of tests pays for the imports once."""
 
+import ctypes
+import gc
 import multiprocessing
 import os
+import re
 import sys
 import traceback
+from pathlib import Path
 from unittest import mock
 
 from oarlock_common.environment import mismatched_packages
@@ -56,15 +60,57 @@ class _Rank:
         self.engine = DeepSpeedEngine(settings, str(model_dir), PROBE)
         return self.engine.description
 
-    def start_with_groups_of(self, numbers, *arguments):
+    def start_with_groups_of(self, numbers, settings, model_dir):
         """ZeRO-3 begins a new flat tensor after so many numbers on a rank. Its default takes a large model to reach."""
-        from oarlock_learner import zero
-
-        config = zero.deepspeed_config(arguments[0].learner)
-        config["zero_optimization"]["sub_group_size"] = numbers
-        with mock.patch.object(zero, "deepspeed_config", return_value=config):
-            self.start(*arguments)
+        self.start(settings.replace("learner", deepspeed={"zero_optimization": {"sub_group_size": numbers}}), model_dir)
         return len(self.engine.trainer._engine.optimizer.fp16_groups)
+
+    def start_on_nodes_of(self, ranks, *arguments):
+        """Returns the numbers that this rank holds of the second copy of the embeddings."""
+        with mock.patch.dict(os.environ, LOCAL_SIZE=str(ranks)):
+            self.start(*arguments)
+        return self.engine.policy.model.get_input_embeddings().weight.ds_secondary_tensor.numel()
+
+    def refusal_to_start(self, *arguments):
+        try:
+            self.start(*arguments)
+        except OarlockError as error:
+            return str(error)
+
+    def peak_growth(self, method, *arguments):
+        """Returns, for each rank, the bytes by which its resident memory rose at most during one of these methods."""
+        from oarlock_learner.tally import from_all_ranks
+
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+        before = _peak_bytes()
+        getattr(self, method)(*arguments)
+        return from_all_ranks([_peak_bytes() - before])
+
+    def held_numbers(self):
+        """Returns how many numbers of each model's weights this rank holds between steps, whole or as shards."""
+        models = self.engine.models
+        policies = {"policy": models.actor.policy, "reference": vars(models.reference).get("policy")}
+        policies["critic"] = models.critic and models.critic.trainee.policy
+        return {
+            name: sum(max(each.numel(), getattr(each, "ds_tensor", each).numel()) for each in policy.parameters())
+            for name, policy in policies.items()
+            if policy
+        }
+
+    def hashes(self):
+        """Returns the hash that is taken layer by layer, and that of the whole snapshot."""
+        from oarlock_learner.sender import hash_tensors
+
+        return self.engine.weights_hash(), hash_tensors(self.engine.snapshot())
+
+    def weights_hash(self):
+        return self.engine.weights_hash()
+
+    def export_in_files_of(self, size, folder):
+        with mock.patch("oarlock_learner.export.FILE_BYTES", size):
+            self.export(folder)
 
     def train(self, *arguments):
         return self.engine.train(*arguments)
@@ -89,10 +135,8 @@ class _Rank:
         return passes, "policy" in vars(self.engine.models.reference)
 
     def critic_weights(self):
-        return {
-            name: each.float().numpy().copy()
-            for name, each in self.engine.models.critic.trainee.weights.whole().items()
-        }
+        layers = self.engine.models.critic.trainee.weights.merged_layers()
+        return {name: each.float().numpy().copy() for layer in layers for name, each in layer.items()}
 
     def weights(self):
         import torch
@@ -163,14 +207,18 @@ class _Rank:
             checkpoints.seal(folder, 1, hash_tensors(tensors), LoadLearnerRequest(job=job, probe_token_ids=PROBE))
 
 
+def _peak_bytes():
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def _serve(pipe, rank, size, folder):
     sys.modules.update(dict.fromkeys(mismatched_packages()))
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_SIZE=str(size))
     os.environ.update(OARLOCK_GANG_STORE=f"file://{folder}/store", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
     os.environ.update(DS_ACCELERATOR="cpu", HF_HUB_DISABLE_PROGRESS_BARS="1")
-    from oarlock_learner import policy
+    from oarlock_learner.fused import head
 
-    policy.CHUNK_LOGITS = 384 * 16  # Several chunks, even for a tiny model.
+    head.CHUNK_LOGITS = 384 * 16  # Several chunks, even for a tiny model.
     state = _Rank()
     while True:
         method, arguments = pipe.recv()
