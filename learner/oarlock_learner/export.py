@@ -58,7 +58,7 @@ def _write_tensors(folder: Path, layers: Iterable[Tensors]) -> str:
         while tensors:
             _, tensor = tensors.popitem()
             bytes_by_type[tensor.dtype] += tensor.nbytes
-    file_of = {}
+    file_of: dict[str, str] = {}
     for index, names in enumerate(files):
         file = f"model-{index + 1:05d}-of-{len(files):05d}.safetensors" if len(files) > 1 else "model.safetensors"
         (folder / str(index)).rename(folder / file)

@@ -70,6 +70,8 @@ class Gang:
             "THP_MEM_ALLOC_ENABLE": "1",  # Huge pages for torch's large host tensors, which saves most page faults.
             # oneDNN keeps a kernel for each shape, and nearly every pass has a new length.
             **dict.fromkeys(("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"), "48"),
+            # For the same reason, a GPU's cached blocks of fixed size would fragment its memory.
+            "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
             "OMP_NUM_THREADS": str(max(1, devices.cpu_cores() // place.ranks)),
             **(cpu_engine_environment() if device == "cpu" else {}),
         }

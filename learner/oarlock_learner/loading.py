@@ -63,7 +63,7 @@ def _take_shortcuts(policy: Policy, settings: JobSettings, probe_ids: Sequence[i
 def _choose_attention(policy: Policy, settings: JobSettings, pack: Pack) -> None:
     """Switches to packed attention, unless that would be wrong for this architecture."""
     model, learner = policy.model, settings.learner
-    kernel = attention.choose_kernel(learner.attention, policy.device, model.dtype)
+    kernel = attention.choose_kernel(learner.attention, policy.device, model.dtype, model.config)
     kernel = kernel if policy.is_causal else "bidirectional"
     own = policy.attention = model.config._attn_implementation
     problem = _obstacle(model, settings.data.max_length or 0) if learner.packing else "learner.packing is off"

@@ -70,7 +70,7 @@ def held_tensors(model: Any, turn: int) -> list[HeldTensor]:
                     device=tensor.device,
                     is_parameter=name in module._parameters,
                     is_shuffled=is_shuffled or (not is_matrix and tensor.shape != template.shape),
-                    columns=_window(*template.shape, turn=turn) if is_matrix else None,
+                    columns=_window(template.shape, turn) if is_matrix else None,
                 )
             found[id(tensor)].places.append((module, name))
     return list(found.values())
@@ -101,7 +101,8 @@ def _template(original: Tensor, module: Any) -> Tensor:
     return template
 
 
-def _window(rows: int, columns: int, turn: int) -> slice:
+def _window(shape: torch.Size, turn: int) -> slice:
+    rows, columns = shape
     if rows * columns * columns <= _WHOLE_READ_PRODUCTS:
         return slice(None)
     start = turn % -(-columns // _WINDOW_COLUMNS) * _WINDOW_COLUMNS

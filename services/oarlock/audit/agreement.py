@@ -9,11 +9,11 @@ _UNRECORDED_LIMIT = 0.15
 
 
 def check_agreement(records: Records) -> None:
-    for step, detail in records.verifications:
+    for number, detail in records.verifications:
         for gap, limit in ((detail["gap"], detail["limit"]), (detail["long_gap"], detail["long_limit"])):
             if not gap <= limit:
                 found = f"with a gap of {gap:.3g} on the probe, over the limit of {limit:.3g}"
-                raise Breach("G6", f"{detail['replica']} was accepted at step {step} {found}.")
+                raise Breach("G6", f"{detail['replica']} was accepted at step {number} {found}.")
     # By raising the setting, a user accepts the gaps that are within it.
     accepted = max((_rollout(step).get("max_logprob_gap") or 0 for step in records.steps[-1:]), default=0)
     for step in records.committed:
