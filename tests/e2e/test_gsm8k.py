@@ -1,4 +1,4 @@
-"""A real model on real data, with two replicas, watched by a real Prometheus server."""
+"""Real models on real data."""
 
 import json
 import shutil
@@ -9,15 +9,13 @@ import pytest
 import yaml
 
 from tests.support.processes import SHARED, free_port
+from tests.support.soundness import assert_records_sound
 
 GSM8K = SHARED / "data" / "gsm8k"
-pytestmark = [
-    pytest.mark.long,
-    pytest.mark.skipif(not GSM8K.is_dir(), reason="needs the GSM8K files"),
-    pytest.mark.skipif(not shutil.which("prometheus"), reason="needs Prometheus (on Debian: apt install prometheus)"),
-]
+pytestmark = [pytest.mark.long, pytest.mark.skipif(not GSM8K.is_dir(), reason="needs the GSM8K files")]
 
 
+@pytest.mark.skipif(not shutil.which("prometheus"), reason="needs Prometheus (on Debian: apt install prometheus)")
 def test_three_steps_on_two_replicas_while_prometheus_scrapes(real_job, processes, tmp_path):
     job, address = real_job("HuggingFaceTB/SmolLM2-135M-Instruct"), f"127.0.0.1:{free_port()}"
     job.output.mkdir()
@@ -53,3 +51,20 @@ def test_three_steps_on_two_replicas_while_prometheus_scrapes(real_job, processe
         assert highest(f"oarlock_{name}") == {"orchestrator": pytest.approx(max(line[name] for line in metrics))}
     for name in ("queue_depth", "weight_bytes_total", "weight_seconds_sum", 'phase_seconds_sum{phase="learner"}'):
         assert highest(f"oarlock_{name}")["orchestrator"] > 0
+
+
+def test_ten_steps_in_bf16_with_a_kl_term_on_two_zero_3_ranks(real_job):
+    job = real_job("HuggingFaceTB/SmolLM2-360M-Instruct")
+    command = job.start(
+        *(f"data.train={GSM8K}/train.jsonl", "data.max_length=512", "reward.use=gsm8k", "kl.coef=0.01"),
+        "data.template={question}\nWork it out step by step, then write #### and the final number.",
+        *("data.chat=true", "rollout.group_size=8", "rollout.max_new_tokens=256", "train.steps=10", "train.lr=2e-6"),
+        *("learner.dtype=bf16", "learner.ranks=2", "learner.zero_stage=3"),
+    )
+    command.process.wait(3600)
+    print(command.finish().stderr)
+    metrics = job.metrics()
+    assert max(line["logprob_gap"] for line in metrics) < 0.05
+    assert any(line["tied_groups"] < 1 and line["grad_norm"] > 0 for line in metrics)
+    assert metrics[0]["kl"] == pytest.approx(0, abs=1e-6) and metrics[-1]["kl"] > 0
+    assert assert_records_sound(job, 10).steps_with_samples == 10

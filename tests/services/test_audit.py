@@ -100,6 +100,10 @@ DAMAGE = {
     "G5.*lacks a version": first(versions=lambda old: old[1:]),
     "G6.*never had at step 1": first(weights=lambda _: ["1:abc"]),
     "G6.*did not name": first(weights=lambda _: []),
+    "G6.*rollout-0, which was not verified at step 1": sql("DELETE FROM events WHERE kind = 'verified' AND step = 1"),
+    "G6.*accepted at step 2 with a gap of 0.3": sql(
+        "UPDATE events SET detail = json_set(detail, '$.gap', 0.3) WHERE kind = 'verified' AND step = 2"
+    ),
     "G7.*records the reward other": change_reward_version,
     "G7.*has the advantage": first(reward=lambda _: None),
     "G7.*its group's rewards give": first(advantage=lambda old: -old),

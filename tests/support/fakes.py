@@ -68,7 +68,8 @@ class FakeLearner:
         if skip or fault == "nan" or step >= SCRIPT.get("nan_from", step + 1):
             return {"loss": 0.0, "grad_norm": float("nan"), "updates": 0, "skipped_updates": 1, "skipped_update/0": 1}
         self.weights = trained(self.weights, lr, tokens)
-        return {"loss": 0.0, "grad_norm": 1.0, "updates": 1, "skipped_updates": 0}
+        gap = {"logprob_gap": SCRIPT["gaps"].get(str(step), 0)} if "gaps" in SCRIPT else {}
+        return {"loss": 0.0, "grad_norm": 1.0, "updates": 1, "skipped_updates": 0, **gap}
 
     def evaluate(self, examples, settings):
         losses = SCRIPT.get("eval_losses", {})

@@ -26,7 +26,7 @@ _FREE = (
     *("learner.ranks", "learner.zero_stage", "learner.offload_optimizer"),
     *("learner.micro_batch_tokens", "learner.gradient_checkpointing", "learner.sequence_parallel"),
     *("learner.shard_within_node", "learner.deepspeed", "learner.memory_share"),
-    *("rollout.max_sequences", "rollout.vllm", "rollout.max_logprob_gap"),
+    *("rollout.max_sequences", "rollout.vllm", "rollout.check_weights", "rollout.max_logprob_gap"),
     *("reference", "critic.model", "critic.offload", "critic.ranks"),
     *("rollout.max_tied_steps", "environment.use"),
     *("reward", "eval", "checkpoint", "timeouts", "storage", "recovery"),
