@@ -9,6 +9,7 @@ from pathlib import Path
 from pydantic.fields import FieldInfo
 
 from oarlock.job_file import fields
+from oarlock.plan.choose import CHOSEN
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "settings.md"
 MARK = "<!-- `make docs` writes the rest of this page. -->\n"
@@ -19,6 +20,8 @@ def row(name: str, field: FieldInfo) -> str:
         default = "unset" if "Unset:" in (field.description or "") else "required"
     else:
         default = "unset" if field.default is None else "`" + json.dumps(field.default).strip('"') + "`"
+    if name in CHOSEN:
+        default = "planned" if field.default is None else f"planned, or {default}"
     choices = typing.get_args(field.annotation) if typing.get_origin(field.annotation) is typing.Literal else ()
     options = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""
     return f"| `{name}` | {default} | {field.description}{options} |\n"

@@ -27,8 +27,8 @@ class LearnerSettings(Section):
         default=None,
         ge=0,
         le=3,
-        description="DeepSpeed's ZeRO stage. Unset: that of the run's checkpoints; else 2, or 0 where one rank "
-        "trains in fp32 without offload and so has nothing to divide.",
+        description="DeepSpeed's ZeRO stage. A run keeps that of its checkpoints. With no plan: 2, or 0 where one rank "
+        "trains in fp32 without offload.",
     )
     dtype: Dtype = Field(default="auto", description="`auto` is bf16 on a GPU that has it, else fp32.")
     micro_batch_tokens: Int = Field(
@@ -38,7 +38,7 @@ class LearnerSettings(Section):
         default=True, description="Put several sequences in one pass, with no attention between them."
     )
     attention: Literal["auto", "eager", "sdpa", "flash"] = Field(
-        default="auto", description="`auto` is flash-attn if it is installed and can run, else SDPA."
+        default="auto", description="`auto` is FlashAttention in bf16 on a GPU, else SDPA."
     )
     offload_optimizer: bool = Field(default=False, description="Keep the optimiser's state in host memory.")
     gradient_checkpointing: bool = Field(default=False, description="Recompute activations to save memory.")

@@ -42,9 +42,9 @@ class RolloutSettings(Section):
         default=None,
         gt=0,
         lt=1,
-        description="On a GPU, a replica's share of its memory (unset: 0.85; beside the learner 0.35, or 0.6 with "
-        "`take_turns`; divided among the replicas there). On a CPU, the share of RAM for its attention cache (unset: "
-        "what a batch needs, up to 2 GiB).",
+        description="On a GPU, a replica's share of its memory (with no plan: 0.85; beside the learner 0.35, or 0.6 "
+        "with `take_turns`; divided among the replicas there). On a CPU, the share of RAM for its attention cache "
+        "(unset: what a batch needs, up to 2 GiB).",
     )
     enforce_eager: bool | None = Field(
         default=None, description="Run vLLM without compiling. Unset: true on a CPU, false on a GPU."
