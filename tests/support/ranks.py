@@ -15,6 +15,7 @@ from oarlock_common.errors import OarlockError
 from oarlock_common.model_files import weights_fingerprint
 
 PROBE = list(range(5, 29))
+_M_MMAP_THRESHOLD = -3
 
 
 class Ranks:
@@ -81,12 +82,16 @@ class _Rank:
         """Returns, for each rank, the bytes by which its resident memory rose at most during one of these methods."""
         from oarlock_learner.tally import from_all_ranks
 
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 64 << 10)  # A freed tensor then stops counting, and leaves no hole in the heap.
         gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)
+        libc.malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
         before = _peak_bytes()
         getattr(self, method)(*arguments)
-        return from_all_ranks([_peak_bytes() - before])
+        growth = _peak_bytes() - before
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        return from_all_ranks([growth])
 
     def held_numbers(self):
         """Returns how many numbers of each model's weights this rank holds between steps, whole or as shards."""

@@ -62,7 +62,7 @@ def test_g6_a_logprob_gap_out_of_range_stops_the_job_until_the_user_accepts_it(j
     stopped = job.run("learner.dtype=bf16", script=script, status=1)
     assert "In step 2, logprob_gap is 0.9, over its limit" in stopped.stderr and "max_logprob_gap" in stopped.stderr
     assert job.step() == 2
-    with pytest.raises(Breach, match="G6.*in step 2, logprob_gap is 0.9"):
+    with pytest.raises(Breach, match=r"G6.*in step 2, logprob_gap is 0.9"):
         audit(RunFolder(job.output))
     job.run("learner.dtype=bf16", "rollout.max_logprob_gap=1", script=script)
     assert audit(RunFolder(job.output)).steps == 3
