@@ -6,7 +6,7 @@
 #   GPUS_PER_LEARNER   On each of those nodes: all of them, or half if there are no other nodes
 #   GPUS_PER_REPLICA   2, which is a replica's tensor-parallel size
 #SBATCH --job-name=oarlock
-#SBATCH --nodes=1
+#SBATCH --nodes=2
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
 #SBATCH --mem=0

@@ -15,8 +15,12 @@ _LONGEST_ON_CPU = 512
 
 
 def probe_ids_at(step: int, text_ids: Sequence[int], settings: JobSettings) -> list[int]:
-    """Returns the probe for the weights of `step`: the job's probe text, and now and then a long sequel to it."""
-    if step % LONG_PROBE_EVERY or not text_ids:
+    """Returns the probe for the weights of `step`: the job's probe text, and now and then a long sequel to it.
+
+    Long probes last for as many steps as the learner can run ahead of replicas that fail the first, so a job cannot
+    get past them without a replica that has passed one.
+    """
+    if step % LONG_PROBE_EVERY > (settings.rollout.max_staleness or 0) or not text_ids:
         return list(text_ids)
     longest = _LONGEST_ON_CPU if _is_on_cpu() else _LONGEST_EAGER if settings.learner.attention == "eager" else _LONGEST
     length = min(longest, (settings.data.max_length or 0) - 1)  # vLLM needs room for one token more.

@@ -158,8 +158,14 @@ class LearnerService(WorkerService, LearnerServicer):
 
     @rpc.handler
     async def Publish(self, request: pb.PublishRequest) -> pb.PublishReply:
-        with self._seconds.labels("publish").time():
-            reply = await self._gang_for(request.job_id).first_rank(lambda stub: stub.Publish(request))
+        async def publish(gang: Gang) -> pb.PublishReply:
+            return await gang.first_rank(lambda stub: stub.Publish(request))
+
+        if request.HasField("nccl"):  # A collective on the engine's thread, which hangs if the replica dies.
+            reply = await asyncio.shield(self._on_ranks("publish", request.job_id, request.version.step, publish))
+        else:
+            with self._seconds.labels("publish").time():
+                reply = await publish(self._gang_for(request.job_id))
         self._weight_bytes.inc(reply.sent_bytes)
         return reply
 

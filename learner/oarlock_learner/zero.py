@@ -129,6 +129,8 @@ class ZeroTrainer:
         if self._can_offload and not self._is_aside:
             if self._deepspeed_offloads:
                 # At stage 3, it moves only its own Adam's state, and the fp32 weights with that.
+                # And it takes every weight that it moves for a trained one.
+                with_weights &= not (self._partitioned and self._has_frozen)
                 states = _OFFLOADED * (not self._partitioned) + [OffloadStateTypeEnum.lp_params] * with_weights
                 self._engine.offload_states(include=states, pin_memory=False)
             self._move_moments(torch.device("cpu"))
@@ -182,6 +184,8 @@ class ZeroTrainer:
 
     def on_host(self, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
         """Whole on rank 0, and nothing on the others. Those that are there already are not copied. A collective."""
+        if self._partitioned:  # A pass with no gradient leaves gathers in flight, for a backward half that never came.
+            self._engine.optimizer.empty_partition_cache()
         copies = {}
         for name, tensor in tensors:
             with gathered([tensor]):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
@@ -58,6 +59,8 @@ def held_tensors(model: Any, turn: int) -> list[HeldTensor]:
     for path, module in model.named_modules():
         originals = dict.__or__(*get_layerwise_info(module).restore_metadata)
         own = {name: tensor for name, tensor in _saved_tensors(module).items() if tensor is not None}
+        if isinstance(module, MLAAttention):  # After each load it derives parameters that no checkpoint has.
+            own = {name: tensor for name, tensor in own.items() if name in originals}
         # Experts and convolutions, for which each kernel has a layout of its own.
         is_shuffled = any(originals.get(name, tensor).ndim > 2 for name, tensor in own.items())
         for name, tensor in own.items():

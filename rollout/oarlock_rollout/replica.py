@@ -204,9 +204,9 @@ class Replica(RolloutServicer):
                     f"log-probabilities differ by {found:.3g}, and the limit is {allowed:.3g} "
                     "(see rollout.probe_tolerance)."
                 )
-        verification = pb.Verification(
-            version=manifest.version, gap=gap, limit=limit, long_gap=long_gap, long_limit=self._long_limit
-        )
+        verification = pb.Verification(version=manifest.version, gap=gap, limit=limit)
+        if len(manifest.probe_token_ids) > probes.SHORT_PROBE_TOKENS:
+            verification.long_gap, verification.long_limit = long_gap, self._long_limit
         text = differences[: probes.SHORT_PROBE_TOKENS - 1]
         return pb.ReceiveWeightsReply(probe_gap=statistics.fmean(text), verification=verification)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from oarlock.orchestrator.resume import read_stored
 from oarlock.orchestrator.store import RunStore, write_job_file
+from oarlock.plan.choose import CHOSEN
 from oarlock.run_folder import RunFolder, open_ledger, step_of
 from oarlock_common import checkpoints
 from oarlock_common.errors import InputError, OarlockError
@@ -39,7 +40,7 @@ def fork_run(source: RunFolder, target: Path, step: int | None) -> int:
                 _link_or_copy(path, fork.samples(0).with_name(path.name))
         with contextlib.closing(RunStore(fork)) as store:
             store.write_derived()
-        write_job_file(fork, settings)
+        write_job_file(fork, settings, settings.unset & {*CHOSEN})  # So that it can be planned for other devices.
     return step
 
 

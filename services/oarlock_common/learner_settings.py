@@ -63,6 +63,13 @@ class LearnerSettings(Section):
         check_deepspeed_options(options)
         return options
 
+    @model_validator(mode="before")
+    @classmethod
+    def _ranks_suffice(cls, tree: Any) -> Any:
+        if isinstance(tree, dict) and tree.get("ranks") is None and tree.get("sequence_parallel"):
+            return tree | {"ranks": tree["sequence_parallel"]}
+        return tree
+
     @model_validator(mode="after")
     def _offload_needs_zero(self) -> Self:
         if self.offload_optimizer and self.zero_stage == 0:

@@ -119,11 +119,9 @@ def test_bf16_follows_fp32_and_keeps_updates_too_small_for_it(gang, tiny_model, 
         before, ours_before = oracle_weights(plain), flat(ranks.weights())
         metrics, (_, norm) = ranks.train(step, 0.2, settings, examples), plain.step(settings, 0.2, [examples])
         assert metrics["grad_norm"] == pytest.approx(norm, rel=0.02)
-        print(
-            metrics["grad_norm"] / norm,
-            relative_error(flat(ranks.weights()) - ours_before + before, oracle_weights(plain), before),
-        )
-        assert relative_error(flat(ranks.weights()) - ours_before + before, oracle_weights(plain), before) < 0.15
+        error = relative_error(flat(ranks.weights()) - ours_before + before, oracle_weights(plain), before)
+        print(f"relative error of the update: {error:.1e}")
+        assert error < 0.15
 
     # Each step shrinks the weights by 0.1%, which is under half of bf16's spacing. Only fp32 copies remember it.
     decay = make_settings(learner=learner, train={"eps": 1e9, "weight_decay": 1})

@@ -86,6 +86,33 @@ def test_a_critic_stays_sharded(gang, tiny_model):
     assert gang(4).held_numbers() == {"policy": quarter, "reference": quarter, "critic": quarter + 128 / 4}
 
 
+@pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=str)
+def test_weights_that_are_released_and_prefetched_as_a_large_models_are_can_be_exported_after_a_probe(
+    gang, tiny_model, tmp_path, lora
+):
+    zero = {"stage3_max_reuse_distance": 0, "stage3_param_persistence_threshold": 1000}
+    deepspeed = {"zero_optimization": zero | {"stage3_prefetch_bucket_size": 100_000}}
+    settings = make_settings(learner=STAGE_3 | {"ranks": 2, "deepspeed": deepspeed}, train=TRAIN, lora=lora)
+    ranks, examples = gang(2), oracle.random_examples(oracle.load(tiny_model()), 1)
+    ranks.start(settings, tiny_model())
+    for step in (1, 2, 3):
+        ranks.train(step, 0.01, settings, examples)
+        logprobs = ranks.logprobs(PROBE)
+    ranks.export(tmp_path / "out")
+    ranks.start(make_settings(learner=STAGE_3 | {"ranks": 2}), tmp_path / "out")
+    assert ranks.logprobs(PROBE) == pytest.approx(logprobs, abs=1e-3)
+
+
+def test_a_critic_with_an_adapter_can_be_offloaded(gang, tiny_model):
+    learner, norms = STAGE_3 | {"ranks": 2}, []
+    examples = oracle.random_examples(oracle.load(tiny_model()), 1)
+    for offload in (False, True):
+        settings = make_settings(kind="ppo", learner=learner, lora={"rank": 4}, critic={"offload": offload})
+        gang(2).start(settings, tiny_model())
+        norms.append([gang(2).train(step, 0.01, settings, examples)["critic_grad_norm"] for step in (1, 2)])
+    assert norms[0] == norms[1] and min(norms[0]) > 0
+
+
 def test_a_second_copy_within_each_node_follows_every_update_and_restore(gang, tiny_model, tmp_path):
     learner = STAGE_3 | {"shard_within_node": True, "gradient_checkpointing": True}
     settings = make_settings(learner=learner, train=TRAIN | {"mini_batch_size": 2}, kl={"coef": 0.5})

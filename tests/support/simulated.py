@@ -24,6 +24,7 @@ from oarlock.orchestrator.recovery import Recovery
 from oarlock.orchestrator.registry import Registry
 from oarlock.orchestrator.source import Batch, BatchSource
 from oarlock.orchestrator.store import RunStore
+from oarlock.orchestrator.verification import Verifications
 from oarlock.run_folder import RunFolder
 from oarlock_common import checkpoints, rpc
 from oarlock_common.errors import OutOfMemoryError, RefusedError, UnavailableError
@@ -44,7 +45,7 @@ class SimulatedRemote:
 
     def __init__(self, name, service):
         self.name, self.job_id, self.service = name, "job", service
-        self.info, self.note = ServiceInfo(id=name), ""
+        self.info, self.note, self.error = ServiceInfo(id=name), "", None
         self.leaving, self.lost = asyncio.Event(), asyncio.Event()
 
     @property
@@ -217,7 +218,8 @@ class SimulatedReplica:
         finally:
             self.groups -= 1
         self.counts["done"] += 1
-        return SimpleNamespace(completions=[SimpleNamespace(token_ids=range(length)) for length in lengths])
+        completions = [SimpleNamespace(token_ids=range(length)) for length in lengths]
+        return SimpleNamespace(completions=completions, verifications=[])
 
 
 class _Pusher:
@@ -237,8 +239,9 @@ class _Source(BatchSource):
     def __init__(self, context, groups):
         super().__init__(context)
         self.groups, self._batches = groups, {}
+        verifications = Verifications(context.ledger, context.settings.with_values({"output_dir": context.output}))
         self.replicas = replicas.ReplicaPool(
-            context.registry, context.settings, context.activity, context.learner, context.metrics
+            context.registry, context.settings, context.activity, context.learner, context.metrics, verifications
         )
 
     def publish(self, weights, base):
@@ -295,6 +298,8 @@ class SimulatedJob:
                 settings=settings,
                 last_step=self._steps,
                 registry=self.registry,
+                ledger=store.ledger,
+                output=str(self.folder.root),
                 inputs=SimpleNamespace(probe_ids=[1, 2]),
                 learner=learner.Learner(self.registry, "job", settings),
                 activity=Activity("job", CollectorRegistry()),

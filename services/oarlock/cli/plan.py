@@ -21,7 +21,8 @@ def plan(
         int | None, typer.Option(min=0, max=4096, help="Plan for so many GPUs, and not for this machine's devices.")
     ] = None,
     gpu_memory: Annotated[
-        float | None, typer.Option(metavar="GB", min=1, max=1e5, help="Of each GPU. Default: 80.")
+        float | None,
+        typer.Option(metavar="GB", min=1, max=1e5, help="Of each GPU; an 80 GiB card has 85. Default: 80."),
     ] = None,
     gpus_per_node: Annotated[int, typer.Option(min=1, help="Of those GPUs.")] = _USUAL_NODE,
     host_memory: Annotated[

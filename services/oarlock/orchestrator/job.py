@@ -24,6 +24,7 @@ from oarlock.orchestrator.recovery import Recovery
 from oarlock.orchestrator.registry import TICK_S, Registry
 from oarlock.orchestrator.resume import check_resume, resume_cursor, resume_reward
 from oarlock.orchestrator.sampled import SampledSource
+from oarlock.orchestrator.savings import chosen_layout
 from oarlock.orchestrator.source import BatchSource, Context
 from oarlock.orchestrator.store import RunStore
 from oarlock.orchestrator.supervised import SupervisedSource
@@ -129,7 +130,7 @@ class Job:
     async def _plan(self) -> Context:
         ledger = self._store.ledger
         stored = ledger.settings() if ledger.last_logged() else None
-        history = History(stored[0] if stored else None, bool(ledger.checkpoints()))
+        history = History(stored[0] if stored else None, bool(ledger.checkpoints()), chosen_layout(ledger))
         given = self._given if self._planned else history.applied_to(self._given)
         with self.activity.phase("inputs", "the model's files and the data"):
             inputs = await asyncio.to_thread(read_inputs, given, self._queued.scorer, ledger.started)

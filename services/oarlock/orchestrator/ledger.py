@@ -204,6 +204,10 @@ class Ledger:
         query = "SELECT metrics FROM steps WHERE metrics IS NOT NULL ORDER BY step"
         return (json.loads(text) for (text,) in self._db.execute(query))
 
+    def last_metrics(self) -> Metrics:
+        """Those of the last committed step. Empty if there is none."""
+        return json.loads(self._value("SELECT metrics FROM steps WHERE step = ?", self.last_committed()) or "{}")
+
     def checkpoints(self) -> list[int]:
         return [step for (step,) in self._db.execute("SELECT step FROM checkpoints ORDER BY step")]
 

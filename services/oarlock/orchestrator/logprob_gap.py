@@ -51,11 +51,11 @@ class GapLimits:
         return rollout.max_logprob_gap or usual / self._sharpness * math.sqrt(_STEADY_TOKENS / max(1, tokens))
 
 
-def check_gaps(metrics: Metrics) -> None:
-    """Raises if a committed step's gap is over the limit that was logged with its batch."""
+def check_gaps(metrics: Metrics, accepted: float | None) -> None:
+    """Raises if a committed step's gap is over both the limit logged with its batch and what the user has accepted."""
     for name in ("logprob_gap", "logprob_gap_with_lag"):
         gap, limit = metrics.get(name), metrics.get(f"{name}_limit")
-        if gap is not None and limit is not None and gap > limit:
+        if gap is not None and limit is not None and gap > max(limit, accepted or 0):
             step = metrics["step"]
             raise VerificationError(
                 f"In step {step}, {name} is {gap:.3g}, over its limit of {limit:.3g}: the replicas sample from another "

@@ -28,7 +28,8 @@ class Pusher:
         """Returns the bytes that were sent."""
         rollout = self._settings.rollout
         if rollout.weight_transfer == "nccl":
-            return await self._over_nccl(weights)
+            async with self._learner.between_steps(weights.version):
+                return await self._over_nccl(weights)
         if rollout.shared_memory and not (await self._receive(weights, from_shared_memory=True)).out_of_reach:
             return 0
         transfer_id, kept_hash, self._kept_hash = uuid.uuid4().hex, self._kept_hash, ""

@@ -18,7 +18,7 @@ from oarlock.orchestrator.rollout_meter import RolloutMeter
 from oarlock.orchestrator.turns import Turns
 from oarlock.orchestrator.verification import Verifications
 from oarlock_common.errors import OarlockError, RefusedError, SupersededError, UnavailableError, VerificationError
-from oarlock_common.probes import ON_LONG_PROBE, SHORT_PROBE_TOKENS
+from oarlock_common.probes import SHORT_PROBE_TOKENS
 from oarlock_common.settings import JobSettings
 from oarlock_common.tasks import all_of, first_of, nap
 from oarlock_protos.v1 import rollout_pb2 as pb
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 PUSH_ATTEMPTS = 3
 _ASK_LEARNER_AGAIN_S = 2
+_NEEDS_ANOTHER = " Start another replica, which can bring the job to its next long probe."
 
 
 class ReplicaPool(Pool):
@@ -53,7 +54,6 @@ class ReplicaPool(Pool):
         self._push_s = 0.5  # The quickest recent push.
         self._to_restart: set[str] = set()  # Services whose engine is alive but not to be trusted.
         self._verifications = verifications
-        self._failed_long_probe: dict[str, OarlockError] = {}  # By service. Only another long probe clears it.
         self._turns = Turns(settings.rollout.take_turns, self._sleep)
         self._generation = Generation(dispatcher, self._turns, self.meter, settings, self._sync_weights)
         learner.turn = self._turns.learner
@@ -86,8 +86,6 @@ class ReplicaPool(Pool):
                 self._to_restart.add(remote.name)
             if isinstance(remote.error, VerificationError):
                 self._verifications.record_failure(remote.name, self._step, str(remote.error))
-                if ON_LONG_PROBE in str(remote.error):
-                    self._failed_long_probe[remote.name] = remote.error
 
     @property
     def _step(self) -> int:
@@ -130,9 +128,9 @@ class ReplicaPool(Pool):
             if not (weights := self._latest) or (replica.version >= 0 and held == weights.version):
                 await news.wait()
                 continue
-            if (fault := self._failed_long_probe.get(replica.remote.name)) and not _has_long_probe(weights):
-                if all(other.name in self._failed_long_probe for other in self._members):
-                    raise fault  # No other replica will bring the job to its next long probe.
+            if (fault := self._verifications.long_probe_fault(replica.remote.name)) and not _has_long_probe(weights):
+                if all(self._verifications.long_probe_fault(other.name) for other in self._members):
+                    raise VerificationError(fault.removesuffix(_NEEDS_ANOTHER) + _NEEDS_ANOTHER)
                 await nap(news, _ASK_LEARNER_AGAIN_S)
                 continue
             try:
@@ -150,7 +148,6 @@ class ReplicaPool(Pool):
                 log.warning("%s The push is tried again.", error)
             else:
                 failures, held, replica.version = 0, weights.version, weights.version.step
-                self._failed_long_probe.pop(replica.remote.name, None)
                 self.prove(replica.remote)
                 self._dispatcher.dispatch()
 

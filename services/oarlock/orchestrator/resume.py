@@ -10,6 +10,7 @@ from oarlock.job_file import fields
 from oarlock.orchestrator import first_release
 from oarlock.orchestrator.beginning import stored_settings as stored_settings
 from oarlock.orchestrator.ledger import Ledger
+from oarlock.orchestrator.savings import chosen_layout
 from oarlock_common.errors import InputError
 from oarlock_common.settings import JobSettings
 from oarlock_protos.v1.reward_pb2 import Scorer
@@ -72,6 +73,7 @@ def stored_defaults(stored: Mapping[str, Any] | None, settings: JobSettings) -> 
 
     # A checkpoint loads only at the stage that wrote it, whoever chose that.
     names = settings.unset & (before.unset | {"learner.zero_stage"})
+    names = frozenset(name for name in names if name.partition(".")[0] not in settings.unused_sections)
     return {
         name: before.value_of(name)
         for name, _ in fields()
@@ -111,7 +113,9 @@ def check_resume(ledger: Ledger, settings: JobSettings, inputs: Mapping[str, str
         )
     if ledger.checkpoints():
         for name, value in settings.learner.checkpoint_layout().items():
-            if value != (saved := before.learner.checkpoint_layout()[name]):
+            stored_value = before.learner.checkpoint_layout()[name]
+            # The learner is given a saving in place of the stored value, which the run's own job.yaml may still have.
+            if value not in (stored_value, saved := chosen_layout(ledger).get(f"learner.{name}", stored_value)):
                 raise InputError(
                     f"The run's checkpoints were written with learner.{name}={saved}, and cannot be loaded with "
                     f"{value}. Set it back, {elsewhere}"

@@ -66,6 +66,7 @@ class SampledSource(BatchSource):
         return describe_step(self._settings, self._full_batch)
 
     async def check(self) -> None:
+        self.check_step(self._context.ledger.last_metrics())  # What stopped the job also stops its resume.
         await self._rewards.active.loaded.wait()
         log.info("Reward %s (%s)", self._rewards.active.version, self._rewards.active.traits.description)
 
@@ -78,7 +79,7 @@ class SampledSource(BatchSource):
         self._replicas.publish(weights, base)
 
     def check_step(self, metrics: Metrics) -> None:
-        check_gaps(metrics)
+        check_gaps(metrics, self._settings.rollout.max_logprob_gap)
 
     async def change_reward(self, action: str, scorer: Scorer) -> ChangeRewardReply:
         return await self._swaps.change(action, scorer)

@@ -12,7 +12,7 @@ from oarlock_common.settings import JobSettings
 
 log = logging.getLogger(__name__)
 
-_EVENT = "memory savings"
+EVENT = "memory savings"
 _MICRO_BATCH = "learner.micro_batch_tokens"
 _LAYOUT = ("learner.zero_stage", "learner.offload_optimizer")  # A checkpoint loads only under those that wrote it.
 # When the user changes one of these, earlier savings no longer say what fits.
@@ -56,8 +56,13 @@ def candidates(settings: JobSettings, in_step: bool, on_device: bool) -> Iterato
 
 def chosen_layout(ledger: Ledger) -> dict[str, Any]:
     """By dotted name, the savings that the run's checkpoints were written under, in place of its stored settings."""
-    chosen = json.loads(ledger.last_event(_EVENT) or "{}").get("chosen", {})
-    return {name: chosen[name] for name in _LAYOUT if name in chosen and ledger.checkpoints()}
+    return layout_in(ledger.last_event(EVENT)) if ledger.checkpoints() else {}
+
+
+def layout_in(event: str) -> dict[str, Any]:
+    """By dotted name, the savings in a ledger's event that shape a checkpoint."""
+    chosen = json.loads(event or "{}").get("chosen", {})
+    return {name: chosen[name] for name in _LAYOUT if name in chosen}
 
 
 class Savings:
@@ -72,14 +77,16 @@ class Savings:
         last = ledger.intent(ledger.last_committed())
         if last and JobSettings.model_validate_json(last.settings_json).learner == settings.learner:
             learner.micro_batch_tokens = last.micro_batch_tokens or learner.micro_batch_tokens
-        if stored := json.loads(ledger.last_event(_EVENT) or "{}"):
+        if stored := json.loads(ledger.last_event(EVENT) or "{}"):
             self._resume(stored["given"], stored["chosen"])
 
     def _resume(self, given: Mapping[str, Any], chosen: Mapping[str, Any]) -> None:
-        if given == self._given:
-            self._apply(chosen)
+        layout = chosen_layout(self._ledger)
+        if {**given, **layout} == {**self._given, **layout}:
+            left_open = {*self._settings.unset, _MICRO_BATCH}
+            self._apply({name: value for name, value in chosen.items() if name in left_open} | layout)
         else:
-            self._apply(chosen_layout(self._ledger))
+            self._apply(layout)
             self._record()
         if self._chosen:
             log.info("Since it ran out of memory, the learner has %s.", _listed(self._chosen))
@@ -91,7 +98,7 @@ class Savings:
 
     def _record(self) -> None:
         # Under step 0, so that a fork from any checkpoint knows the layout that wrote it.
-        self._ledger.record_event(_EVENT, 0, json.dumps({"given": self._given, "chosen": self._chosen}))
+        self._ledger.record_event(EVENT, 0, json.dumps({"given": self._given, "chosen": self._chosen}))
 
     def try_next(self, failure: LearnerFailure) -> bool:
         """Applies and announces the next saving. Returns False if none is left."""

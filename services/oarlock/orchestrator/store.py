@@ -82,8 +82,11 @@ class RunStore:
         write_text(self.folder.evaluations, _lines(self.ledger.evaluations()))
 
 
-def write_job_file(folder: RunFolder, settings: JobSettings) -> None:
+def write_job_file(folder: RunFolder, settings: JobSettings, left_out: Iterable[str] = ()) -> None:
+    """`left_out` has dotted names of settings in sections."""
     tree = settings.model_dump(mode="json", exclude={*settings.unused_sections, "unset"})
+    for section, _, key in (name.partition(".") for name in left_out):
+        tree.get(section, {}).pop(key, None)
     write_text(folder.job_file, yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from oarlock.orchestrator.ledger import Ledger
 from oarlock.run_folder import RunFolder, open_ledger
-from oarlock_common.probes import is_exact, widest_probe_limit
+from oarlock_common.probes import ON_LONG_PROBE, is_exact, widest_probe_limit
 from oarlock_common.settings import JobSettings
 from oarlock_protos.v1.rollout_pb2 import Verification
 
@@ -36,6 +36,9 @@ class Verifications:
         self._first_gaps: dict[int, float] = {}  # The least of each of the first steps.
         self._last_gaps: dict[int, float] = {}  # The largest of each of the last steps.
         self._failures: dict[str, list[int]] = defaultdict(list)  # Steps, by replica.
+        self._passed: set[str] = set()  # Replicas.
+        self._known_at_failure: set[str] = set()  # Those that had passed before the latest failure of any.
+        self._long_probe_faults: dict[str, str] = {}  # By replica. Only another long probe clears one.
         self._recorded: deque[tuple[str, int, str]] = deque(maxlen=_RECENT_RECORDS)
         self._read(RunFolder(Path(settings.output_dir)))
 
@@ -45,9 +48,9 @@ class Verifications:
             for kind, step, detail in db.execute("SELECT kind, step, detail FROM events ORDER BY id"):
                 kinds.add(kind)
                 if kind == "verified":
-                    self._note_gap(step, json.loads(detail))
+                    self._note_pass(step, json.loads(detail))
                 elif kind == "rejected":
-                    self._failures[json.loads(detail)["replica"]].append(step)
+                    self._note_failure(step, json.loads(detail))
         # The first weights of which the records are whole. An earlier release may have sampled with those before.
         self._whole_from = None if "verifying" in kinds else self._ledger.last_logged() + ("weights" in kinds)
 
@@ -62,7 +65,13 @@ class Verifications:
         """Returns the short probe's limit. One reading of it is noisy, so a sound record earns the widest."""
         earlier = [gap for number, gap in sorted(self._last_gaps.items()) if number < step][-_NOISY_STEPS:]
         persists = len(earlier) == _NOISY_STEPS and min(earlier) > self.job_limit
-        return self.job_limit if persists or self.failures(replica, step) else self._widest
+        # A replica that has failed may come back under another name.
+        suspects = [replica] if replica in self._known_at_failure else list(self._failures)
+        return self.job_limit if persists or any(self.failures(name, step) for name in suspects) else self._widest
+
+    def long_probe_fault(self, replica: str) -> str | None:
+        """Returns why the replica failed its last long probe, if it did."""
+        return self._long_probe_faults.get(replica)
 
     def failures(self, replica: str, step: int) -> int:
         """Counts the replica's recent failures, however many syncs it has passed between them."""
@@ -94,13 +103,24 @@ class Verifications:
                 "rejected if that lasts.",
                 *(replica, verification.gap, version.step, self.job_limit),
             )
-        self._note_gap(version.step, detail)
+        self._note_pass(version.step, detail)
 
     def record_failure(self, replica: str, step: int, reason: str) -> None:
-        self._ledger.record_event("rejected", step, json.dumps({"replica": replica, "reason": reason}))
-        self._failures[replica].append(step)
+        detail = {"replica": replica, "reason": reason}
+        self._ledger.record_event("rejected", step, json.dumps(detail))
+        self._recorded = deque((key for key in self._recorded if key[0] != replica), _RECENT_RECORDS)
+        self._note_failure(step, detail)
 
-    def _note_gap(self, step: int, detail: dict[str, Any]) -> None:
+    def _note_failure(self, step: int, detail: dict[str, str]) -> None:
+        self._failures[detail["replica"]].append(step)
+        self._known_at_failure = set(self._passed)
+        if ON_LONG_PROBE in detail["reason"]:
+            self._long_probe_faults[detail["replica"]] = detail["reason"]
+
+    def _note_pass(self, step: int, detail: dict[str, Any]) -> None:
+        self._passed.add(detail["replica"])
+        if detail["long_limit"]:
+            self._long_probe_faults.pop(detail["replica"], None)
         if detail["arithmetic"] != self._arithmetic:
             return
         gap = detail["gap"]

@@ -3,7 +3,7 @@
 import bisect
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from oarlock.plan.choose import CHOSEN, Search
@@ -100,7 +100,11 @@ def _fewest_gpus(search: Search) -> int | None:
 def _in_words(search: Search, count: int) -> str:
     nodes = count // _node_size(search)
     gpus = f"{count} GPU(s) of {gigabytes(search.hardware.devices[0].memory_bytes)}"
-    return f"{gpus}, in {nodes} nodes" if nodes > 1 else gpus
+    gpu = search.hardware.devices[0]
+    found = replace(search, hardware=identical_gpus(count, gpu.memory_bytes, _node_size(search))).best()
+    host = max((load.needed for load in found.loads if not load.is_gpu), default=0) / HEADROOM
+    more_memory = f", with {gigabytes(host)} of host memory on a node" if 0 < gpu.host_memory_bytes < host else ""
+    return (f"{gpus}, in {nodes} nodes" if nodes > 1 else gpus) + more_memory
 
 
 def _more_gpus(search: Search) -> Iterator[str]:
@@ -144,10 +148,17 @@ def _shorter(search: Search) -> Iterator[str]:
         new_tokens = {"rollout.max_new_tokens": math.ceil(settings.rollout.max_new_tokens * length / longest)}
         return {"data.max_length": length, **(new_tokens if settings.samples_answers else {})}
 
-    def is_too_long(length: int) -> bool:
-        return not replace(search, settings=settings.with_values(values(length))).could_fit()
-
-    lengths = range(_LENGTH_STEP, longest, _LENGTH_STEP)
-    if lengths and not is_too_long(lengths[0]):
-        length = lengths[bisect.bisect_left(lengths, True, key=is_too_long) - 1]
+    if length := longest_that_fits(search, values):
         yield f"Shorten the sequences: {' '.join(f'{name}={value}' for name, value in values(length).items())}."
+
+
+def longest_that_fits(search: Search, values: Callable[[int], dict[str, int]], above: int = 0) -> int | None:
+    """The longest sequence, over `above` tokens, with which the job fits. `values` gives the settings for a length."""
+
+    def is_too_long(length: int) -> bool:
+        return not replace(search, settings=search.settings.with_values(values(length))).could_fit()
+
+    lengths = range(above + _LENGTH_STEP, search.settings.data.max_length or 0, _LENGTH_STEP)
+    if not lengths or is_too_long(lengths[0]):
+        return None
+    return lengths[bisect.bisect_left(lengths, True, key=is_too_long) - 1]

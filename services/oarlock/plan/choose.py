@@ -230,6 +230,8 @@ def _is_comfortable(found: Footprint) -> bool:
     return found.fits and found.fullness <= HEADROOM
 
 
-def _distance(found: Footprint) -> tuple[bool, bool, float]:
+def _distance(found: Footprint) -> tuple[bool, bool, bool, float]:
     """From fitting well. Host memory is easier to come by than a GPU's. Near equals keep their order."""
-    return not found.fits, any(load.is_gpu and load.overflows for load in found.loads), round(found.fullness, 2)
+    gpus = [load for load in found.loads if load.is_gpu]
+    is_tight = any(load.fullness > HEADROOM for load in gpus)
+    return not found.fits, any(load.overflows for load in gpus), is_tight, round(found.fullness, 2)

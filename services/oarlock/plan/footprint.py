@@ -46,7 +46,10 @@ class Load:
 
     @property
     def overflows(self) -> bool:
-        return 0 < self.capacity < self.needed - (0 if self.is_gpu else self.elastic)
+        return self.overflows_by(0)
+
+    def overflows_by(self, share: float) -> bool:
+        return 0 < self.capacity * (1 + share) < self.needed - (0 if self.is_gpu else self.elastic)
 
     def __str__(self) -> str:
         parts = ", ".join(f"{role} {gigabytes(size)}" for role, size in self.parts.items())

@@ -96,7 +96,9 @@ class FreeDevices:
         return [[device for device in self.devices if device.host == host] for host, _ in hosts.most_common()]
 
     def nodes_for(self, ranks: int) -> int:
-        return min(ranks, self.learner_nodes or math.ceil(ranks / len(self._nodes[0])))
+        """The learner has as many GPUs on each of its nodes."""
+        enough = (count for count, node in enumerate(self._nodes, start=1) if count * len(node) >= ranks)
+        return min(ranks, self.learner_nodes or next(enough, math.ceil(ranks / len(self._nodes[0]))))
 
     def splits(self, settings: JobSettings, wish: Wish) -> Iterator[Split]:
         if self.devices[0].kind == "cpu":
@@ -113,7 +115,8 @@ class FreeDevices:
     def _splits_of(self, count: int, settings: JobSettings, wish: Wish) -> Iterator[Split]:
         count, node = max(1, count), len(self._nodes[0])
         if not settings.samples_answers:
-            yield Split(wish.ranks or count, 1, 1)
+            even = (min(count, nodes * len(least)) for nodes, least in enumerate(self._nodes, start=1))
+            yield from (Split(wish.ranks or ranks, 1, 1) for ranks in (count, max(even)))
             return
 
         def sizes(most: int, preferred_most: int) -> list[int]:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from oarlock.models import resolve_model
-from oarlock.orchestrator import defaults, resume
+from oarlock.orchestrator import defaults, resume, savings
 from oarlock.plan import ranks, services
-from oarlock.plan.advice import changes_that_fit
+from oarlock.plan.advice import changes_that_fit, longest_that_fits
 from oarlock.plan.choose import CHOSEN, Search
 from oarlock.plan.footprint import HEADROOM, Footprint
 from oarlock.plan.hardware import Hardware
@@ -19,6 +19,9 @@ from oarlock_common.settings import JobSettings
 
 _SHARES = {"learner.memory_share", "rollout.memory_share"}  # They follow the devices at every start.
 _CHECKPOINT_LAYOUT = {"learner.zero_stage", "learner.offload_optimizer"}
+# By how much the estimate may be too high: for the families that it knows, and for others.
+_ERROR = 0.15
+_ERROR_OF_A_GUESS = 0.5
 
 
 class NoPlanError(InputError):
@@ -31,6 +34,7 @@ class History:
 
     settings: Mapping[str, Any] | None = None  # None if it has logged no step.
     has_checkpoints: bool = False
+    saved_layout: Mapping[str, Any] = field(default_factory=dict)  # What it changed after running out of memory.
 
     @classmethod
     def of(cls, settings: JobSettings) -> Self:
@@ -38,7 +42,9 @@ class History:
         if (stored := resume.stored_settings(folder)) is None:
             return cls()
         with open_ledger(folder) as db:
-            return cls(stored, bool(db.execute("SELECT 1 FROM checkpoints").fetchone()))
+            has_checkpoints = bool(db.execute("SELECT 1 FROM checkpoints").fetchone())
+            event = db.execute("SELECT detail FROM events WHERE kind = ? ORDER BY id DESC", (savings.EVENT,)).fetchone()
+        return cls(stored, has_checkpoints, savings.layout_in(event[0] if event else ""))
 
     def layout(self, settings: JobSettings) -> dict[str, Any]:
         """By name, the unset settings that its checkpoints fix."""
@@ -46,7 +52,7 @@ class History:
             return {}
         before = resume.read_stored(self.settings).learner
         saved = {f"learner.{name}": value for name, value in before.checkpoint_layout().items()}
-        return {name: saved[name] for name in _CHECKPOINT_LAYOUT & settings.unset}
+        return {name: self.saved_layout.get(name, saved[name]) for name in _CHECKPOINT_LAYOUT & settings.unset}
 
     def applied_to(self, settings: JobSettings) -> JobSettings:
         """`settings` with the defaults that the run started with, and no memory share but the user's."""
@@ -61,10 +67,17 @@ class Plan:
     footprint: Footprint
     disk_bytes: float
     advice: list[str] = field(default_factory=list)
+    error: float = _ERROR  # By what share its figures may be too high.
 
     @property
     def fits(self) -> bool:
         return self.footprint.fits
+
+    @property
+    def may_fit(self) -> bool:
+        """Whether it overflows by no more than the estimate's own error."""
+        loads = self.footprint.loads
+        return not self.footprint.problems and not any(load.overflows_by(self.error) for load in loads)
 
     @property
     def is_placed(self) -> bool:
@@ -113,15 +126,32 @@ def make_plan(
         return Search(settings.with_values({"unset": given.unset - names}), shapes, hardware)
 
     search = search_holding(kept | layout)
-    found = search.best()
-    advice = []
+    found, advice = _best_of(search)
     if kept - layout and not found.fits:
         search = search_holding(set(layout))
-        found = search.best()
-        advice.append("The settings that the run had do not fit these devices, so they were chosen again.")
+        found, advice = _best_of(search)
+        advice.insert(0, "The settings that the run had do not fit these devices, so they were chosen again.")
     if not found.fits:
-        advice = changes_that_fit(search, found, layout)
+        advice = changes_that_fit(search, found, _CHECKPOINT_LAYOUT if history.has_checkpoints else ())
     elif found.fullness > HEADROOM:
         advice.append(f"It has little room, and may run out of memory. {max(found.loads, key=lambda x: x.fullness)}")
-    chosen = found.settings.with_values({"unset": given.unset, "learner.zero_stage": found.settings.learner.stage})
-    return Plan(chosen, hardware, replace(found, settings=chosen), ranks.disk_bytes(chosen, shapes), advice)
+    own = {"unset": given.unset, "data.max_length": settings.data.max_length}
+    chosen = found.settings.with_values({**own, "learner.zero_stage": found.settings.learner.stage})
+    error = _ERROR if all(shape.family.is_known for shape in shapes.values()) else _ERROR_OF_A_GUESS
+    return Plan(chosen, hardware, replace(found, settings=chosen), ranks.disk_bytes(chosen, shapes), advice, error)
+
+
+def _best_of(search: Search) -> tuple[Footprint, list[str]]:
+    """The best settings, with a warning if they hold only sequences that fall short of `data.max_length`.
+
+    That setting is only a limit, which a job's rows may never come near. Completions do reach theirs.
+    """
+    found, settings = search.best(), search.settings
+    sampled = settings.max_sampled_tokens if settings.samples_answers else 0
+    if found.fits or not (length := longest_that_fits(search, lambda n: {"data.max_length": n}, above=sampled)):
+        return found, []
+    warning = (
+        f"The figures are for sequences of up to {length} tokens. A longer one may run out of memory, and "
+        f"data.max_length allows {settings.data.max_length}."
+    )
+    return replace(search, settings=settings.with_values({"data.max_length": length})).best(), [warning]

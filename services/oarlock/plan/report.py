@@ -85,7 +85,7 @@ def accepted(plan: Plan) -> str:
         return as_text(plan)
     if not plan.is_placed:
         raise InputError(refusal(plan))
-    if os.environ.get(RUN_ANYWAY, "").lower() in ("1", "on", "yes", "true"):
+    if plan.may_fit or os.environ.get(RUN_ANYWAY, "").lower() in ("1", "on", "yes", "true"):
         return f"{as_text(plan)}\nIt is run although it does not seem to fit. {' '.join(plan.reasons)}"
     raise InputError(
         f"{refusal(plan)}\nThe figures are estimates. To try all the same, use `oarlock run --anyway`, or set "

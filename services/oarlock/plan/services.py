@@ -82,7 +82,9 @@ def gpu_replica_usage(settings: JobSettings, shape: Shape, gpu_bytes: float, sha
     """On each of its GPUs. `beside` is whether it is on the machine of the learner's rank 0."""
     size = settings.rollout.tensor_parallel_size
     fixed = within_share(settings, shape, gpu_bytes)
-    cache = max(sequence_cache_bytes(settings, shape), share * gpu_bytes - sum(fixed.values()))
+    # A share near 1 overlaps the allowance beyond it, since vLLM counts part of its runtime within its share.
+    room = min(share * gpu_bytes, gpu_bytes - sum(beyond_share(settings, shape).values()) - 1)
+    cache = max(sequence_cache_bytes(settings, shape), room - sum(fixed.values()))
     host = {
         "runtime": _GPU_PROCESS + PARENT_PROCESS / size,
         "staged weights": _staged_bytes(settings, shape, beside) / size,

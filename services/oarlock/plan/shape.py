@@ -21,11 +21,12 @@ class Family:
     fused_gate: bool = True
     learned_positions: bool = False
     splits_sequences: bool = True  # It is known to allow learner.sequence_parallel.
+    is_known: bool = True  # Otherwise all of this is a guess.
 
 
 _GEMMA = {"tied": True, "fused_norms": False, "fused_gate": False, "splits_sequences": False}
 _UNGATED = {"tied": True, "gated": False, "fused_gate": False, "splits_sequences": False}
-_OTHER = Family(splits_sequences=False)
+_OTHER = Family(splits_sequences=False, is_known=False)
 _FAMILIES = {
     **dict.fromkeys(("llama", "mistral", "mixtral"), Family()),
     **dict.fromkeys(("qwen2", "qwen2_moe"), Family(qkv_bias=True)),
@@ -35,8 +36,8 @@ _FAMILIES = {
     "gemma2": Family(**_GEMMA, norms=4),
     "gemma3_text": Family(**_GEMMA, norms=4, head_norms=True),
     **dict.fromkeys(("gpt2", "bert", "roberta", "xlm-roberta"), Family(**_UNGATED, learned_positions=True)),
-    "bloom": Family(**_UNGATED),
-    "gpt_neox": Family(**_UNGATED | {"tied": False}),
+    **dict.fromkeys(("bloom", "falcon", "starcoder2"), Family(**_UNGATED)),
+    **dict.fromkeys(("gpt_neox", "phi"), Family(**_UNGATED | {"tied": False})),
 }
 
 
@@ -90,13 +91,13 @@ class Shape:
         heads = size("num_attention_heads", "n_head", "n_heads")
         inner = size("intermediate_size", "n_inner", default=8 * width // 3 if family.gated else 4 * width)
         experts = Experts()
-        if count := size("num_experts", "num_local_experts", "n_routed_experts", default=0):
+        if count := size("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts", default=0):
             each = size("moe_intermediate_size", default=inner)
             sparse = (layers - size("first_k_dense_replace", default=0)) // size("decoder_sparse_step", default=1)
             experts = Experts(
                 layers=sparse - len(config.get("mlp_only_layers") or ()),
                 count=count,
-                per_token=size("num_experts_per_tok", default=1),
+                per_token=size("num_experts_per_tok", "moe_k", default=1),
                 inner=each,
                 shared_inner=size(
                     "shared_expert_intermediate_size", default=each * size("n_shared_experts", default=0)
@@ -109,7 +110,7 @@ class Shape:
             layers=layers,
             width=width,
             heads=heads,
-            key_heads=size("num_key_value_heads", default=heads),
+            key_heads=size("num_key_value_heads", default=1 if config.get("multi_query") else heads),
             head_size=size("head_dim", default=width // heads),
             inner=inner,
             experts=experts,

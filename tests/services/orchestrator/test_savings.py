@@ -5,6 +5,7 @@ import logging
 import pytest
 
 from oarlock.fork import fork_run
+from oarlock.job_file import load_job
 from oarlock.orchestrator.savings import candidates
 from oarlock.run_folder import RunFolder
 from oarlock_common.errors import OarlockError
@@ -81,6 +82,19 @@ def test_other_memory_settings_drop_the_savings_but_for_the_checkpoints_layout(t
     for steps in (2, 3):
         loads = run(tmp_path, needs_stage_3, steps, learner={"ranks": 16}, **DPO).loads
         assert list(map(memory, loads)) == [(False, False, 3, False)]
+
+
+def test_a_setting_that_the_user_now_gives_replaces_its_saving(tmp_path):
+    run(tmp_path, needs_checkpointing)
+    loads = run(tmp_path, lambda *_: True, 2, learner={"gradient_checkpointing": False}).loads
+    assert list(map(memory, loads)) == [(False, False, 2, False)]
+
+
+def test_a_forks_job_file_leaves_to_the_plan_what_its_source_did(tmp_path):
+    run(tmp_path / "run", lambda *_: True, learner={"micro_batch_tokens": 16000})
+    fork_run(RunFolder(tmp_path / "run"), tmp_path / "fork", 1)
+    forked = load_job(tmp_path / "fork" / "job.yaml", [])
+    assert "learner.ranks" in forked.unset and forked.learner.micro_batch_tokens == 16000
 
 
 def test_a_fork_loads_with_the_layout_that_wrote_its_checkpoint(tmp_path):

@@ -7,7 +7,8 @@ from oarlock.audit.run import audit
 from oarlock.orchestrator.ledger import Ledger
 from oarlock.orchestrator.verification import Verifications
 from oarlock.run_folder import RunFolder
-from oarlock_common.probes import probe_gaps
+from oarlock_common.probes import ON_LONG_PROBE, probe_gaps
+from oarlock_learner.probe import probe_ids_at
 from oarlock_protos.v1.rollout_pb2 import Verification
 from tests.support.settings import make_settings
 
@@ -51,6 +52,27 @@ def test_a_failure_counts_against_a_replica_through_restarts_and_sound_syncs(sta
     assert (later.failures("rollout-1", 3), later.failures("rollout-0", 21)) == (0, 0)
 
 
+def test_a_replica_that_comes_back_under_another_name_keeps_the_jobs_limit(started):
+    passes(started(), [0.013]).record_failure("rollout-1", 1, "a reason")
+    assert [started().limit_for(name, 2) for name in ("rollout-0", "a new one")] == [0.25, 0.08]
+    assert started().limit_for("a new one", 21) == 0.25
+
+
+def test_only_a_long_probe_clears_a_failed_one_through_restarts(started):
+    reason = f"It disagrees {ON_LONG_PROBE}."
+    started().record_failure("rollout-0", 0, reason)
+    passes(started(), [0.013, 0.013])
+    assert [started().long_probe_fault(name) for name in ("rollout-0", "rollout-1")] == [reason, None]
+    started().record_pass("rollout-0", Verification(version={"step": 20}, limit=0.25, long_limit=0.5))
+    assert started().long_probe_fault("rollout-0") is None
+
+
+@pytest.mark.parametrize("staleness, steps", [(0, [20]), (2, [20, 21, 22])])
+def test_long_probes_last_as_far_as_the_learner_can_run_ahead(staleness, steps):
+    settings = make_settings().with_values({"rollout.max_staleness": staleness, "data.max_length": 256})
+    assert [step for step in range(10, 30) if len(probe_ids_at(step, range(30), settings)) > 30] == steps
+
+
 def test_a_fault_at_late_positions_is_not_averaged_away():
     assert probe_gaps([0.0] * (31 + 7 * 64) + [1.0] * 64) == (0, 1)
     assert probe_gaps([0.0] * 30 + [float("nan")])[0] == float("inf")
@@ -61,7 +83,8 @@ def test_g6_a_logprob_gap_out_of_range_stops_the_job_until_the_user_accepts_it(j
     script = {"gaps": {"1": 0.001, "2": 0.9, "3": 0.9}}
     stopped = job.run("learner.dtype=bf16", script=script, status=1)
     assert "In step 2, logprob_gap is 0.9, over its limit" in stopped.stderr and "max_logprob_gap" in stopped.stderr
-    assert job.step() == 2
+    again = job.run("learner.dtype=bf16", script=script, status=1)
+    assert "In step 2, logprob_gap is 0.9" in again.stderr and job.step() == 2
     with pytest.raises(Breach, match=r"G6.*in step 2, logprob_gap is 0.9"):
         audit(RunFolder(job.output))
     job.run("learner.dtype=bf16", "rollout.max_logprob_gap=1", script=script)

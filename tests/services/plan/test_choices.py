@@ -217,13 +217,13 @@ def test_70b_on_one_gpu_is_refused_with_the_fewest_gpus_that_hold_it(example):
 
 
 def test_each_piece_of_advice_is_enough_by_itself(example):
-    given = ["kind=sft", "learner.offload_optimizer=false", "data.max_length=32768"]
-    plan = make_plan(example("small", *given, model="Qwen3-4B"), gpus(1, 90))
+    given = ["learner.offload_optimizer=false", "data.max_length=32768", "rollout.max_new_tokens=32700"]
+    plan = make_plan(example("small", *given, model="Qwen3-4B"), gpus(1, 100))
     assert [advice.split()[0] for advice in plan.advice] == ["Leave", "Use", "Train", "Shorten"]
-    assert plan.advice[0].endswith("learner.offload_optimizer=true.") and plan.advice[1] == "Use 2 GPU(s) of 90.0 GB."
+    assert plan.advice[0].endswith("learner.offload_optimizer=true.") and plan.advice[1] == "Use 2 GPU(s) of 100 GB."
     for advice in plan.advice[2:]:
         overrides = re.findall(r"\w+\.\w+=\w+", advice)
-        assert make_plan(example("small", *given, *overrides, model="Qwen3-4B"), gpus(1, 90)).fits
+        assert make_plan(example("small", *given, *overrides, model="Qwen3-4B"), gpus(1, 100)).fits
 
 
 def test_qlora_is_advised_where_lora_is_not_enough(example):
@@ -262,6 +262,53 @@ def history(plan, has_checkpoints=True):
 def test_a_resumed_run_keeps_its_settings_while_they_fit(example):
     first = make_plan(example("usual"), gpus(8))
     assert make_plan(example("usual"), gpus(16, 140), history(first)).settings == first.settings
+
+
+def test_a_limit_on_length_that_rows_may_never_reach_gets_a_warning_and_no_refusal(example):
+    loose = ("kind=sft", "data.max_length=32768")
+    plan = make_plan(example("small", *loose, "learner.attention=eager"), gpus(1, 24))
+    assert plan.fits and plan.settings.data.max_length == 32768
+    assert "A longer one may run out of memory" in report.accepted(plan)
+
+
+def test_a_resumed_run_keeps_settings_that_only_its_longest_rows_would_overflow(example):
+    loose = example("small", "kind=sft", "data.max_length=32768")
+    before = make_plan(loose, gpus(1, 500)).settings.with_values({"learner.micro_batch_tokens": 4096})
+    plan = make_plan(loose, gpus(1, 40), History(json.loads(before.model_dump_json()), True))
+    assert plan.fits and plan.settings == before and "sequences of up to" in plan.advice[0]
+
+
+def test_a_resume_is_planned_at_the_stage_that_a_saving_gave_its_checkpoints(example):
+    first = make_plan(example("small", "kind=sft"), gpus(2))
+    saved = History(history(first).settings, True, {"learner.zero_stage": 3})
+    assert first.settings.learner.stage == 2
+    assert make_plan(example("small", "kind=sft"), gpus(2), saved).settings.learner.stage == 3
+
+
+def test_a_job_that_overflows_within_the_estimates_error_is_run(example):
+    job = example("usual", "learner.offload_optimizer=true")
+    host = next(load for load in make_plan(job, gpus(8)).footprint.loads if not load.is_gpu)
+    fixed = make_plan(job, gpus(8)).settings.with_values({"unset": frozenset(), "data.max_length": 8192})
+    near, far = (
+        make_plan(fixed, gpus(8, host_gb=int(share * (host.needed - host.elastic) / GB))) for share in (0.95, 0.8)
+    )
+    assert "It is run although" in report.accepted(near)
+    with pytest.raises(InputError, match="does not fit"):
+        report.accepted(far)
+
+
+@pytest.mark.parametrize("share", [0.9, 0.95, 0.99])
+def test_a_replica_on_its_own_gpu_may_have_any_large_share(example, share):
+    plan = make_plan(example("small", f"rollout.memory_share={share}", "learner.ranks=1"), gpus(2, 24))
+    assert plan.fits and plan.settings.rollout.memory_share == share
+
+
+def test_a_learner_on_uneven_nodes_takes_as_many_gpus_of_each(example):
+    assert make_plan(example("usual", "kind=sft"), gpus(12)).settings.learner.ranks == 8
+
+
+def test_sequence_parallelism_needs_no_count_of_ranks(example):
+    assert make_plan(example("usual", "learner.sequence_parallel=2"), gpus(8)).settings.learner.ranks == 4
 
 
 def test_on_smaller_devices_it_is_planned_again_but_for_its_checkpoints_layout(example):

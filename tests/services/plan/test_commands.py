@@ -63,7 +63,10 @@ def test_70b_on_one_gpu_is_refused_before_anything_starts(tmp_path, command):
     job = ROOT / "examples" / "gpu-large.yaml"
     result = oarlock(tmp_path, *command, job, f"model={model}", **with_gpus(tmp_path, 1))
     assert result.returncode == 2 and "error: The job does not fit 1 GPU(s) of 85.5 GB" in result.stderr
-    assert "GPU(s) of 85.5 GB." in result.stderr.partition("What would fit")[2] and not (tmp_path / "runs").exists()
+    assert (
+        "Use 8 GPU(s) of 85.5 GB, with" in result.stderr.partition("What would fit")[2]
+        and not (tmp_path / "runs").exists()
+    )
     assert command == ["run"] or json.loads(result.stdout)["fits"] is False
 
 

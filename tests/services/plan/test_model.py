@@ -38,6 +38,12 @@ def test_a_config_that_leaves_sizes_to_transformers_is_read():
     assert Shape.of({"text_config": text}).parameters == count(meta.meta_model(text))
 
 
+@pytest.mark.parametrize("family", ["starcoder2", "phi", "falcon", "ernie4_5_moe"])
+def test_further_families_are_counted_within_a_twentieth(family):
+    model = meta.meta_model({"model_type": family})
+    assert shape_of(model).parameters == pytest.approx(count(model), rel=0.05)
+
+
 def test_an_encoder_is_counted_within_a_hundredth():
     with torch.device("meta"):
         model = transformers.AutoModelForMaskedLM.from_config(transformers.BertConfig())

@@ -1,6 +1,7 @@
 """The devices that a Ray cluster has free."""
 
 import ray
+from ray._private.state import available_resources_per_node
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from oarlock_common import devices
@@ -14,12 +15,12 @@ def _describe_node() -> list[bytes]:
 
 
 def free_gpus() -> list[Device]:
-    """As many as Ray has free, from its largest nodes. Empty if a node does not say what it has."""
-    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU", 0) >= 1]
-    nodes.sort(key=lambda node: -node["Resources"]["GPU"])
+    """As many as Ray has free on each node, the most first. Empty if a node does not say what it has."""
+    free = {node: int(resources.get("GPU", 0)) for node, resources in available_resources_per_node().items()}
+    nodes = sorted((node for node in free if free[node]), key=lambda node: -free[node])
     describe = ray.remote(_describe_node)
     asking = [
-        describe.options(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], False)).remote()
+        describe.options(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, False)).remote()
         for node in nodes
     ]
     try:
@@ -28,10 +29,10 @@ def free_gpus() -> list[Device]:
         return []
     found = []
     for node, answer in zip(nodes, answers, strict=True):
-        count = int(node["Resources"]["GPU"])
+        count = free[node]
         if len(answer) < count:
             return []
         for gpu in map(Device.FromString, answer[:count]):
-            gpu.host = node["NodeID"][:8]
+            gpu.host = node[:8]
             found.append(gpu)
-    return found[: int(ray.available_resources().get("GPU", 0))]
+    return found
