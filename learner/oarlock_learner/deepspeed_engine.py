@@ -104,7 +104,9 @@ class DeepSpeedEngine:
     @torch.no_grad()
     def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         batch = collate([[sequence(token_ids[:1], token_ids[1:])]], self.trainer.device)
-        return self.trainer.forward(batch).logprobs.tolist()
+        logprobs = self.trainer.forward(batch).logprobs.tolist()
+        self._end_turn()
+        return logprobs
 
     def save(self, folder: Path) -> None:
         with self._with_optimiser():

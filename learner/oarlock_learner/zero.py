@@ -126,6 +126,7 @@ class ZeroTrainer:
 
     def step_aside(self, with_weights: bool = False) -> None:
         """Leaves on the device at most the model's weights, which are enough for passes with no gradient."""
+        self._release_gathered()
         if self._can_offload and not self._is_aside:
             if self._deepspeed_offloads:
                 # At stage 3, it moves only its own Adam's state, and the fp32 weights with that.
@@ -136,6 +137,11 @@ class ZeroTrainer:
             self._move_moments(torch.device("cpu"))
             self._is_aside = True
         get_accelerator().empty_cache()
+
+    def _release_gathered(self) -> None:
+        """A pass with no gradient leaves weights whole or in flight, for a backward half that never comes."""
+        if self._partitioned:
+            self._engine.optimizer.empty_partition_cache()
 
     def come_back(self) -> None:
         if self._is_aside:
@@ -184,8 +190,7 @@ class ZeroTrainer:
 
     def on_host(self, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
         """Whole on rank 0, and nothing on the others. Those that are there already are not copied. A collective."""
-        if self._partitioned:  # A pass with no gradient leaves gathers in flight, for a backward half that never came.
-            self._engine.optimizer.empty_partition_cache()
+        self._release_gathered()
         copies = {}
         for name, tensor in tensors:
             with gathered([tensor]):

@@ -20,6 +20,9 @@ STAGE_3 = {"ranks": 4, "zero_stage": 3, "micro_batch_tokens": 30}
 DEEP = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 20, "num_attention_heads": 8}
 DEEP |= {"initializer_range": 0.02, "tie_word_embeddings": False}
 RUNTIME_BYTES = 25e6  # What grows with the number of modules and not with their size: hooks, closures and the like.
+ADAPTER_RUNTIME_BYTES = (
+    20 * 7 * 9 * 30e3
+)  # An adapted matrix adds nine modules, and DeepSpeed's hooks on one take 25 kB.
 TUNING = {
     "zero_optimization": {
         "reduce_bucket_size": 20_000,
@@ -45,7 +48,13 @@ def sizes(folder):
 
 # Each parameter's bytes in all shards: of the weights, the reference, and in full training the gradient and fp32 copy.
 @pytest.mark.parametrize(
-    "dtype, lora, shard_bytes", [("fp32", None, 12), ("bf16", None, 12), ("fp32", {"rank": 1}, 8)], ids=str
+    "dtype, lora, shard_bytes",
+    [
+        ("bf16", None, 12),
+        pytest.param("fp32", None, 12, marks=pytest.mark.long),
+        pytest.param("fp32", {"rank": 1}, 8, marks=pytest.mark.long),
+    ],
+    ids=str,
 )
 def test_four_ranks_load_hash_and_export_within_their_shards_and_two_layers(
     gang, tiny_model, tmp_path, dtype, lora, shard_bytes
@@ -59,7 +68,7 @@ def test_four_ranks_load_hash_and_export_within_their_shards_and_two_layers(
 
     peaks = ranks.peak_growth("start", settings, model)
     print(f"loading: {max(peaks) / 1e6:.0f} MB, shards {numbers * shard_bytes / 4e6:.0f} MB, {two_layers=}, {numbers=}")
-    assert max(peaks) < numbers * shard_bytes / 4 + two_layers + RUNTIME_BYTES
+    assert max(peaks) < numbers * shard_bytes / 4 + two_layers + RUNTIME_BYTES + bool(lora) * ADAPTER_RUNTIME_BYTES
     assert max(ranks.peak_growth("weights_hash")) < two_layers + RUNTIME_BYTES
     assert max(ranks.peak_growth("export_in_files_of", layer, tmp_path / "out")) < 2 * two_layers + RUNTIME_BYTES
     exported, source = (oracle.load(folder).state_dict() for folder in (tmp_path / "out", model))
@@ -101,6 +110,12 @@ def test_weights_that_are_released_and_prefetched_as_a_large_models_are_can_be_e
     ranks.export(tmp_path / "out")
     ranks.start(make_settings(learner=STAGE_3 | {"ranks": 2}), tmp_path / "out")
     assert ranks.logprobs(PROBE) == pytest.approx(logprobs, abs=1e-3)
+
+
+def test_a_learner_that_takes_turns_holds_only_its_shards_after_a_probe(gang, tiny_model):
+    gang(2).start(make_settings(learner=STAGE_3 | {"ranks": 2}, rollout={"take_turns": True}), tiny_model())
+    gang(2).logprobs(PROBE)
+    assert gang(2).held_numbers() == {"policy": sizes(tiny_model())[0] / 2}
 
 
 def test_a_critic_with_an_adapter_can_be_offloaded(gang, tiny_model):

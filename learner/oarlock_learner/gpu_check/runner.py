@@ -87,6 +87,9 @@ def rank_environment(bench: Bench) -> dict[str, str]:
 
 
 def _outcome(check: Check, bench: Bench) -> tuple[str, str, bool]:
+    from torch.nn import functional
+
+    linear = functional.linear
     try:
         module = importlib.import_module(f"{check.package}.{check.group}")
         status, detail = "passed", getattr(module, check.function)(bench, **check.arguments)
@@ -97,6 +100,8 @@ def _outcome(check: Check, bench: Bench) -> tuple[str, str, bool]:
     except Exception as error:  # After an error of CUDA's, every later call in this process would fail.
         traceback.print_exc()
         return "FAILED", describe(error), False
+    finally:
+        functional.linear = linear  # ZeRO-3 replaces it for good, also in the plain model that is timed beside ours.
     return status, detail, bench.device == "cpu" or _bytes_left() < _MOST_LEFT_BYTES
 
 

@@ -77,7 +77,8 @@ class History:
             for change in RewardHistory(db).changes():
                 if change.action != "shadow" and (change.step or change.action != "start"):
                     found.append((change.step + 1, "reward", f"Reward {change.action}: {change.version}"))
-            rows = db.execute("SELECT kind, step, detail FROM events WHERE kind != 'weights' ORDER BY id").fetchall()
+            of_the_learner = "kind IN ('loaded', 'kept', 'learner failed')"
+            rows = db.execute(f"SELECT kind, step, detail FROM events WHERE {of_the_learner} ORDER BY id").fetchall()
             for before, (kind, step, detail) in itertools.pairwise(rows):
                 if kind == "learner failed":
                     found.append((step + 1, "recovery", f"The learner failed and was recovered. {detail}"))

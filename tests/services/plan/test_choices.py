@@ -217,13 +217,13 @@ def test_70b_on_one_gpu_is_refused_with_the_fewest_gpus_that_hold_it(example):
 
 
 def test_each_piece_of_advice_is_enough_by_itself(example):
-    given = ["learner.offload_optimizer=false", "data.max_length=32768", "rollout.max_new_tokens=32700"]
-    plan = make_plan(example("small", *given, model="Qwen3-4B"), gpus(1, 100))
+    given = ["learner.offload_optimizer=false", "data.max_length=40000", "rollout.max_new_tokens=39990"]
+    plan = make_plan(example("small", *given, model="Qwen3-4B"), gpus(1, 96))
     assert [advice.split()[0] for advice in plan.advice] == ["Leave", "Use", "Train", "Shorten"]
-    assert plan.advice[0].endswith("learner.offload_optimizer=true.") and plan.advice[1] == "Use 2 GPU(s) of 100 GB."
+    assert plan.advice[0].endswith("learner.offload_optimizer=true.") and plan.advice[1] == "Use 2 GPU(s) of 96.0 GB."
     for advice in plan.advice[2:]:
         overrides = re.findall(r"\w+\.\w+=\w+", advice)
-        assert make_plan(example("small", *given, *overrides, model="Qwen3-4B"), gpus(1, 100)).fits
+        assert make_plan(example("small", *given, *overrides, model="Qwen3-4B"), gpus(1, 96)).fits
 
 
 def test_qlora_is_advised_where_lora_is_not_enough(example):
