@@ -27,7 +27,7 @@ O_PROJ = "model.layers.1.self_attn.o_proj"
 def test_g6_a_faulty_sync_fails_the_job_by_name(real_job, tiny_model, fault, more, named):
     job = real_job(tiny_model())
     command = job.run("learner.dtype=bf16", "train.lr=1e-6", *more, env=FAULTY | {"STANDING_FAULT": fault}, status=1)
-    error = command.stderr.strip().splitlines()[-1]
+    error = command.stderr.rpartition("error: ")[2]
     print(error)
     assert "keep failing verification" in error and named in error
     assert not (job.output / "model").exists()
