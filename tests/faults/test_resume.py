@@ -65,7 +65,7 @@ def test_changes_to_the_maths_are_shown_and_refused_without_the_flag(job, tiny_m
     (job.folder / "reward.py").write_text(REWARD + "# edited")
     write_jsonl(job.folder / "train.jsonl", read_jsonl(job.folder / "train.jsonl")[:6])
     changes = ("train.steps=4", "loss.clip_low=0.1", "rollout.replicas=2")
-    refusal = job.run(*changes, status=2).stderr
+    refusal = job.run(*changes, status=2).stderr.partition("error: ")[2]
     assert refusal.split("\n  ")[1:3] == ["loss.clip_low: 0.2 -> 0.1", "the training rows, or their tokens: changed"]
     assert "the reward's code or options: score@" in refusal and "replicas" not in refusal
     for change, message in [
