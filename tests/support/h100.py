@@ -4,10 +4,13 @@ python -m tests.support.h100 FOLDER CASES_JSON prints a JSON object with a summa
 """
 
 import json
+import os
 import sys
 import types
 from pathlib import Path
 from unittest import mock
+
+import torch
 
 from oarlock_common.errors import InputError
 from oarlock_rollout.vllm_config import engine_config
@@ -15,7 +18,10 @@ from tests.support.settings import make_settings
 
 
 def pretend():
-    sys.modules["vllm._C_stable_libtorch"] = types.ModuleType("kernels")
+    for kernels in ("vllm._C_stable_libtorch", "vllm.vllm_flash_attn._vllm_fa2_C"):
+        sys.modules[kernels] = types.ModuleType("kernels")
+    for kernel in ("fp8", "block_fp8"):  # Importing an architecture asks about these.
+        setattr(torch.ops._C, f"cutlass_scaled_mm_supports_{kernel}", lambda capability: True)
     import vllm.platforms
     from vllm.platforms.cuda import NonNvmlCudaPlatform
     from vllm.platforms.interface import DeviceCapability
@@ -53,6 +59,7 @@ def summary(folder, model, sections, triton=True):
 
 
 if __name__ == "__main__":
+    os.environ["VLLM_CACHE_ROOT"] = sys.argv[1]  # A cached architecture would hide a failure to import it.
     pretend()
     results = {}
     for name, case in json.loads(sys.argv[2]).items():
