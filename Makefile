@@ -6,7 +6,7 @@ GSM8K ?= ../shared/data/gsm8k
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-quick test-long test-faults test-ray test-gpu check-gpu test-install bench bench-learning bench-push bench-overlap bench-likelihood bench-sequence bench-data bench-chaos bench-scale bench-soak bench-reward lint protos docs
+.PHONY: setup demo test test-quick test-long test-faults test-ray test-gpu check-gpu test-install bench bench-learning bench-push bench-overlap bench-likelihood bench-sequence bench-plan bench-data bench-chaos bench-scale bench-soak bench-reward lint protos docs
 
 setup: $(READY)
 
@@ -52,6 +52,9 @@ bench-likelihood: $(READY)
 
 bench-sequence: $(READY)
 	$(BIN)/python -m benchmarks.sequence_memory
+
+bench-plan: $(READY)
+	$(BIN)/python -m benchmarks.plan_memory
 
 bench-chaos: $(READY)
 	$(BIN)/python -m benchmarks.chaos --seed $(SEED)
