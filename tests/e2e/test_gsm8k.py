@@ -58,8 +58,8 @@ def test_ten_steps_in_bf16_with_a_kl_term_on_two_zero_3_ranks(real_job):
     command = job.start(
         *(f"data.train={GSM8K}/train.jsonl", "data.max_length=512", "reward.use=gsm8k", "kl.coef=0.01"),
         "data.template={question}\nWork it out step by step, then write #### and the final number.",
-        *("data.chat=true", "rollout.group_size=8", "rollout.max_new_tokens=256", "train.steps=10", "train.lr=2e-6"),
-        *("learner.dtype=bf16", "learner.ranks=2", "learner.zero_stage=3"),
+        *("data.chat=true", "rollout.group_size=4", "rollout.max_new_tokens=192", "train.steps=10", "train.lr=2e-6"),
+        *("train.batch_size=2", "learner.dtype=bf16", "learner.ranks=2", "learner.zero_stage=3"),
     )
     command.process.wait(3600)
     print(command.finish().stderr)
