@@ -126,6 +126,7 @@ def assert_goes_on_as_the_first_release_did(run, expected, names, tolerance):
     found = read_jsonl(run.metrics)
     assert [line["step"] for line in found] == [1, 2, 3, 4, 5]
     for ours, theirs in zip(found, expected, strict=False):
+        assert theirs.keys() <= ours.keys()
         assert {name: ours[name] for name in names} == pytest.approx({n: theirs[n] for n in names}, rel=tolerance)
 
 
