@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 
 from benchmarks.speed import workloads
-from oarlock.models import resolve_model
-from oarlock_common.environment import mismatched_packages
+from oarlock.hub.models import resolve_model
+from oarlock_common.process.environment import mismatched_packages
 
 MODEL, LINES, ROUNDS = "FacebookAI/roberta-base", 8, 2
 

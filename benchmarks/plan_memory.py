@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.speed.workloads import MODEL
-from oarlock.models import resolve_model
+from oarlock.hub.models import resolve_model
 from tests.support.jobs import Job, write_jsonl
 from tests.support.processes import Processes
 

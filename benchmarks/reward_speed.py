@@ -13,9 +13,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from oarlock.job_file import build_reward
-from oarlock.scorers import load_request, pinned, read_scorer
-from oarlock.trial.service import reward_service
+from oarlock.jobs.job_file import build_reward
+from oarlock.jobs.scorers import load_request, pinned, read_scorer
+from oarlock.tools.reward_test.service import reward_service
 from oarlock_protos.v1.reward_pb2 import AddScorerRequest, ScoreRequest, ScoreSample
 
 GROUP_SIZE, ROUNDS = 8, 5

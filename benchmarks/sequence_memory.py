@@ -8,9 +8,9 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.speed.workloads import MODEL
-from oarlock.models import resolve_model
-from oarlock_common.environment import mismatched_packages
-from oarlock_common.settings import JobSettings
+from oarlock.hub.models import resolve_model
+from oarlock_common.config.settings import JobSettings
+from oarlock_common.process.environment import mismatched_packages
 from oarlock_protos.v1.learner_pb2 import Example
 
 TOKENS = 4096
@@ -25,7 +25,7 @@ def one_rank(rank: int, ranks: int, store: str, model: str) -> tuple[int, int, d
     import psutil
     import torch
 
-    from oarlock_learner.deepspeed_engine import DeepSpeedEngine
+    from oarlock_learner.engines.deepspeed_engine import DeepSpeedEngine
 
     learner = {"ranks": ranks, "sequence_parallel": ranks, "zero_stage": 0, "dtype": "fp32"}
     job = {"kind": "sft", "model": model, "output_dir": ".", "data": {"train": ".", "max_length": TOKENS + 1}}

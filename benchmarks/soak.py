@@ -17,8 +17,8 @@ from pathlib import Path
 
 import psutil
 
-from oarlock.audit.run import audit
-from oarlock.run_folder import RunFolder
+from oarlock.runs.run_folder import RunFolder
+from oarlock.tools.audit.run import audit
 from tests.support.jobs import REWARD, Job, write_jsonl
 from tests.support.models import build_model
 from tests.support.processes import Processes

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic.fields import FieldInfo
 
-from oarlock.job_file import fields
+from oarlock.jobs.job_file import fields
 from oarlock.plan.choose import CHOSEN
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "settings.md"

@@ -33,5 +33,5 @@ fi
 $pip install --editable ".[$EXTRA,dev]"
 
 # Oarlock hides these from its own processes, but they would break plain transformers in this environment.
-broken=$("$venv/bin/python" -c 'from oarlock_common.environment import mismatched_packages as m; print(*m())')
+broken=$("$venv/bin/python" -c 'from oarlock_common.process.environment import mismatched_packages as m; print(*m())')
 [ -z "$broken" ] || $pip uninstall --yes $broken

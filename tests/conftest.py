@@ -4,7 +4,7 @@ import sys
 import pytest
 from hypothesis import settings
 
-from oarlock_common.environment import NO_TELEMETRY, mismatched_packages
+from oarlock_common.process.environment import NO_TELEMETRY, mismatched_packages
 
 sys.modules.update(dict.fromkeys(mismatched_packages()))
 os.environ.update(NO_TELEMETRY, GRPC_VERBOSITY="ERROR", GRPC_ENABLE_FORK_SUPPORT="0", TOKENIZERS_PARALLELISM="false")

@@ -7,7 +7,7 @@ import pytest
 import typer
 
 from oarlock.cli import build_app
-from oarlock.job_file import fields
+from oarlock.jobs.job_file import fields
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

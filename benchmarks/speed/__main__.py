@@ -15,7 +15,7 @@ from benchmarks.speed import machine, sides, workloads
 from benchmarks.speed.arithmetic import needed_flop
 from benchmarks.speed.sides import ON_GPU, TRL_SETTINGS, Result
 from benchmarks.speed.workloads import Workload
-from oarlock_common import devices
+from oarlock_common.process import devices
 
 WARM_UP_STEPS = 1
 # What `--trl all` found on the CPU of docs/measurements.md.

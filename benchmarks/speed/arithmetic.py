@@ -8,8 +8,8 @@ import pyarrow.parquet
 from transformers import AutoTokenizer
 
 from benchmarks.speed.workloads import Workload
-from oarlock.models import resolve_model
-from oarlock.run_folder import RunFolder
+from oarlock.hub.models import resolve_model
+from oarlock.runs.run_folder import RunFolder
 
 Sample = tuple[Sequence[int], int]  # A prompt, and the length of its completion.
 

@@ -11,8 +11,8 @@ from typing import Any
 from benchmarks.speed import workloads
 from benchmarks.speed.machine import Peaks, run_measured
 from benchmarks.speed.workloads import GROUP_SIZE, Workload, read_rows
-from oarlock_common import devices
-from oarlock_common.environment import child_environment, cpu_engine_environment
+from oarlock_common.process import devices
+from oarlock_common.process.environment import child_environment, cpu_engine_environment
 
 ON_GPU = devices.detect()[0].kind == "cuda"
 MAX_LENGTH = 1280
@@ -86,4 +86,4 @@ def run_oarlock(work: Workload, folder: Path, overrides: Sequence[str] = ()) -> 
         line | {phase: line.get(f"{phase}_seconds", 0) for phase in ("generation", "passes", "update")}
         for line in read_rows(folder / "run" / "metrics.jsonl")
     ]
-    return Result("Oarlock", steps, peaks, peaks.of("oarlock_learner.rank"))
+    return Result("Oarlock", steps, peaks, peaks.of("oarlock_learner.service.rank"))

@@ -1,8 +1,8 @@
 import sys
 
-from oarlock_common.service import ServiceOptions, run_process
-from oarlock_learner.member_server import MemberService
-from oarlock_learner.server import LearnerService
+from oarlock_common.serving.service import ServiceOptions, run_process
+from oarlock_learner.service.member_server import MemberService
+from oarlock_learner.service.server import LearnerService
 
 if __name__ == "__main__":
     options = ServiceOptions.model_validate_json(sys.argv[1])

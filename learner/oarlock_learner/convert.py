@@ -15,19 +15,19 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 from torch import Tensor
 
-from oarlock_common import checkpoints
 from oarlock_common.errors import InputError, OarlockError
 from oarlock_common.files import writing, written_aside
-from oarlock_common.model_files import weights_fingerprint
-from oarlock_common.service import PlainHandler, run_process
-from oarlock_learner.export import write_model
-from oarlock_learner.loading import fast_scores, load_policy, plain_scores, within_rounding
-from oarlock_learner.lora import Adapter
-from oarlock_learner.micro_batch import sequence
-from oarlock_learner.model_heads import read_policy
-from oarlock_learner.streamed_load import on_disk
-from oarlock_learner.weights import Weights
-from oarlock_learner.zero import TAG
+from oarlock_common.formats import checkpoints
+from oarlock_common.formats.model_files import weights_fingerprint
+from oarlock_common.serving.service import PlainHandler, run_process
+from oarlock_learner.batching.micro_batch import sequence
+from oarlock_learner.model.export import write_model
+from oarlock_learner.model.loading import fast_scores, load_policy, plain_scores, within_rounding
+from oarlock_learner.model.lora import Adapter
+from oarlock_learner.model.model_heads import read_policy
+from oarlock_learner.model.streamed_load import on_disk
+from oarlock_learner.model.weights import Weights
+from oarlock_learner.training.zero_trainer import TAG
 
 log = logging.getLogger(__name__)
 

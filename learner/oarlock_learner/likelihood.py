@@ -9,13 +9,13 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer
 
-from oarlock_common import devices
+from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError
-from oarlock_common.service import PlainHandler, run_process
-from oarlock_common.settings import JobSettings
-from oarlock_learner.loading import load_policy
-from oarlock_learner.model_heads import is_masked_model
-from oarlock_learner.packing import Pack, tree_tokens
+from oarlock_common.process import devices
+from oarlock_common.serving.service import PlainHandler, run_process
+from oarlock_learner.batching.packing import Pack, tree_tokens
+from oarlock_learner.model.loading import load_policy
+from oarlock_learner.model.model_heads import is_masked_model
 from oarlock_protos.v1.learner_pb2 import Example
 
 _LONGEST_CONTEXT = 8192

@@ -1,6 +1,6 @@
 import sys
 
-from oarlock_common.service import ServiceOptions, run_process
+from oarlock_common.serving.service import ServiceOptions, run_process
 from oarlock_reward.server import RewardService
 
 if __name__ == "__main__":

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from oarlock_common.config.section import Section
 from oarlock_common.errors import InputError
-from oarlock_common.section import Section
 
 Options = TypeVar("Options", bound=Section)
 

@@ -6,11 +6,11 @@ import zlib
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from oarlock_common import rpc
 from oarlock_common.errors import InputError, RefusedError
-from oarlock_common.service import SECONDS_BUCKETS, ServiceOptions
+from oarlock_common.serving import rpc
+from oarlock_common.serving.service import SECONDS_BUCKETS, ServiceOptions
+from oarlock_common.serving.worker import WorkerService
 from oarlock_common.tasks import all_of, to_the_end
-from oarlock_common.worker import WorkerService
 from oarlock_protos.v1 import reward_pb2 as pb
 from oarlock_protos.v1.reward_pb2_grpc import RewardServicer
 from oarlock_reward.composite import Composite

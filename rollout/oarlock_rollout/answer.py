@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from oarlock_common.points import reached
+from oarlock_common.fault_points import reached
 from oarlock_common.seeds import derive_seed
 from oarlock_protos.v1.common_pb2 import WeightsVersion
 from oarlock_protos.v1.rollout_pb2 import Completion

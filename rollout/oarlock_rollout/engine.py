@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from oarlock_common.settings import JobSettings
+from oarlock_common.config.settings import JobSettings
 from oarlock_protos.v1.common_pb2 import NcclGroup, TensorSpec
 from oarlock_protos.v1.rollout_pb2 import GenerateRequest
 from oarlock_rollout.answer import Answer

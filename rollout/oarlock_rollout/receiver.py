@@ -10,12 +10,13 @@ from typing import BinaryIO
 import zmq
 import zmq.asyncio
 
-from oarlock_common import patches, shared_file, trust, weights
 from oarlock_common.errors import OarlockError, UnavailableError
-from oarlock_common.service import public_name
-from oarlock_common.shared_file import SharedFile
+from oarlock_common.serving import trust
+from oarlock_common.serving.service import public_name
 from oarlock_common.tasks import to_the_end
-from oarlock_common.weight_channel import secure_receiver
+from oarlock_common.weight_sync import patches, shared_file, weights
+from oarlock_common.weight_sync.shared_file import SharedFile
+from oarlock_common.weight_sync.weight_channel import secure_receiver
 from oarlock_protos.v1.common_pb2 import WeightsManifest
 
 

@@ -7,12 +7,13 @@ import statistics
 import time
 from collections.abc import Iterator
 
-from oarlock_common import probes, rpc
-from oarlock_common.engine_process import engine_class, serve_parent
+from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import DeadlineError, InputError, RefusedError, VerificationError
-from oarlock_common.service import run_process
-from oarlock_common.settings import JobSettings
+from oarlock_common.serving import rpc
+from oarlock_common.serving.engine_process import engine_class, serve_parent
+from oarlock_common.serving.service import run_process
 from oarlock_common.tasks import to_the_end
+from oarlock_common.weight_sync import probes
 from oarlock_protos.v1 import rollout_pb2 as pb
 from oarlock_protos.v1.common_pb2 import WeightsManifest, WeightsVersion
 from oarlock_protos.v1.rollout_pb2_grpc import RolloutServicer

@@ -8,7 +8,7 @@ import os
 import sys
 from pathlib import Path
 
-from oarlock_common import devices
+from oarlock_common.process import devices
 from oarlock_rollout import environment
 
 

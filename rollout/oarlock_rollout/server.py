@@ -4,13 +4,15 @@ import os
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from oarlock_common import devices, rpc, weights
-from oarlock_common.engine_process import EngineProcess
-from oarlock_common.environment import cpu_engine_environment
-from oarlock_common.network import interface_of
-from oarlock_common.service import SECONDS_BUCKETS, ServiceOptions, bind_address
-from oarlock_common.settings import JobSettings
-from oarlock_common.worker import WorkerService
+from oarlock_common.config.settings import JobSettings
+from oarlock_common.process import devices
+from oarlock_common.process.environment import cpu_engine_environment
+from oarlock_common.serving import rpc
+from oarlock_common.serving.engine_process import EngineProcess
+from oarlock_common.serving.network import interface_of
+from oarlock_common.serving.service import SECONDS_BUCKETS, ServiceOptions, bind_address
+from oarlock_common.serving.worker import WorkerService
+from oarlock_common.weight_sync import weights
 from oarlock_protos.v1 import rollout_pb2 as pb
 from oarlock_protos.v1.common_pb2 import Job
 from oarlock_protos.v1.rollout_pb2_grpc import RolloutServicer, RolloutStub

@@ -4,7 +4,7 @@ import mmap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from oarlock_common.points import reached
+from oarlock_common.fault_points import reached
 from oarlock_protos.v1.common_pb2 import TensorSpec
 
 Specs = list[tuple[str, str, list[int], int]]  # Name, type, shape and size in bytes: plain data, for vLLM's RPC.

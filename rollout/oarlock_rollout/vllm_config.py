@@ -8,9 +8,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError
-from oarlock_common.model_files import with_overrides
-from oarlock_common.settings import JobSettings
+from oarlock_common.formats.model_files import with_overrides
 
 # Only whole blocks of a prompt are shared within its group, and the CPU's default is 128 tokens.
 _CPU_BLOCK_TOKENS = 32

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from oarlock_common import devices
-from oarlock_common.engine_process import SCRATCH
+from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import OarlockError
-from oarlock_common.settings import JobSettings
-from oarlock_common.shared_file import path_of
+from oarlock_common.process import devices
+from oarlock_common.serving.engine_process import SCRATCH
 from oarlock_common.tasks import all_of
+from oarlock_common.weight_sync.shared_file import path_of
 from oarlock_protos.v1.common_pb2 import NcclGroup, TensorSpec
 from oarlock_protos.v1.rollout_pb2 import GenerateRequest
 from oarlock_rollout import environment

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, BinaryIO
 
 from oarlock_common.errors import VerificationError
-from oarlock_common.shared_file import path_of
+from oarlock_common.weight_sync.shared_file import path_of
 from oarlock_protos.v1.common_pb2 import TensorSpec
 from oarlock_rollout.staged import Specs, plain_specs
 

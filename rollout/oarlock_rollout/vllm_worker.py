@@ -9,11 +9,11 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.platforms import CpuArchEnum, current_platform
 
-from oarlock_common.adapters import merged
-from oarlock_rollout.adapter_check import ExpectedAdapter
-from oarlock_rollout.fingerprints import Findings
+from oarlock_common.weight_sync.adapters import merged
 from oarlock_rollout.staged import Specs, staged_tensors
-from oarlock_rollout.weight_check import ExpectedWeights
+from oarlock_rollout.verification.adapter_check import ExpectedAdapter
+from oarlock_rollout.verification.fingerprints import Findings
+from oarlock_rollout.verification.weight_check import ExpectedWeights
 
 if current_platform.is_cpu() and current_platform.get_cpu_architecture() == CpuArchEnum.X86:
     import oarlock_rollout.cpu_layers  # noqa: F401

@@ -12,11 +12,11 @@ from typing import Any, Literal, Self, TypeVar
 
 import grpc
 
-from oarlock.job_file import build_job, build_reward, load_job
-from oarlock.scorers import read_scorer, scorer_of
-from oarlock_common import rpc, trust
-from oarlock_common.cluster import announced, default_folder, is_address, orchestrator_address
+from oarlock.jobs.job_file import build_job, build_reward, load_job
+from oarlock.jobs.scorers import read_scorer, scorer_of
 from oarlock_common.errors import DeniedError, UnavailableError
+from oarlock_common.serving import rpc, trust
+from oarlock_common.serving.cluster import announced, default_folder, is_address, orchestrator_address
 from oarlock_protos.v1 import orchestrator_pb2 as pb
 from oarlock_protos.v1.orchestrator_pb2_grpc import OrchestratorStub
 from oarlock_protos.v1.reward_pb2 import Scorer

@@ -1,6 +1,6 @@
 import pytest
 
-from oarlock_common.devices import parse_gpus
+from oarlock_common.process.devices import parse_gpus
 
 LISTING = "0, GPU-aaa-1, 9.0\n1, GPU-bbb-2, 7.5\n"
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oarlock_common import patches
 from oarlock_common.errors import OarlockError
+from oarlock_common.weight_sync import patches
 
 WORDS = 70_000  # So that a gap can exceed 16 bits.
 OLD = np.random.default_rng(0).integers(1 << 16, size=WORDS, dtype=np.uint16)

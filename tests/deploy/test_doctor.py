@@ -12,10 +12,10 @@ import threading
 
 import pytest
 
-from oarlock.credentials import make_credentials
-from oarlock.doctor import machine, software
-from oarlock.doctor.job import fit
-from oarlock_common import devices
+from oarlock.tools.credentials import make_credentials
+from oarlock.tools.doctor import machine, software
+from oarlock.tools.doctor.job import fit
+from oarlock_common.process import devices
 from tests.support.processes import free_port
 from tests.support.settings import make_settings
 

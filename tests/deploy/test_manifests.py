@@ -15,7 +15,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from oarlock.job_file import load_job
+from oarlock.jobs.job_file import load_job
 from oarlock.launch.cluster_file import load_cluster
 from oarlock.plan.hardware import RunningServices, identical_gpus
 from oarlock.plan.job import make_plan

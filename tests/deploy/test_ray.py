@@ -7,7 +7,7 @@ import signal
 import pytest
 import yaml
 
-from oarlock_common.devices import cpu_cores
+from oarlock_common.process.devices import cpu_cores
 from tests.support.processes import FAKE_ENGINES, free_port, wait_until
 from tests.support.ray_nodes import RAY, RayNodes
 from tests.support.soundness import assert_records_sound, assert_sound, has_unbroken_weights
@@ -105,7 +105,7 @@ def test_sft_then_grpo_on_two_nodes_through_a_new_node_and_a_dead_one(
         services = ray.services(*FLAGS)
         assert {ray.node_of(services[name]) for name in ("learner-0", "learner-0.1")} == {"a", "b"}
         for node in "ab":
-            assert sum("oarlock_learner.rank" in line for _, line in ray.processes_on(node)) == 1
+            assert sum("oarlock_learner.service.rank" in line for _, line in ray.processes_on(node)) == 1
         ray.start("c", cpus=3)
         oarlock("scale", "rollout", "2", *FLAGS)
         wait_until(lambda: ray.services(*FLAGS).get("rollout-1", {}).get("version") == "3")

@@ -5,10 +5,10 @@ import asyncio
 import pytest
 
 from oarlock.launch.autoscale import Autoscaler, next_count
-from oarlock.orchestrator.bottleneck import limit
-from oarlock.orchestrator.registry import Registry
+from oarlock.orchestrator.workers.registry import Registry
+from oarlock.runs.bottleneck import limit
 from oarlock_common.errors import InputError
-from oarlock_learner.gang import ranks_by_node
+from oarlock_learner.service.rank_group import ranks_by_node
 from oarlock_protos.v1.orchestrator_pb2 import Device, JobStatus, ServiceInfo, StatusReply, Term
 from tests.support.processes import wait_until
 from tests.support.soundness import assert_sound

@@ -2,7 +2,7 @@
 
 import pytest
 
-from oarlock_common import devices
+from oarlock_common.process import devices
 from tests.support.soundness import assert_records_sound
 
 pytestmark = pytest.mark.gpu

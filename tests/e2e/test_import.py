@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from transformers import AutoModel
 
-from oarlock_common.environment import child_environment
+from oarlock_common.process.environment import child_environment
 from tests.support import kinds
 from tests.support.jobs import write_jsonl
 from tests.support.processes import SHARED

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from examples.sums import make_data
-from oarlock.audit.run import audit
-from oarlock.run_folder import RunFolder
+from oarlock.runs.run_folder import RunFolder
+from oarlock.tools.audit.run import audit
 from tests.support import kinds
 from tests.support.jobs import write_jsonl
 from tests.support.processes import ROOT, SHARED

@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.plan_memory import JOBS, compare
-from oarlock_common import devices
+from oarlock_common.process import devices
 
 pytestmark = [pytest.mark.long, pytest.mark.skipif(devices.detect()[0].kind != "cpu", reason="It measures CPU jobs.")]
 

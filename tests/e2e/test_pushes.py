@@ -7,7 +7,7 @@ import pytest
 import torch
 import zmq
 
-from oarlock.orchestrator.learner import step_chunks
+from oarlock.orchestrator.workers.learner import step_chunks
 from oarlock_protos.v1 import learner_pb2, rollout_pb2
 from oarlock_protos.v1.common_pb2 import Job, WeightsManifest
 from oarlock_protos.v1.learner_pb2_grpc import LearnerStub

@@ -12,8 +12,8 @@ import torch
 import yaml
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from oarlock.audit.run import audit
-from oarlock.run_folder import RunFolder
+from oarlock.runs.run_folder import RunFolder
+from oarlock.tools.audit.run import audit
 from tests.support import oracle
 from tests.support.processes import ROOT
 from tests.support.settings import make_settings

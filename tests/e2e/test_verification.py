@@ -4,8 +4,8 @@ import statistics
 
 import pytest
 
-from oarlock.audit.records import read_records
-from oarlock.run_folder import RunFolder, open_ledger
+from oarlock.runs.run_folder import RunFolder, open_ledger
+from oarlock.tools.audit.records import read_records
 from tests.support.soundness import assert_records_sound
 
 pytestmark = pytest.mark.slow

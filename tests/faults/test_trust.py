@@ -10,11 +10,11 @@ import grpc
 import pytest
 import zmq
 
-from oarlock.credentials import make_credentials
-from oarlock_common import rpc, trust
+from oarlock.tools.credentials import make_credentials
 from oarlock_common.errors import UnavailableError
-from oarlock_common.weights import BUCKET_BYTES, content_hash
-from oarlock_learner.sender import HostTensor, send
+from oarlock_common.serving import rpc, trust
+from oarlock_common.weight_sync.weights import BUCKET_BYTES, content_hash
+from oarlock_learner.weight_sync.sender import HostTensor, send
 from oarlock_protos.v1 import learner_pb2, orchestrator_pb2, reward_pb2, rollout_pb2
 from oarlock_protos.v1.common_pb2 import TensorSpec, WeightsManifest, WeightsVersion
 from oarlock_rollout.receiver import WeightReceiver

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from oarlock_common.errors import InputError
-from oarlock_learner import attention
-from oarlock_learner.loading import load_policy
-from oarlock_learner.micro_batch import collate, sequence
+from oarlock_learner.batching.micro_batch import collate, sequence
+from oarlock_learner.model import attention
+from oarlock_learner.model.loading import load_policy
 from tests.support import oracle
 from tests.support.ranks import PROBE
 from tests.support.settings import make_settings

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from oarlock_learner.fused.compiled import relative_error
-from oarlock_learner.fused.head import ChunkedHead
+from oarlock_learner.model.fused.compiled import relative_error
+from oarlock_learner.model.fused.head import ChunkedHead
 
 
 def make_head(tokens, vocabulary, chunk_tokens, dtype, bias=False, **config):

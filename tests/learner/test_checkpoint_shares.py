@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 import xxhash
 
-from oarlock_common import checkpoints
 from oarlock_common.errors import DamagedError
-from oarlock_learner.checkpoint_shares import hash_everywhere, hash_here
+from oarlock_common.formats import checkpoints
+from oarlock_learner.service.checkpoint_shares import hash_everywhere, hash_here
 from oarlock_protos.v1.common_pb2 import Job
 from oarlock_protos.v1.learner_pb2 import LoadLearnerRequest
 from tests.support.settings import make_settings

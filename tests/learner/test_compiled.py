@@ -5,8 +5,8 @@ import shutil
 import pytest
 import torch
 
-from oarlock_learner.fused import blocked_head, compiled, layers
-from oarlock_learner.fused.compiled import Compiled, relative_error
+from oarlock_learner.model.fused import blocked_head, compiled, layers
+from oarlock_learner.model.fused.compiled import Compiled, relative_error
 from tests.learner.test_blocked_head import make_head, plain
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from oarlock_common.objective_settings import Aggregation
-from oarlock_learner.packing import mini_batches
+from oarlock_common.config.objective_settings import Aggregation
+from oarlock_learner.batching.packing import mini_batches
 from oarlock_protos.v1.learner_pb2 import Example
 from tests.support import oracle
 from tests.support.ranks import PROBE

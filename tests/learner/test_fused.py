@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from oarlock_learner.fused import head, layers, products
-from oarlock_learner.fused.attention import block_attention
-from oarlock_learner.fused.gradients import accumulate_in_place
-from oarlock_learner.loading import load_policy
-from oarlock_learner.micro_batch import collate, sequence
+from oarlock_learner.batching.micro_batch import collate, sequence
+from oarlock_learner.model.fused import head, layers, products
+from oarlock_learner.model.fused.attention import block_attention
+from oarlock_learner.model.fused.gradients import accumulate_in_place
+from oarlock_learner.model.loading import load_policy
 from tests.support import oracle
 from tests.support.ranks import PROBE
 from tests.support.settings import make_settings

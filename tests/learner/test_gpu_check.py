@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from oarlock_common import devices
-from oarlock_common.environment import mismatched_packages
+from oarlock_common.process import devices
+from oarlock_common.process.environment import mismatched_packages
 from oarlock_learner.gpu_check import __main__ as command
 from oarlock_learner.gpu_check import runner
 from oarlock_learner.gpu_check.catalogue import CHECKS, Bench, Check
@@ -57,7 +57,7 @@ def test_the_rollout_half_passes_on_real_vllm(tmp_path):
 def test_a_gradient_that_is_a_tenth_too_small_in_one_kernel_fails_every_check_of_updates(tmp_path):
     fault = """
 if "--multiprocessing-fork" in sys.argv:
-    from oarlock_learner.fused import layers
+    from oarlock_learner.model.fused import layers
     backward = layers._SwiGlu.backward
     layers._SwiGlu.backward = staticmethod(lambda ctx, gradient: backward(ctx, 0.9 * gradient))
 """

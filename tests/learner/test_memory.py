@@ -6,9 +6,9 @@ import gc
 
 import pytest
 
-from oarlock_common import rpc
-from oarlock_common.service import ServiceOptions
-from oarlock_learner.server import LearnerService
+from oarlock_common.serving import rpc
+from oarlock_common.serving.service import ServiceOptions
+from oarlock_learner.service.server import LearnerService
 from oarlock_protos.v1 import learner_pb2 as pb
 from oarlock_protos.v1.common_pb2 import Job
 from oarlock_protos.v1.learner_pb2_grpc import LearnerStub

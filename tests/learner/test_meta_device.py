@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from oarlock_learner.micro_batch import sequence
-from oarlock_learner.objectives.reductions import sums_by_index
-from oarlock_learner.per_token import PerToken
-from oarlock_learner.policy import CausalPolicy, MaskedPolicy, ScorePolicy, VerdictPolicy
-from oarlock_learner.sequence_split import SequenceSplit
-from oarlock_learner.updates import micro_batches
+from oarlock_learner.batching.micro_batch import sequence
+from oarlock_learner.model.policy import CausalPolicy, MaskedPolicy, ScorePolicy, VerdictPolicy
+from oarlock_learner.model.sequence_split import SequenceSplit
+from oarlock_learner.training.objectives.reductions import sums_by_index
+from oarlock_learner.training.per_token import PerToken
+from oarlock_learner.training.updates import micro_batches
 from tests.support import meta
 from tests.support.meta import META, SHAPES, group, meta_policy, trace_pass
 from tests.support.settings import make_settings
@@ -159,8 +159,8 @@ JOBS = {
 @pytest.mark.usefixtures("one_rank")
 @pytest.mark.parametrize("job", JOBS)
 def test_a_step_waits_for_the_device_neither_inside_its_passes_nor_between_them(job):
-    from oarlock_learner.steps import reinforcement, supervised
-    from oarlock_learner.steps.step import Models, Step
+    from oarlock_learner.training.steps import reinforcement, supervised
+    from oarlock_learner.training.steps.step import Models, Step
 
     sections, make_policy, runs = JOBS[job]
     is_rl = sections.get("kind", "grpo") in ("grpo", "ppo")

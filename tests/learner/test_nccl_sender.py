@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
-from oarlock_learner.nccl_sender import NcclSender
-from oarlock_learner.sender import HostTensor
+from oarlock_learner.weight_sync.nccl_sender import NcclSender
+from oarlock_learner.weight_sync.sender import HostTensor
 from oarlock_protos.v1.common_pb2 import NcclGroup, TensorSpec
 
 TENSORS = [HostTensor(TensorSpec(name="w", dtype="uint8"), memoryview(bytearray(4)))]

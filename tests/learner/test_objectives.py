@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 
-from oarlock_common.objective_settings import KlSettings, LossSettings
-from oarlock_learner.objectives import grpo
-from oarlock_learner.objectives.aggregation import UpdateSize, token_weights
+from oarlock_common.config.objective_settings import KlSettings, LossSettings
+from oarlock_learner.training.objectives import grpo
+from oarlock_learner.training.objectives.aggregation import UpdateSize, token_weights
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oarlock_learner.micro_batch import collate, sequence
-from oarlock_learner.packing import mini_batches, pack_for_ranks
+from oarlock_learner.batching.micro_batch import collate, sequence
+from oarlock_learner.batching.packing import mini_batches, pack_for_ranks
 from oarlock_protos.v1.learner_pb2 import Example
 
 GROUPS = st.lists(st.tuples(st.integers(1, 20), st.lists(st.integers(1, 40), min_size=1, max_size=5)), min_size=1)

@@ -5,8 +5,8 @@ import statistics
 import pytest
 import torch
 
-from oarlock.own_code import with_own_code
-from oarlock_learner.packing import mini_batches
+from oarlock.jobs.own_code import with_own_code
+from oarlock_learner.batching.packing import mini_batches
 from tests.support import kinds, oracle
 from tests.support.settings import make_settings
 

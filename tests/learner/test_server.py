@@ -3,7 +3,7 @@
 import grpc
 import pytest
 
-from oarlock.orchestrator.learner import step_chunks
+from oarlock.orchestrator.workers.learner import step_chunks
 from oarlock_protos.v1 import learner_pb2 as pb
 from oarlock_protos.v1.common_pb2 import Job
 from oarlock_protos.v1.learner_pb2_grpc import LearnerStub

@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from oarlock_common.errors import InputError
-from oarlock_learner import attention, attention_check
-from oarlock_learner.attention_check import LIMITS, HeadShape, dense_attention, kernel_error
-from oarlock_learner.fused import varlen
-from oarlock_learner.loading import load_policy
-from oarlock_learner.micro_batch import Node, collate
+from oarlock_learner.batching.micro_batch import Node, collate
+from oarlock_learner.model import attention, attention_check
+from oarlock_learner.model.attention_check import LIMITS, HeadShape, dense_attention, kernel_error
+from oarlock_learner.model.fused import varlen
+from oarlock_learner.model.loading import load_policy
 from tests.learner.test_fused import TREES, make_pack, with_gradients
 from tests.support import flash_kernel, oracle
 from tests.support.ranks import PROBE

@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from oarlock.orchestrator.learner import step_chunks
+from oarlock.orchestrator.workers.learner import step_chunks
 from oarlock_common.errors import DeadlineError
-from oarlock_learner import progress, watchdog
+from oarlock_learner import progress
+from oarlock_learner.service import watchdog
 from oarlock_protos.v1 import learner_pb2 as pb
 from oarlock_protos.v1.common_pb2 import Job
 from oarlock_protos.v1.learner_pb2_grpc import LearnerStub

@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from oarlock.job_file import build_reward
-from oarlock.scorers import pinned, read_scorer
+from oarlock.jobs.job_file import build_reward
+from oarlock.jobs.scorers import pinned, read_scorer
 from oarlock_common.errors import InputError
 from oarlock_protos.v1.reward_pb2 import ScoreReply, ScoreRequest, ScoreSample
 from oarlock_reward.scorers.classifier import Classifier, choose_label

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from oarlock.scorers import scorer_of
+from oarlock.jobs.scorers import scorer_of
 from oarlock_common.errors import InputError
 from oarlock_protos.v1 import reward_pb2 as pb
 from tests.support.processes import ROOT

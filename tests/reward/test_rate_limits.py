@@ -6,10 +6,10 @@ import selectors
 
 import pytest
 
-from oarlock.orchestrator.first_release import with_its_options
-from oarlock.scorers import pinned, read_scorer
+from oarlock.jobs.scorers import pinned, read_scorer
+from oarlock.state.first_release import with_its_options
+from oarlock_common.config.reward_settings import RewardSettings
 from oarlock_common.errors import InputError
-from oarlock_common.reward_settings import RewardSettings
 from oarlock_reward.remote.calls import Calls, RateLimited, RemoteOptions
 from oarlock_reward.workers.handler import Unusable
 

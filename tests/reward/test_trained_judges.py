@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from oarlock_common.judging import FORMAT_KEY, JudgeFormat
+from oarlock_common.formats.judging import FORMAT_KEY, JudgeFormat
 from oarlock_protos.v1.reward_pb2 import ScoreReply, ScoreRequest, ScoreSample
 from oarlock_reward.workers.__main__ import open_handler
 from tests.reward.test_classifier import part_of

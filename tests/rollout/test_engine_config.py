@@ -7,7 +7,7 @@ import sys
 import pytest
 from pydantic import ValidationError
 
-from oarlock_common.environment import child_environment
+from oarlock_common.process.environment import child_environment
 from oarlock_learner.gpu_check.shapes import SHAPES
 from tests.support.processes import ROOT
 from tests.support.settings import make_settings

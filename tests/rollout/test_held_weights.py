@@ -6,7 +6,7 @@ import grpc
 import pytest
 import torch
 
-from oarlock_learner.probe import lengthened
+from oarlock_learner.service.probe import lengthened
 from oarlock_protos.v1.rollout_pb2 import SleepRequest
 from tests.support.models import MOE
 from tests.support.processes import Processes

@@ -9,8 +9,8 @@ import grpc
 import pytest
 import zmq
 
-from oarlock_common.weights import BUCKET_BYTES, content_hash
-from oarlock_learner.sender import HostTensor, send
+from oarlock_common.weight_sync.weights import BUCKET_BYTES, content_hash
+from oarlock_learner.weight_sync.sender import HostTensor, send
 from oarlock_protos.v1 import rollout_pb2 as pb
 from oarlock_protos.v1.common_pb2 import Job, TensorSpec, WeightsManifest, WeightsVersion
 from oarlock_protos.v1.rollout_pb2_grpc import RolloutStub

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from oarlock_common.errors import OarlockError
-from oarlock_common.weights import BUCKET_BYTES
-from oarlock_learner.sender import HostTensor, Patches, send
-from oarlock_learner.snapshots import Snapshots
+from oarlock_common.weight_sync.weights import BUCKET_BYTES
+from oarlock_learner.weight_sync.sender import HostTensor, Patches, send
+from oarlock_learner.weight_sync.snapshots import Snapshots
 from oarlock_protos.v1.common_pb2 import TensorSpec
 from oarlock_rollout.receiver import WeightReceiver, in_learners_memory
 

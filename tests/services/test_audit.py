@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from oarlock.audit.records import Breach
-from oarlock.audit.run import audit
-from oarlock.run_folder import RunFolder
+from oarlock.runs.run_folder import RunFolder
+from oarlock.tools.audit.records import Breach
+from oarlock.tools.audit.run import audit
 from oarlock_common.files import hash_file
 from tests.support.jobs import Job
 from tests.support.processes import Processes

@@ -16,11 +16,11 @@ import json, pathlib, sys
 sys.modules["torch"] = None
 
 from oarlock.data.order import Cursor
-from oarlock.job_file import build_job
-from oarlock.orchestrator.inputs import read_inputs
-from oarlock.orchestrator.ledger import Ledger
-from oarlock.run_folder import RunFolder
-from oarlock.scorers import scorer_of
+from oarlock.jobs.job_file import build_job
+from oarlock.orchestrator.sources.inputs import read_inputs
+from oarlock.state.ledger import Ledger
+from oarlock.runs.run_folder import RunFolder
+from oarlock.jobs.scorers import scorer_of
 
 job = {"kind": "sft", "model": "org/model", "output_dir": "run", "data": {"train": "org/rows"}}
 settings = build_job(job, [])
@@ -83,7 +83,7 @@ def test_a_resumed_run_gets_the_commits_that_it_began_with(hub, start):
 def test_a_run_of_the_first_release_gets_its_commit_and_both_copies_of_the_weights(hub, start, tmp_path):
     as_first_release = START.replace(
         "inputs = read_inputs(",
-        "import oarlock.hubs; oarlock.hubs._CONSOLIDATED = 'nothing'\ninputs = read_inputs(",
+        "import oarlock.hub.hubs; oarlock.hub.hubs._CONSOLIDATED = 'nothing'\ninputs = read_inputs(",
     ).replace(
         "settings.model_dump_json(), inputs.fingerprints,",
         "settings.model_dump_json(exclude={'unset'}), {k: v for k, v in inputs.fingerprints.items() if '/' not in k},",

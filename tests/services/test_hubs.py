@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from oarlock.hubs import download_model
+from oarlock.hub.hubs import download_model
 from oarlock_common.errors import InputError
 from tests.support.hub import Hub
 
@@ -29,7 +29,7 @@ sys.addaudithook(only_the_stand_in)
 sys.modules["torch"] = None
 
 from oarlock.data.rows import open_data
-from oarlock.hubs import download_model
+from oarlock.hub.hubs import download_model
 from oarlock_common.errors import InputError
 from tests.support.settings import make_settings
 

@@ -8,7 +8,7 @@ import yaml
 
 from oarlock.compat import common, importing
 from oarlock.compat.rules import To
-from oarlock.job_file import fields, load_job
+from oarlock.jobs.job_file import fields, load_job
 from oarlock_common.errors import InputError
 from oarlock_protos.v1.orchestrator_pb2 import Device
 from tests.support import kinds
@@ -30,7 +30,7 @@ def translate(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr("oarlock.data.rows.HubDataset", no_hub)
-    monkeypatch.setattr("oarlock.models.download_model", no_hub)
+    monkeypatch.setattr("oarlock.hub.models.download_model", no_hub)
     monkeypatch.setattr(common.devices, "detect", lambda: [Device(kind="cpu")])
 
     def translated(command, rows=kinds.PAIRS):

@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from oarlock.job_file import load_job
+from oarlock.jobs.job_file import load_job
 from oarlock_common.errors import InputError
 from tests.support.processes import ROOT
 

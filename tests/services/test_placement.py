@@ -1,8 +1,8 @@
 import pytest
 
-from oarlock.launch.placement import Layout, place
-from oarlock_common import devices
+from oarlock.jobs.placement import Layout, place
 from oarlock_common.errors import InputError
+from oarlock_common.process import devices
 from oarlock_protos.v1.orchestrator_pb2 import Device
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from oarlock.job_file import build_job, build_reward
-from oarlock.scorers import pinned, read_scorer
+from oarlock.jobs.job_file import build_job, build_reward
+from oarlock.jobs.scorers import pinned, read_scorer
 from oarlock_common.errors import InputError
 
 JOB = {"kind": "grpo", "model": "a/b", "output_dir": "run", "data": {"train": "a/c"}}

@@ -12,17 +12,17 @@ import pytest
 import yaml
 from safetensors import safe_open
 
-from oarlock.audit.run import audit
 from oarlock.client import Client
-from oarlock.fork import fork_run
-from oarlock.job_file import load_job
-from oarlock.orchestrator import first_release
-from oarlock.orchestrator.inputs import read_inputs
-from oarlock.orchestrator.job_queue import JobQueue
-from oarlock.orchestrator.resume import check_resume, stored_settings, with_stored_defaults
-from oarlock.orchestrator.store import RunStore
-from oarlock.run_folder import RunFolder
-from oarlock.scorers import scorer_of
+from oarlock.jobs.job_file import load_job
+from oarlock.jobs.scorers import scorer_of
+from oarlock.orchestrator.sources.inputs import read_inputs
+from oarlock.runs.run_folder import RunFolder
+from oarlock.state import first_release
+from oarlock.state.job_queue import JobQueue
+from oarlock.state.resume import check_resume, stored_settings, with_stored_defaults
+from oarlock.state.store import RunStore
+from oarlock.tools.audit.run import audit
+from oarlock.tools.fork import fork_run
 from oarlock_common.errors import InputError
 from tests.support.jobs import read_jsonl
 

@@ -14,24 +14,24 @@ import pytest
 import torch
 from pydantic import Field
 
-from oarlock.agreement import Agreement, Pair
 from oarlock.data import dataset
 from oarlock.data.order import Cursor, DataOrder
 from oarlock.data.readers import cache
 from oarlock.data.reading import reader_of
 from oarlock.data.rows import open_data
 from oarlock.data.tokens import Labelled, Tokenised, Tokens
-from oarlock.models import resolve_model
-from oarlock.orchestrator import batch_log
-from oarlock.orchestrator.eval_setup import eval_setup
-from oarlock.scorers import pinned, read_scorer
-from oarlock_common import checkpoints
-from oarlock_common.cluster import Announcement, announced
-from oarlock_common.judging import FORMAT_KEY, JudgeFormat
-from oarlock_common.reward_settings import RewardSettings
+from oarlock.hub.models import resolve_model
+from oarlock.jobs.scorers import pinned, read_scorer
+from oarlock.runs.agreement import Agreement, Pair
+from oarlock.state import batch_log
+from oarlock.state.eval_setup import eval_setup
+from oarlock_common.config.reward_settings import RewardSettings
+from oarlock_common.config.settings import EvalSettings
+from oarlock_common.formats import checkpoints
+from oarlock_common.formats.judging import FORMAT_KEY, JudgeFormat
 from oarlock_common.seeds import derive_seed
-from oarlock_common.settings import EvalSettings
-from oarlock_learner.loading import load_policy
+from oarlock_common.serving.cluster import Announcement, announced
+from oarlock_learner.model.loading import load_policy
 from tests.support.processes import ROOT
 from tests.support.settings import make_settings
 

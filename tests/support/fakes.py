@@ -14,9 +14,9 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from oarlock_common import shared_file
+from oarlock_common.weight_sync import shared_file
 from oarlock_learner import progress
-from oarlock_learner.sender import HostTensor, hash_tensors
+from oarlock_learner.weight_sync.sender import HostTensor, hash_tensors
 from oarlock_protos.v1.common_pb2 import TensorSpec
 from oarlock_protos.v1.learner_pb2 import GroupLoss
 from tests.support.fault_points import hook

@@ -7,7 +7,7 @@ import itertools
 
 import torch
 
-from oarlock_learner.fused import varlen
+from oarlock_learner.model.fused import varlen
 
 
 def _blocks(q, k, query_edges, key_edges, max_q, max_k, is_causal, scale, window_size_left, window_size_right):

@@ -7,8 +7,8 @@ from oarlock.data.dataset import Dataset
 from oarlock.data.reading import reader_of
 from oarlock.data.rows import open_data
 from oarlock.data.tokens import Tokens
-from oarlock.models import resolve_model
-from oarlock.orchestrator.supervised import _samples
+from oarlock.hub.models import resolve_model
+from oarlock.orchestrator.sources.supervised import _samples
 from tests.support.jobs import write_jsonl
 
 _GOOD, _BAD = (

@@ -12,12 +12,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from oarlock_learner import attention
-from oarlock_learner.fused.layers import fuse_layers
+from oarlock_learner.batching.micro_batch import sequence
 from oarlock_learner.gpu_check.shapes import SHAPES
-from oarlock_learner.lora import Adapter
-from oarlock_learner.micro_batch import sequence
-from oarlock_learner.policy import CausalPolicy
+from oarlock_learner.model import attention
+from oarlock_learner.model.fused.layers import fuse_layers
+from oarlock_learner.model.lora import Adapter
+from oarlock_learner.model.policy import CausalPolicy
 from tests.support.settings import make_settings
 
 META = torch.device("meta")

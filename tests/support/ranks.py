@@ -10,9 +10,9 @@ import traceback
 from pathlib import Path
 from unittest import mock
 
-from oarlock_common.environment import mismatched_packages
 from oarlock_common.errors import OarlockError
-from oarlock_common.model_files import weights_fingerprint
+from oarlock_common.formats.model_files import weights_fingerprint
+from oarlock_common.process.environment import mismatched_packages
 
 PROBE = list(range(5, 29))
 _M_MMAP_THRESHOLD = -3
@@ -56,7 +56,7 @@ class Ranks:
 
 class _Rank:
     def start(self, settings, model_dir):
-        from oarlock_learner.deepspeed_engine import DeepSpeedEngine
+        from oarlock_learner.engines.deepspeed_engine import DeepSpeedEngine
 
         self.engine = DeepSpeedEngine(settings, str(model_dir), PROBE)
         return self.engine.description
@@ -80,7 +80,7 @@ class _Rank:
 
     def peak_growth(self, method, *arguments):
         """Returns, for each rank, the bytes by which its resident memory rose at most during one of these methods."""
-        from oarlock_learner.tally import from_all_ranks
+        from oarlock_learner.distributed.tally import from_all_ranks
 
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 64 << 10)  # A freed tensor then stops counting, and leaves no hole in the heap.
@@ -106,7 +106,7 @@ class _Rank:
 
     def hashes(self):
         """Returns the hash that is taken layer by layer, and that of the whole snapshot."""
-        from oarlock_learner.sender import hash_tensors
+        from oarlock_learner.weight_sync.sender import hash_tensors
 
         return self.engine.weights_hash(), hash_tensors(self.engine.snapshot())
 
@@ -114,7 +114,7 @@ class _Rank:
         return self.engine.weights_hash()
 
     def export_in_files_of(self, size, folder):
-        with mock.patch("oarlock_learner.export.FILE_BYTES", size):
+        with mock.patch("oarlock_learner.model.export.FILE_BYTES", size):
             self.export(folder)
 
     def train(self, *arguments):
@@ -198,8 +198,8 @@ class _Rank:
 
     def seal(self, folder, settings, model_dir):
         """Saves as the service does, with a manifest."""
-        from oarlock_common import checkpoints
-        from oarlock_learner.sender import hash_tensors
+        from oarlock_common.formats import checkpoints
+        from oarlock_learner.weight_sync.sender import hash_tensors
         from oarlock_protos.v1.learner_pb2 import LoadLearnerRequest
 
         self.engine.save(folder)
@@ -221,7 +221,7 @@ def _serve(pipe, rank, size, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_SIZE=str(size))
     os.environ.update(OARLOCK_GANG_STORE=f"file://{folder}/store", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
     os.environ.update(DS_ACCELERATOR="cpu", HF_HUB_DISABLE_PROGRESS_BARS="1")
-    from oarlock_learner.fused import head
+    from oarlock_learner.model.fused import head
 
     head.CHUNK_LOGITS = 384 * 16  # Several chunks, even for a tiny model.
     state = _Rank()

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from oarlock_common.cluster import orchestrator_address
 from oarlock_common.errors import OarlockError
-from oarlock_common.rpc import CHANNEL_OPTIONS
+from oarlock_common.serving.cluster import orchestrator_address
+from oarlock_common.serving.rpc import CHANNEL_OPTIONS
 from oarlock_protos.v1.orchestrator_pb2 import RegisterRequest
 from oarlock_protos.v1.rollout_pb2 import LoadRolloutReply
 from tests.support.processes import wait_until

@@ -9,8 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import grpc
 
-from oarlock.job_file import build_reward
-from oarlock.scorers import pinned, read_scorer
+from oarlock.jobs.job_file import build_reward
+from oarlock.jobs.scorers import pinned, read_scorer
 from oarlock_common.errors import InputError
 from oarlock_protos.v1 import reward_pb2 as pb
 

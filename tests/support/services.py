@@ -5,7 +5,7 @@ import sys
 
 import grpc
 
-from oarlock_common.rpc import CHANNEL_OPTIONS
+from oarlock_common.serving.rpc import CHANNEL_OPTIONS
 from tests.support.processes import FAKE_ENGINES, free_port
 
 

@@ -1,4 +1,4 @@
-from oarlock_common.settings import JobSettings
+from oarlock_common.config.settings import JobSettings
 
 
 def make_settings(**sections):

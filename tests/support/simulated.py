@@ -12,25 +12,26 @@ from unittest import mock
 
 from prometheus_client import CollectorRegistry
 
-from oarlock.audit.run import audit
 from oarlock.data.order import Cursor
-from oarlock.orchestrator import learner, pool, replicas
-from oarlock.orchestrator.activity import Activity
-from oarlock.orchestrator.batch_log import Sample
-from oarlock.orchestrator.checkpoints import Checkpoints
-from oarlock.orchestrator.loop import StepLoop
-from oarlock.orchestrator.metrics import JobMetrics
-from oarlock.orchestrator.recovery import Recovery
-from oarlock.orchestrator.registry import Registry
-from oarlock.orchestrator.source import Batch, BatchSource
-from oarlock.orchestrator.store import RunStore
-from oarlock.orchestrator.verification import Verifications
-from oarlock.run_folder import RunFolder
-from oarlock_common import checkpoints, rpc
+from oarlock.orchestrator.jobs.checkpoints import Checkpoints
+from oarlock.orchestrator.jobs.loop import StepLoop
+from oarlock.orchestrator.jobs.recovery import Recovery
+from oarlock.orchestrator.monitoring.activity import Activity
+from oarlock.orchestrator.monitoring.metrics import JobMetrics
+from oarlock.orchestrator.sources.base import Batch, BatchSource
+from oarlock.orchestrator.workers import learner, pool, replicas
+from oarlock.orchestrator.workers.registry import Registry
+from oarlock.orchestrator.workers.verification import Verifications
+from oarlock.runs.run_folder import RunFolder
+from oarlock.state.batch_log import Sample
+from oarlock.state.store import RunStore
+from oarlock.tools.audit.run import audit
+from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import OutOfMemoryError, RefusedError, UnavailableError
-from oarlock_common.settings import JobSettings
+from oarlock_common.formats import checkpoints
+from oarlock_common.serving import rpc
 from oarlock_common.tasks import all_of, first_of, in_background
-from oarlock_learner import watchdog
+from oarlock_learner.service import watchdog
 from oarlock_protos.v1 import learner_pb2, rollout_pb2
 from oarlock_protos.v1.common_pb2 import Job, WeightsManifest, WeightsVersion
 from oarlock_protos.v1.orchestrator_pb2 import ServiceInfo

@@ -7,11 +7,11 @@ import pyarrow.parquet as pq
 import yaml
 from safetensors.torch import load_file
 
-from oarlock.audit.run import audit
-from oarlock.orchestrator.batch_log import FOR_THE_LEARNER
-from oarlock.orchestrator.learner import step_chunks
-from oarlock.run_folder import RunFolder
-from oarlock_common.settings import JobSettings
+from oarlock.orchestrator.workers.learner import step_chunks
+from oarlock.runs.run_folder import RunFolder
+from oarlock.state.batch_log import FOR_THE_LEARNER
+from oarlock.tools.audit.run import audit
+from oarlock_common.config.settings import JobSettings
 from oarlock_protos.v1 import learner_pb2 as pb
 from oarlock_protos.v1.common_pb2 import Job
 from oarlock_protos.v1.learner_pb2_grpc import LearnerStub

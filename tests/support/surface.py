@@ -10,16 +10,17 @@ import typer.main
 from prometheus_client import CollectorRegistry
 
 from oarlock.cli import build_app
-from oarlock.job_file import fields
+from oarlock.jobs.job_file import fields
 from oarlock.launch.cluster_file import ClusterSettings
-from oarlock.orchestrator.activity import Activity
-from oarlock.orchestrator.metrics import JobMetrics
+from oarlock.orchestrator.monitoring.activity import Activity
+from oarlock.orchestrator.monitoring.metrics import JobMetrics
 from oarlock.web import site
-from oarlock_common.service import ServiceOptions
-from oarlock_learner.server import LearnerService
+from oarlock_common.serving.service import ServiceOptions
+from oarlock_learner.service.server import LearnerService
 from oarlock_reward.server import RewardService
 from oarlock_rollout.server import RolloutService
 
+PACKAGES = ("oarlock", "oarlock_common", "oarlock_learner", "oarlock_reward", "oarlock_rollout")
 PYTHON_MODULES = ("oarlock.client", "oarlock_common.errors")
 PROTO_FILES = ("common", "learner", "orchestrator", "reward", "rollout")
 # Strings that only a running service would show: variables, gRPC headers and the routes outside the page.
@@ -115,8 +116,15 @@ def prometheus_series():
             yield from (f"series {role} {name} by {label}" for label in getattr(collector, "_labelnames", ()))
 
 
+def modules():
+    for package in PACKAGES:
+        root = Path(importlib.import_module(package).__file__).parent
+        paths = (path.relative_to(root.parent).with_suffix("") for path in root.rglob("[!_]*.py"))
+        yield from (".".join(path.parts) for path in paths if path.parent.name != "startup")
+
+
 def literals():
-    for package in ("oarlock", "oarlock_common", "oarlock_learner", "oarlock_reward", "oarlock_rollout"):
+    for package in PACKAGES:
         for path in Path(importlib.import_module(package).__file__).parent.rglob("*.py"):
             source = path.read_text()
             yield from (f"literal {text}" for text in LITERALS if f'"{text}"' in source)
@@ -125,7 +133,7 @@ def literals():
 def surface():
     routes = (f"route {route}" for route in site.routes(None) if "." not in route)
     parts = (commands(typer.main.get_command(build_app())), settings(), python_names(), wire(), prometheus_series())
-    return {line for part in (*parts, routes, literals()) for line in part}
+    return {line for part in (*parts, routes, literals(), (f"module {name}" for name in modules())) for line in part}
 
 
 if __name__ == "__main__":

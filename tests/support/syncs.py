@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
-from oarlock_common.shared_file import SharedFile
-from oarlock_common.weights import content_hash
+from oarlock_common.weight_sync.shared_file import SharedFile
+from oarlock_common.weight_sync.weights import content_hash
 from oarlock_protos.v1 import rollout_pb2 as pb
 from oarlock_protos.v1.common_pb2 import Job, NcclGroup, TensorSpec, WeightsManifest, WeightsVersion
 from oarlock_protos.v1.rollout_pb2_grpc import RolloutStub

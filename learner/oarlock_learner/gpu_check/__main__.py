@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from oarlock_common import devices
+from oarlock_common.process import devices
 from oarlock_learner.gpu_check.catalogue import CHECKS, Bench
 from oarlock_learner.gpu_check.report import markdown, summary
 from oarlock_learner.gpu_check.runner import run_checks

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 import oarlock_learner
-from oarlock_common.settings import JobSettings
-from oarlock_learner.deepspeed_engine import DeepSpeedEngine
-from oarlock_learner.fused.compiled import relative_error
+from oarlock_common.config.settings import JobSettings
+from oarlock_learner.engines.deepspeed_engine import DeepSpeedEngine
 from oarlock_learner.gpu_check import plain
 from oarlock_learner.gpu_check.catalogue import SMALL_MODEL, Bench, CheckSkipped, require
 from oarlock_learner.gpu_check.inputs import FEW_LAYERS, PROBE_IDS, job_settings, model_folder, rl_batch
+from oarlock_learner.model.fused.compiled import relative_error
 from oarlock_protos.v1.learner_pb2 import Example
 
 Tensors = dict[str, Tensor]

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from oarlock_common.settings import JobSettings
+from oarlock_common.config.settings import JobSettings
+from oarlock_learner.batching.micro_batch import sequence
 from oarlock_learner.gpu_check.catalogue import Bench
 from oarlock_learner.gpu_check.shapes import SHAPES
-from oarlock_learner.micro_batch import sequence
 from oarlock_protos.v1.learner_pb2 import Example
 
 PROBE_IDS = list(range(5, 37))

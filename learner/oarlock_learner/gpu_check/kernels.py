@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
-from oarlock_common.devices import installed_version
-from oarlock_learner import attention
-from oarlock_learner.attention_check import LAYOUTS, LIMITS, HeadShape, kernel_error
-from oarlock_learner.fused import blocked_head
-from oarlock_learner.fused import layers as fused_layers
-from oarlock_learner.fused.compiled import relative_error
-from oarlock_learner.fused.head import ChunkedHead
+from oarlock_common.process.devices import installed_version
+from oarlock_learner.batching.micro_batch import Node
 from oarlock_learner.gpu_check.catalogue import Bench, CheckSkipped, require
 from oarlock_learner.gpu_check.inputs import model_config
-from oarlock_learner.micro_batch import Node
+from oarlock_learner.model import attention
+from oarlock_learner.model.attention_check import LAYOUTS, LIMITS, HeadShape, kernel_error
+from oarlock_learner.model.fused import blocked_head
+from oarlock_learner.model.fused import layers as fused_layers
+from oarlock_learner.model.fused.compiled import relative_error
+from oarlock_learner.model.fused.head import ChunkedHead
 
 _LIMIT = 0.02  # Of a whole tensor's relative error. A few roundings to bf16 come to about 0.005.
 _LONG_LAYOUT = [Node(300), Node(700, (0,)), *(Node(length, (0, 1)) for length in (513, 64, 255)), Node(200, (0,))]

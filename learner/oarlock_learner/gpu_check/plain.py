@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
-from oarlock_common.settings import JobSettings
+from oarlock_common.config.settings import JobSettings
 from oarlock_protos.v1.learner_pb2 import Example
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from oarlock_common.environment import python_module
+from oarlock_common.process.environment import python_module
 from oarlock_learner.gpu_check.catalogue import SMALL_MODEL, Bench, CheckSkipped, require
 from oarlock_learner.gpu_check.inputs import FEW_LAYERS, model_config, model_folder
 from oarlock_learner.gpu_check.runner import rank_environment

@@ -14,8 +14,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import cast
 
-from oarlock_common.environment import NO_TELEMETRY, mismatched_packages
 from oarlock_common.errors import describe
+from oarlock_common.process.environment import NO_TELEMETRY, mismatched_packages
 from oarlock_learner.gpu_check.catalogue import Bench, Check, CheckFailed, CheckSkipped
 from oarlock_learner.gpu_check.report import Result
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from oarlock_common.settings import JobSettings
-from oarlock_learner.deepspeed_engine import DeepSpeedEngine
+from oarlock_common.config.settings import JobSettings
+from oarlock_learner.batching.micro_batch import sequence
+from oarlock_learner.engines.deepspeed_engine import DeepSpeedEngine
 from oarlock_learner.gpu_check import plain
 from oarlock_learner.gpu_check.catalogue import Bench, CheckSkipped, require
 from oarlock_learner.gpu_check.inputs import PROBE_IDS, job_settings, model_folder, rl_batch
-from oarlock_learner.micro_batch import sequence
 from oarlock_protos.v1.learner_pb2 import Example
 
 _LEAST_GPU_BYTES = 38e9  # For plain transformers, which holds all of a pass's logits.

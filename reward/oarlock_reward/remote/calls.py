@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from pydantic import Field
 
+from oarlock_common.config.section import Float, Int, Section
 from oarlock_common.errors import InputError
-from oarlock_common.section import Float, Int, Section
 from oarlock_reward.user_code import printable
 from oarlock_reward.workers.handler import Unusable
 

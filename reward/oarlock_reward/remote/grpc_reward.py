@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import grpc
 
-from oarlock_common import rpc
+from oarlock_common.serving import rpc
 from oarlock_protos.v1.reward_pb2 import AddScorerReply, Part, ScoreRequest, Verdict
 from oarlock_protos.v1.reward_pb2_grpc import RewardStub
 from oarlock_reward import results

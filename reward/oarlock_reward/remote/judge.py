@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, JsonValue
 
+from oarlock_common.config.section import Float, Int
 from oarlock_common.errors import InputError
-from oarlock_common.section import Float, Int
 from oarlock_common.tasks import all_of
 from oarlock_protos.v1.reward_pb2 import AddScorerReply, Part, ScoreRequest, Verdict
 from oarlock_reward import results

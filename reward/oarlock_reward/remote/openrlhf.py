@@ -4,7 +4,7 @@ import json
 
 from pydantic import Field
 
-from oarlock_common.section import Int
+from oarlock_common.config.section import Int
 from oarlock_common.tasks import all_of
 from oarlock_protos.v1.reward_pb2 import AddScorerReply, Part, ScoreRequest, Verdict
 from oarlock_reward import results

@@ -1,6 +1,6 @@
 from typing import ClassVar
 
-from oarlock_common.section import Section
+from oarlock_common.config.section import Section
 from oarlock_reward.samples import Sample
 
 

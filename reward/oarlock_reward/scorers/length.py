@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from oarlock_common.section import Int
+from oarlock_common.config.section import Int
 from oarlock_reward.samples import Sample
 from oarlock_reward.scorers.base import BuiltIn
 

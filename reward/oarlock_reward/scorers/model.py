@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from oarlock_common.config.section import Int, Section
+from oarlock_common.config.template import Template
 from oarlock_common.errors import InputError, describe
-from oarlock_common.judging import FORMAT_KEY, JudgeFormat
-from oarlock_common.model_files import weights_fingerprint
-from oarlock_common.section import Int, Section
-from oarlock_common.template import Template
+from oarlock_common.formats.judging import FORMAT_KEY, JudgeFormat
+from oarlock_common.formats.model_files import weights_fingerprint
 from oarlock_protos.v1.reward_pb2 import Part, ScoreReply, ScoreRequest, Verdict
 from oarlock_reward import results
 from oarlock_reward.options import read_options

@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Callable
 from typing import Any, Literal
 
-from oarlock_common import judging
-from oarlock_common.objective_settings import PrmSettings
+from oarlock_common.config.objective_settings import PrmSettings
+from oarlock_common.formats import judging
 from oarlock_reward.samples import Sample
 from oarlock_reward.scorers.model import ModelOptions, ModelScorer
 

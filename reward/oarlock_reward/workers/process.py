@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from oarlock_common.children import Child
-from oarlock_common.environment import python_module
 from oarlock_common.errors import InputError, OarlockError
+from oarlock_common.process.children import Child
+from oarlock_common.process.environment import python_module
 from oarlock_common.tasks import first_of
 from oarlock_protos.v1.reward_pb2 import LoadRewardRequest, Part
 from oarlock_reward.workers.protocol import Traits, framed, number

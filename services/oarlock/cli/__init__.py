@@ -22,12 +22,12 @@ def build_app() -> typer.Typer:
         plan,
         preview,
         records,
-        reward,
         run,
         serve,
         service,
         status,
     )
+    from oarlock.cli.rewards import reward
 
     app = typer.Typer(
         help="Post-training for language models.",

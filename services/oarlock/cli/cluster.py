@@ -9,14 +9,14 @@ from typing import Annotated, Literal
 import typer
 
 from oarlock.cli.options import Cluster, Credentials, Ray, use_credentials
+from oarlock.cli.ray_commands import on_ray
 from oarlock.client import Client
 from oarlock.launch import standing
 from oarlock.launch.cluster_file import load_cluster
 from oarlock.launch.ray_cluster.plan import Record
-from oarlock.launch.roles import on_ray
-from oarlock_common.cluster import default_folder, is_address, orchestrator_address
 from oarlock_common.errors import DeniedError, InputError, UnavailableError
-from oarlock_common.service import run_process
+from oarlock_common.serving.cluster import default_folder, is_address, orchestrator_address
+from oarlock_common.serving.service import run_process
 
 _LEAVE_RAY_S = 60
 
@@ -90,7 +90,7 @@ def make_credentials(
     days: Annotated[int, typer.Option(min=1, max=36500, help="How long the certificates last.")] = 1825,
 ) -> None:
     """Make a cluster's certificates and tokens: a folder each for services, submitters and readers."""
-    from oarlock import credentials
+    from oarlock.tools import credentials
 
     credentials.make_credentials(folder.absolute(), days)
     for name, use in [("service", "every service"), ("submit", "those who may run code"), ("read", "viewers")]:

@@ -9,12 +9,12 @@ import typer
 
 from oarlock.cli.options import Overrides
 from oarlock.cli.tables import one_line
-from oarlock.doctor import hub, machine, software
-from oarlock.doctor.finding import Finding
-from oarlock.doctor.job import fit
-from oarlock.hubs import cache_folder
-from oarlock.job_file import load_job
+from oarlock.hub.hubs import cache_folder
+from oarlock.jobs.job_file import load_job
 from oarlock.launch.cluster_file import load_cluster
+from oarlock.tools.doctor import hub, machine, software
+from oarlock.tools.doctor.finding import Finding
+from oarlock.tools.doctor.job import fit
 from oarlock_common.errors import OarlockError
 
 _CACHE_BYTES = 1e9

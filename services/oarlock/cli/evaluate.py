@@ -10,9 +10,9 @@ import typer
 
 from oarlock.cli.options import Overrides
 from oarlock.cli.tables import table
-from oarlock.job_file import build_job, read_tree
+from oarlock.jobs.job_file import build_job, read_tree
 from oarlock.launch.local import run_locally
-from oarlock.run_folder import RunFolder
+from oarlock.runs.run_folder import RunFolder
 from oarlock_common.errors import InputError
 
 _FROM_THE_RUN = ("kind", "hub", "seed", "data", "reward", "environment", "eval", "dpo", "kto", "prm", "mlm")

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 import typer
 
 from oarlock.cli.tables import one_line
-from oarlock.likelihood.lines import read_lines
-from oarlock.likelihood.scoring import score_texts
+from oarlock.tools.likelihood.lines import read_lines
+from oarlock.tools.likelihood.scoring import score_texts
 from oarlock_common.errors import InputError
 
 Row = dict[str, Any]
@@ -38,7 +38,7 @@ def likelihood(
     hub: Literal["huggingface", "modelscope"] = "huggingface",
 ) -> None:
     """Score each line: by its log-likelihood under a causal model, or its pseudo-log-likelihood under a masked one."""
-    from oarlock.likelihood.rescoring import NBest
+    from oarlock.tools.likelihood.rescoring import NBest
 
     rescores, weights = bool(scores or reference or weight), weight or [1.0]
     if not all(map(math.isfinite, weights)) or (len(weights) > 1 and not reference):

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from oarlock_common import trust
+from oarlock_common.serving import trust
 
 Overrides = Annotated[
     list[str] | None,

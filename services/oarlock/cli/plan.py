@@ -4,11 +4,11 @@ from typing import Annotated
 import typer
 
 from oarlock.cli.options import JobFile, Overrides
-from oarlock.job_file import load_job
+from oarlock.jobs.job_file import load_job
 from oarlock.launch.roles import require_libraries
 from oarlock.plan.hardware import FreeDevices, identical_gpus
-from oarlock_common import devices
 from oarlock_common.errors import InputError
+from oarlock_common.process import devices
 
 _USUAL_GPU_GB = 80
 _USUAL_NODE = 8

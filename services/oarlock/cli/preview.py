@@ -4,9 +4,9 @@ from typing import Annotated
 import typer
 
 from oarlock.cli.options import Overrides
-from oarlock.job_file import load_job
+from oarlock.jobs.job_file import load_job
 from oarlock.launch.roles import require_libraries
-from oarlock_common.environment import work_without_torch
+from oarlock_common.process.environment import work_without_torch
 
 _SAMPLE_ROWS = 20_000
 
@@ -24,7 +24,7 @@ def preview(
     settings = load_job(job, overrides or [])
     require_libraries("orchestrator")
     work_without_torch()
-    from oarlock.preview import Preview
+    from oarlock.tools.preview import Preview
 
     if as_json:
         Preview(settings, rows).print_json()

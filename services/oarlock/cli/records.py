@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from oarlock.launch.roles import require_libraries
-from oarlock.run_folder import RunFolder
+from oarlock.runs.run_folder import RunFolder
 
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 
@@ -16,7 +16,7 @@ Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 def audit(run: Run) -> None:
     """Check a run's records against the guarantees. Exits 1, naming the first breach."""
     require_libraries("orchestrator")
-    from oarlock.audit.run import audit as audit_run
+    from oarlock.tools.audit.run import audit as audit_run
 
     found = audit_run(RunFolder(run))
     print(
@@ -33,7 +33,7 @@ def fork(
 ) -> None:
     """Start a new run from a checkpoint, with its optimiser, its place in the data and its history."""
     require_libraries("orchestrator")
-    from oarlock.fork import fork_run
+    from oarlock.tools.fork import fork_run
 
     step = fork_run(RunFolder(run), output.absolute(), step)
     job_file = RunFolder(output).job_file

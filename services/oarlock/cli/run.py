@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 from oarlock.cli.options import AllowChanges, Overrides, Ray, use_credentials
-from oarlock.job_file import load_job
+from oarlock.cli.ray_commands import on_ray
+from oarlock.jobs.job_file import load_job
 from oarlock.launch.cluster_file import load_cluster
 from oarlock.launch.local import run_locally
-from oarlock.launch.roles import on_ray
-from oarlock.orchestrator.options import RUN_ANYWAY
+from oarlock.plan import RUN_ANYWAY
 
 
 def run(

@@ -3,10 +3,10 @@ from typing import Annotated
 
 import typer
 
+from oarlock.jobs.locations import model_location
 from oarlock.launch.roles import require_libraries, run_in_foreground
-from oarlock.locations import model_location
-from oarlock_common.environment import python_module, work_without_torch
-from oarlock_common.service import ServiceOptions, bind_address
+from oarlock_common.process.environment import python_module, work_without_torch
+from oarlock_common.serving.service import ServiceOptions, bind_address
 
 
 def serve(
@@ -22,7 +22,7 @@ def serve(
     address = bind_address(ServiceOptions(host=host, insecure=insecure))
     require_libraries("rollout")
     work_without_torch()
-    from oarlock.models import resolve_model
+    from oarlock.hub.models import resolve_model
 
     folder = resolve_model(model_location(model)).path
     arguments = [f"--host={address}", f"--port={port}", f"--served-model-name={model}", *(vllm_arguments or [])]

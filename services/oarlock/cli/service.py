@@ -5,13 +5,13 @@ from typing import Annotated, Literal
 import typer
 
 from oarlock.cli.options import AllowChanges, Cluster, Credentials, Overrides, use_credentials
-from oarlock.job_file import load_job
+from oarlock.jobs.job_file import load_job
 from oarlock.launch import roles
 from oarlock.orchestrator.options import OrchestratorOptions
-from oarlock_common.cluster import default_folder
-from oarlock_common.environment import child_environment
 from oarlock_common.errors import InputError
-from oarlock_common.service import ServiceOptions
+from oarlock_common.process.environment import child_environment
+from oarlock_common.serving.cluster import default_folder
+from oarlock_common.serving.service import ServiceOptions
 
 
 def service(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from oarlock.compat.script import statements
-from oarlock.job_file import read_tree
+from oarlock.jobs.job_file import read_tree
 from oarlock_common.errors import InputError
 
 _PROGRAMS = {

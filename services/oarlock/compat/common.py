@@ -8,11 +8,11 @@ from typing import Any
 
 from oarlock.compat.translation import Translation
 from oarlock.data.rows import Row, open_data
-from oarlock.job_file import build_job
-from oarlock.locations import model_location
-from oarlock.models import resolve_model
-from oarlock_common import devices
+from oarlock.hub.models import resolve_model
+from oarlock.jobs.job_file import build_job
+from oarlock.jobs.locations import model_location
 from oarlock_common.errors import OarlockError
+from oarlock_common.process import devices
 
 DECAY = "it also applies to biases and norms"
 KEEPS_TWO = "The peer would keep every checkpoint. Oarlock keeps the newest two, or checkpoint.keep."

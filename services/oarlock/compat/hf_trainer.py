@@ -29,8 +29,8 @@ from oarlock.compat.rules import (
     words,
 )
 from oarlock.compat.translation import Translation
-from oarlock.job_file import read_tree
-from oarlock.run_folder import RunFolder
+from oarlock.jobs.job_file import read_tree
+from oarlock.runs.run_folder import RunFolder
 
 _SCHEDULES = one_of("linear", "cosine", "constant", "constant_with_warmup", "cosine_with_min_lr")
 _WHEN = one_of("no", "steps", "epoch")

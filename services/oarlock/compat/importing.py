@@ -11,10 +11,10 @@ import yaml
 from oarlock.compat import common, openrlhf, openrlhf_ppo, run_mlm, trl, verl
 from oarlock.compat.command import parse
 from oarlock.compat.translation import Translation
-from oarlock.job_file import build_job, fields
-from oarlock.run_folder import RunFolder
+from oarlock.jobs.job_file import build_job, fields
+from oarlock.runs.run_folder import RunFolder
+from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError
-from oarlock_common.settings import JobSettings
 
 PEERS = {
     "openrlhf": openrlhf.PROGRAMS | openrlhf_ppo.PROGRAMS,

@@ -13,7 +13,7 @@ from oarlock.data.masking import BLOCK_KEY, text_columns
 from oarlock.data.readers.cache import cached
 from oarlock.data.rows import Row, Rows
 from oarlock.data.tokens import Tokens, check_text
-from oarlock_common.data_settings import DataSettings
+from oarlock_common.config.data_settings import DataSettings
 from oarlock_common.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -6,9 +6,9 @@ from typing import Any, Self
 
 from oarlock.data.messages import Messages, as_messages
 from oarlock.data.rows import Row
-from oarlock_common.data_settings import DataSettings
+from oarlock_common.config.data_settings import DataSettings
+from oarlock_common.config.template import lookup
 from oarlock_common.errors import InputError
-from oarlock_common.template import lookup
 
 CONVERSATION_KEYS = ("messages", "conversations", "conversation")
 PROMPT_KEYS = ("prompt", "question", *CONVERSATION_KEYS, "instruction", "problem", "query", "input")

@@ -13,8 +13,8 @@ from oarlock.data.columns import Columns
 from oarlock.data.encoders import Dropped, Encoded, Encoder
 from oarlock.data.fingerprint import row_text
 from oarlock.data.rows import Row, Rows
+from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError
-from oarlock_common.settings import JobSettings
 
 # The check at the start ends at whichever of these comes first, so that a large corpus starts training at once.
 CHECKED_ROWS = 10_000

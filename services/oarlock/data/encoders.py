@@ -10,10 +10,10 @@ from oarlock.data.conversations import trained_texts, without_end
 from oarlock.data.messages import Messages, as_history, as_tools
 from oarlock.data.rows import Row
 from oarlock.data.tokens import Tokenised, Tokens
+from oarlock_common.config.settings import JobSettings
+from oarlock_common.config.template import Template, lookup
 from oarlock_common.errors import InputError
-from oarlock_common.judging import JudgeFormat
-from oarlock_common.settings import JobSettings
-from oarlock_common.template import Template, lookup
+from oarlock_common.formats.judging import JudgeFormat
 
 
 class Dropped(Exception):

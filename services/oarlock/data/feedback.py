@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from oarlock.data.encoders import Encoded
 from oarlock.data.messages import Messages, as_tools
 from oarlock.data.tokens import Tokens
+from oarlock_common.config.template import lookup
 from oarlock_common.errors import InputError
-from oarlock_common.template import lookup
 
 _SAID, _TOLD = "OarlockReplyMark", "OarlockFeedbackMark"
 

@@ -8,9 +8,9 @@ from oarlock.data.columns import TEXT_KEYS, Columns, require
 from oarlock.data.encoders import Dropped, Encoded, Encoder
 from oarlock.data.rows import Row
 from oarlock.data.tokens import Labelled, Tokenised, Tokens, check_text
+from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError
 from oarlock_common.seeds import derive_seed
-from oarlock_common.settings import JobSettings
 
 BLOCK_KEY = "input_ids"
 _MASKED, _REPLACED = 0.8, 0.1  # Of the chosen tokens. The rest stay as they are.

@@ -8,7 +8,7 @@ from oarlock.data.preferences import DpoEncoder, KtoEncoder, RewardPairEncoder
 from oarlock.data.rows import Rows
 from oarlock.data.steps import StepsEncoder
 from oarlock.data.tokens import Tokens
-from oarlock_common.settings import JobSettings
+from oarlock_common.config.settings import JobSettings
 
 ENCODERS: dict[str, type[Encoder]] = {
     "grpo": PromptEncoder,

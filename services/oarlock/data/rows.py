@@ -10,10 +10,10 @@ from oarlock.data.readers.cards import Card
 from oarlock.data.readers.files import form_of, open_file
 from oarlock.data.readers.joined import Chain, Mixture, Stretch
 from oarlock.data.readers.splits import Wanted, choose_files
-from oarlock.hubs import HubDataset
-from oarlock_common.data_settings import DataSettings, Source
+from oarlock.hub.hubs import HubDataset
+from oarlock_common.config.data_settings import DataSettings, Source
+from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError
-from oarlock_common.settings import JobSettings
 
 __all__ = ["Row", "Rows", "open_data"]
 

@@ -7,10 +7,10 @@ from oarlock.data.encoders import Dropped, Encoded, Encoder
 from oarlock.data.messages import parsed
 from oarlock.data.rows import Row
 from oarlock.data.tokens import Labelled, Tokens, check_text
-from oarlock_common import judging
+from oarlock_common.config.settings import JobSettings
+from oarlock_common.config.template import lookup
 from oarlock_common.errors import InputError
-from oarlock_common.settings import JobSettings
-from oarlock_common.template import lookup
+from oarlock_common.formats import judging
 
 _LABEL_KEYS = ("labels", "label", "value")
 _WORDS = {"true": 1.0, "false": 0.0}

@@ -11,8 +11,8 @@ from typing import Any
 import xxhash
 
 from oarlock.data.messages import Messages
-from oarlock.models import ModelFolder
-from oarlock_common.data_settings import DataSettings
+from oarlock.hub.models import ModelFolder
+from oarlock_common.config.data_settings import DataSettings
 from oarlock_common.errors import InputError, describe
 
 # A cluster's jobs start on threads, and a thread that imports transformers while another does finds it empty.

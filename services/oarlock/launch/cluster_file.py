@@ -6,11 +6,11 @@ from typing import Self
 
 from pydantic import Field, ValidationError, model_validator
 
-from oarlock.job_file import read_tree
+from oarlock.jobs.job_file import read_tree
 from oarlock.launch.autoscale import Autoscaler
 from oarlock.orchestrator.options import OrchestratorOptions
+from oarlock_common.config.section import Float, Int, Section
 from oarlock_common.errors import InputError
-from oarlock_common.section import Float, Int, Section
 
 
 class ClusterSettings(Section):

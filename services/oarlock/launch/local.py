@@ -4,15 +4,16 @@ import logging
 import os
 from typing import TextIO
 
+from oarlock.jobs.placement import Layout
 from oarlock.launch.cluster_file import ClusterSettings
 from oarlock.launch.local_workers import LocalWorkers
-from oarlock.launch.placement import Layout
 from oarlock.launch.planning import planned
 from oarlock.launch.supervisor import Supervisor
 from oarlock.plan.hardware import FreeDevices
-from oarlock_common import devices, trust
-from oarlock_common.service import PlainHandler
-from oarlock_common.settings import JobSettings
+from oarlock_common.config.settings import JobSettings
+from oarlock_common.process import devices
+from oarlock_common.serving import trust
+from oarlock_common.serving.service import PlainHandler
 
 
 async def run_locally(

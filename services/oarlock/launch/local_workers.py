@@ -7,14 +7,14 @@ import time
 from collections.abc import Mapping
 from typing import NoReturn
 
+from oarlock.jobs.placement import Layout
 from oarlock.launch import roles
-from oarlock.launch.placement import Layout
 from oarlock.launch.slots import Slot
 from oarlock.launch.supervisor import POLL_S
 from oarlock.orchestrator.options import OrchestratorOptions
-from oarlock_common.children import ORPHAN_S
 from oarlock_common.errors import OarlockError
-from oarlock_common.service import ServiceOptions
+from oarlock_common.process.children import ORPHAN_S
+from oarlock_common.serving.service import ServiceOptions
 from oarlock_common.tasks import all_of
 from oarlock_protos.v1.orchestrator_pb2 import StatusReply
 

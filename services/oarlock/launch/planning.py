@@ -4,8 +4,8 @@ import sys
 
 from oarlock.launch.roles import require_libraries
 from oarlock.plan.hardware import FreeDevices
+from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import OarlockError
-from oarlock_common.settings import JobSettings
 
 
 def planned(settings: JobSettings, hardware: FreeDevices, may_grow: bool = False) -> tuple[JobSettings, bool]:

@@ -4,10 +4,10 @@ import importlib.util
 from typing import Any
 
 from oarlock.orchestrator.options import OrchestratorOptions
-from oarlock_common.children import Child
-from oarlock_common.environment import python_module
 from oarlock_common.errors import InputError, OarlockError
-from oarlock_common.service import ServiceOptions
+from oarlock_common.process.children import Child
+from oarlock_common.process.environment import python_module
+from oarlock_common.serving.service import ServiceOptions
 from oarlock_common.tasks import StopSignals, first_of
 
 _NEEDS = {"orchestrator": ("transformers", "pyarrow"), "learner": ("deepspeed",), "rollout": ("vllm",)}
@@ -35,13 +35,6 @@ async def run_in_foreground(
         return status
     finally:
         await child.stop(grace_s=15)
-
-
-def on_ray() -> Any:
-    """The module with the commands for Ray, which is imported only if it is wanted."""
-    if importlib.util.find_spec("ray") is None:
-        raise InputError("Ray is not installed. Install Oarlock with the `ray` extra, on every node.")
-    return importlib.import_module("oarlock.launch.ray_cluster.control")
 
 
 def require_libraries(role: str) -> None:

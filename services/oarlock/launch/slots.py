@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-from oarlock_common.children import Child
 from oarlock_common.files import writing
+from oarlock_common.process.children import Child
 
 # A service that lived this long is started again at once. After each shorter life the wait doubles.
 SETTLED_S = 20

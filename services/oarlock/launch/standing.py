@@ -11,16 +11,16 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from oarlock.client import Client
+from oarlock.jobs.placement import Layout, visible_gpus
 from oarlock.launch import roles
 from oarlock.launch.cluster_file import ClusterSettings
 from oarlock.launch.local_workers import LocalWorkers
-from oarlock.launch.placement import Layout, visible_gpus
 from oarlock.launch.supervisor import Supervisor
-from oarlock_common.environment import child_environment, python_module
 from oarlock_common.errors import InputError, OarlockError, UnavailableError
 from oarlock_common.files import Lock, writing
-from oarlock_common.network import free_port
-from oarlock_common.service import bind_address, run_process
+from oarlock_common.process.environment import child_environment, python_module
+from oarlock_common.serving.network import free_port
+from oarlock_common.serving.service import bind_address, run_process
 
 # Starts the supervisor again if a signal kills it, once its services have had the time to end.
 _KEEPER = 'while "$@"; status=$?; [ $status -gt 128 ]; do sleep 6; done; exit $status'

@@ -14,9 +14,9 @@ from oarlock.launch import roles
 from oarlock.launch.autoscale import Autoscaler
 from oarlock.launch.slots import Slot
 from oarlock.orchestrator.options import OrchestratorOptions
-from oarlock_common import rpc, trust
-from oarlock_common.cluster import Announcement, announced
 from oarlock_common.errors import OarlockError
+from oarlock_common.serving import rpc, trust
+from oarlock_common.serving.cluster import Announcement, announced
 from oarlock_common.tasks import StopSignals, first_of
 from oarlock_protos.v1.orchestrator_pb2 import ScaleRequest, StatusReply, StatusRequest
 from oarlock_protos.v1.orchestrator_pb2_grpc import OrchestratorStub

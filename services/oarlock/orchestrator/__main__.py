@@ -1,9 +1,9 @@
 import sys
 
-from oarlock.orchestrator.job_log import ClusterHandler
+from oarlock.orchestrator.monitoring.job_log import ClusterHandler
 from oarlock.orchestrator.options import OrchestratorOptions
-from oarlock_common.environment import work_without_torch
-from oarlock_common.service import PlainHandler, run_process
+from oarlock_common.process.environment import work_without_torch
+from oarlock_common.serving.service import PlainHandler, run_process
 
 
 def main() -> None:

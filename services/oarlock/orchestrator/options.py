@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
-from oarlock_common.service import ServiceOptions
-from oarlock_common.settings import JobSettings
+from oarlock_common.config.settings import JobSettings
+from oarlock_common.serving.service import ServiceOptions
 
 ORCHESTRATOR_LOCK = "orchestrator.lock"  # In the state folder.
-RUN_ANYWAY = "OARLOCK_RUN_ANYWAY"  # With this in its environment, it refuses no job for its plan's figures.
 
 
 class OrchestratorOptions(ServiceOptions, frozen=True):

@@ -12,16 +12,16 @@ from pathlib import Path
 
 from prometheus_client import CollectorRegistry
 
-from oarlock.orchestrator.job import Job
-from oarlock.orchestrator.job_log import current_job, logging_to
-from oarlock.orchestrator.job_queue import ENDED, JobQueue, QueuedJob
-from oarlock.orchestrator.metrics import AllJobs
-from oarlock.orchestrator.registry import Registry
-from oarlock.reward_history import roll_back_stopped
-from oarlock.run_folder import RunFolder
-from oarlock_common.cluster import ADDRESS_FILE, Announcement
+from oarlock.orchestrator.jobs.job import Job
+from oarlock.orchestrator.monitoring.job_log import current_job, logging_to
+from oarlock.orchestrator.monitoring.metrics import AllJobs
+from oarlock.orchestrator.workers.registry import Registry
+from oarlock.runs.reward_history import roll_back_stopped
+from oarlock.runs.run_folder import RunFolder
+from oarlock.state.job_queue import ENDED, JobQueue, QueuedJob
+from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError, OarlockError, describe
-from oarlock_common.settings import JobSettings
+from oarlock_common.serving.cluster import ADDRESS_FILE, Announcement
 from oarlock_protos.v1.orchestrator_pb2 import ChangeRewardReply, JobStatus
 from oarlock_protos.v1.reward_pb2 import Scorer
 

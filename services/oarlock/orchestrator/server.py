@@ -9,21 +9,21 @@ from typing import Any, NoReturn
 
 from pydantic import ValidationError
 
-from oarlock.orchestrator.job_log import read_page
-from oarlock.orchestrator.job_queue import JobQueue
+from oarlock.jobs.scorers import scorer_of
+from oarlock.orchestrator.monitoring.job_log import read_page
 from oarlock.orchestrator.options import ORCHESTRATOR_LOCK, OrchestratorOptions
-from oarlock.orchestrator.registry import MAX_SERVICES, TICK_S, Registry
 from oarlock.orchestrator.scheduler import Scheduler
-from oarlock.reward_history import read_report
-from oarlock.run_folder import RunFolder
-from oarlock.scorers import scorer_of
+from oarlock.orchestrator.workers.registry import MAX_SERVICES, TICK_S, Registry
+from oarlock.runs.reward_history import read_report
+from oarlock.runs.run_folder import RunFolder
+from oarlock.state.job_queue import JobQueue
 from oarlock.web import site
-from oarlock_common import rpc
-from oarlock_common.cluster import ADDRESS_FILE, Announcement, announced
+from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError, OarlockError
 from oarlock_common.files import Lock, write_text
-from oarlock_common.service import Service
-from oarlock_common.settings import JobSettings
+from oarlock_common.serving import rpc
+from oarlock_common.serving.cluster import ADDRESS_FILE, Announcement, announced
+from oarlock_common.serving.service import Service
 from oarlock_common.tasks import StopSignals, first_of
 from oarlock_protos.v1 import orchestrator_pb2 as pb
 from oarlock_protos.v1.orchestrator_pb2_grpc import OrchestratorServicer

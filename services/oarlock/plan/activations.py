@@ -1,7 +1,7 @@
 """The memory of one forward and backward pass on one rank."""
 
 from oarlock.plan.shape import Shape
-from oarlock_common.settings import JobSettings
+from oarlock_common.config.settings import JobSettings
 
 # The learner's own figures: the tokens to which a CPU fills a pass, and the logits in one chunk of the head.
 _CPU_PASS_TOKENS = 768

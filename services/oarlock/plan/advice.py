@@ -10,8 +10,8 @@ from oarlock.plan.choose import CHOSEN, Search
 from oarlock.plan.footprint import HEADROOM, Footprint
 from oarlock.plan.hardware import FreeDevices, identical_gpus
 from oarlock.plan.usage import gigabytes
-from oarlock_common.learner_settings import LoraSettings
-from oarlock_common.settings import JobSettings
+from oarlock_common.config.learner_settings import LoraSettings
+from oarlock_common.config.settings import JobSettings
 
 _MOST_GPUS = 256
 _USUAL_NODE = 8

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from oarlock.launch.placement import reward_device
-from oarlock.orchestrator.defaults import OWN_GPU_SHARE
+from oarlock.jobs.defaults import OWN_GPU_SHARE
+from oarlock.jobs.placement import reward_device
 from oarlock.plan import activations, services
 from oarlock.plan.footprint import HEADROOM, Footprint, footprint
 from oarlock.plan.hardware import Hardware, Placement, Wish
 from oarlock.plan.ranks import Shapes, held_by
+from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError
-from oarlock_common.settings import JobSettings
 
 # All that a plan may choose, in the order in which it is shown.
 CHOSEN = (

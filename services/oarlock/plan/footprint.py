@@ -4,12 +4,12 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from oarlock.orchestrator.defaults import OWN_GPU_SHARE
+from oarlock.jobs.defaults import OWN_GPU_SHARE
 from oarlock.plan import ranks, services
 from oarlock.plan.hardware import Placement
 from oarlock.plan.ranks import Shapes
 from oarlock.plan.usage import BATCH, Parts, Usage, added, gigabytes, largest
-from oarlock_common.settings import JobSettings
+from oarlock_common.config.settings import JobSettings
 from oarlock_protos.v1.orchestrator_pb2 import Device
 
 # The estimate may fill so much of a device or a machine. The rest is for fragmentation, and for its own error.

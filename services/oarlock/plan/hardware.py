@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
-from oarlock.launch.placement import place, reward_device, set_aside_for_reward
+from oarlock.jobs.placement import place, reward_device, set_aside_for_reward
+from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError
-from oarlock_common.settings import JobSettings
 from oarlock_protos.v1.orchestrator_pb2 import Device, ServiceInfo
 
 # The parts of the GPUs that replicas may get, the preferred first.

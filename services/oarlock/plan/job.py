@@ -5,20 +5,21 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from oarlock.models import resolve_model
-from oarlock.orchestrator import defaults, resume, savings
+from oarlock.hub.models import resolve_model
+from oarlock.jobs import defaults
 from oarlock.plan import ranks, services
 from oarlock.plan.advice import changes_that_fit, longest_that_fits
 from oarlock.plan.choose import CHOSEN, Search
 from oarlock.plan.footprint import HEADROOM, Footprint
 from oarlock.plan.hardware import Hardware
 from oarlock.plan.shape import Shape
-from oarlock.run_folder import RunFolder, open_ledger
+from oarlock.runs.run_folder import RunFolder, open_ledger
+from oarlock.state import resume, saved_layout
+from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError
-from oarlock_common.settings import JobSettings
 
 _SHARES = {"learner.memory_share", "rollout.memory_share"}  # They follow the devices at every start.
-_CHECKPOINT_LAYOUT = {"learner.zero_stage", "learner.offload_optimizer"}
+_CHECKPOINT_LAYOUT = {*saved_layout.LAYOUT}
 # By how much the estimate may be too high: for the families that it knows, and for others.
 _ERROR = 0.15
 _ERROR_OF_A_GUESS = 0.5
@@ -34,7 +35,7 @@ class History:
 
     settings: Mapping[str, Any] | None = None  # None if it has logged no step.
     has_checkpoints: bool = False
-    saved_layout: Mapping[str, Any] = field(default_factory=dict)  # What it changed after running out of memory.
+    layout_savings: Mapping[str, Any] = field(default_factory=dict)  # What it changed after running out of memory.
 
     @classmethod
     def of(cls, settings: JobSettings) -> Self:
@@ -43,8 +44,10 @@ class History:
             return cls()
         with open_ledger(folder) as db:
             has_checkpoints = bool(db.execute("SELECT 1 FROM checkpoints").fetchone())
-            event = db.execute("SELECT detail FROM events WHERE kind = ? ORDER BY id DESC", (savings.EVENT,)).fetchone()
-        return cls(stored, has_checkpoints, savings.layout_in(event[0] if event else ""))
+            event = db.execute(
+                "SELECT detail FROM events WHERE kind = ? ORDER BY id DESC", (saved_layout.EVENT,)
+            ).fetchone()
+        return cls(stored, has_checkpoints, saved_layout.layout_in(event[0] if event else ""))
 
     def layout(self, settings: JobSettings) -> dict[str, Any]:
         """By name, the unset settings that its checkpoints fix."""
@@ -52,7 +55,7 @@ class History:
             return {}
         before = resume.read_stored(self.settings).learner
         saved = {f"learner.{name}": value for name, value in before.checkpoint_layout().items()}
-        return {name: self.saved_layout.get(name, saved[name]) for name in _CHECKPOINT_LAYOUT & settings.unset}
+        return {name: self.layout_savings.get(name, saved[name]) for name in _CHECKPOINT_LAYOUT & settings.unset}
 
     def applied_to(self, settings: JobSettings) -> JobSettings:
         """`settings` with the defaults that the run started with, and no memory share but the user's."""

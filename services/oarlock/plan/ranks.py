@@ -6,7 +6,7 @@ from oarlock.plan import activations
 from oarlock.plan.activations import item_bytes
 from oarlock.plan.shape import Shape
 from oarlock.plan.usage import BATCH, Parts, Usage, added, largest
-from oarlock_common.settings import JobSettings
+from oarlock_common.config.settings import JobSettings
 
 # By "policy", "critic" and "reference", and by its folder for each reward model.
 Shapes = Mapping[str, Shape]

@@ -5,13 +5,13 @@ import textwrap
 from collections import Counter
 from typing import Any
 
-from oarlock.orchestrator.options import RUN_ANYWAY
+from oarlock.plan import RUN_ANYWAY
 from oarlock.plan.advice import shown
 from oarlock.plan.choose import CHOSEN
 from oarlock.plan.job import Plan
 from oarlock.plan.usage import Parts, gigabytes
+from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError
-from oarlock_common.settings import JobSettings
 
 
 def _chosen(settings: JobSettings) -> list[str]:

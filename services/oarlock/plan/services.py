@@ -6,8 +6,8 @@ from oarlock.plan import ranks
 from oarlock.plan.activations import item_bytes
 from oarlock.plan.shape import Shape
 from oarlock.plan.usage import BATCH, Parts, Usage, added
-from oarlock_common.reward_settings import RewardPart, parse_spec
-from oarlock_common.settings import JobSettings
+from oarlock_common.config.reward_settings import RewardPart, parse_spec
+from oarlock_common.config.settings import JobSettings
 
 CACHE = "attention cache"
 # So many of the longest sequences keep a replica's GPUs busy. A larger cache gains little.

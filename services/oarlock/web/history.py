@@ -12,9 +12,9 @@ from array import array
 from collections import deque
 from typing import Any
 
-from oarlock.orchestrator import bottleneck
-from oarlock.reward_history import RewardHistory
-from oarlock.run_folder import RunFolder
+from oarlock.runs import bottleneck
+from oarlock.runs.reward_history import RewardHistory
+from oarlock.runs.run_folder import RunFolder
 
 CURVES = (
     *("reward", "loss", "accuracy", "critic_loss", "kl", "completion_length", "tokens_per_second", "entropy"),

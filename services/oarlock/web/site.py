@@ -8,11 +8,11 @@ from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
-from oarlock.run_folder import RunFolder
+from oarlock.runs.run_folder import RunFolder
 from oarlock.web.history import History
 from oarlock.web.samples import read_samples
 from oarlock_common.errors import InputError
-from oarlock_common.metrics_server import Route
+from oarlock_common.serving.metrics_server import Route
 from oarlock_protos.v1.orchestrator_pb2 import StatusReply
 
 _STATIC = Path(__file__).with_name("static")

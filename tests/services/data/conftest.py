@@ -4,7 +4,7 @@ from oarlock.data.dataset import Dataset
 from oarlock.data.reading import reader_of
 from oarlock.data.rows import open_data
 from oarlock.data.tokens import Tokens
-from oarlock.models import resolve_model
+from oarlock.hub.models import resolve_model
 from tests.support.jobs import write_jsonl
 from tests.support.settings import make_settings
 

@@ -8,8 +8,8 @@ from transformers import AutoTokenizer
 
 from oarlock.data import dataset
 from oarlock.data.tokens import Tokens
-from oarlock.models import resolve_model
-from oarlock_common.data_settings import DataSettings
+from oarlock.hub.models import resolve_model
+from oarlock_common.config.data_settings import DataSettings
 from oarlock_common.errors import InputError
 from tests.support.jobs import write_jsonl
 from tests.support.models import BOS, EOS, VOCAB_SIZE

@@ -9,7 +9,7 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from oarlock.models import resolve_model
+from oarlock.hub.models import resolve_model
 from oarlock_common.errors import InputError
 from tests.support.models import BOS, EOS
 

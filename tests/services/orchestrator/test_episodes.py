@@ -9,8 +9,8 @@ from transformers import AutoTokenizer
 from oarlock.data.encoders import Encoded
 from oarlock.data.feedback import feedback_ids
 from oarlock.data.tokens import Tokens
-from oarlock.models import resolve_model
-from oarlock_common.data_settings import DataSettings
+from oarlock.hub.models import resolve_model
+from oarlock_common.config.data_settings import DataSettings
 from tests.support.models import EOS
 from tests.support.soundness import assert_sound
 

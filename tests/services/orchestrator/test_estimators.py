@@ -2,11 +2,11 @@
 
 import pytest
 
-from oarlock.orchestrator.advantages import advantages
-from oarlock.orchestrator.kl_control import adapted
-from oarlock.own_code import with_own_code
+from oarlock.jobs.own_code import with_own_code
+from oarlock.orchestrator.rl.advantages import advantages
+from oarlock.orchestrator.rl.kl_control import adapted
+from oarlock_common.config.objective_settings import KlSettings, LossSettings
 from oarlock_common.errors import InputError
-from oarlock_common.objective_settings import KlSettings, LossSettings
 from tests.support.settings import make_settings
 from tests.support.soundness import assert_sound
 

@@ -15,7 +15,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from transformers import AutoTokenizer
 
-from oarlock_common.rpc import CHANNEL_OPTIONS
+from oarlock_common.serving.rpc import CHANNEL_OPTIONS
 from tests.support.jobs import read_jsonl, write_jsonl
 from tests.support.models import BOS, VOCAB_SIZE
 from tests.support.processes import wait_until

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from oarlock.orchestrator.forecast import calls_for_checkpoint
+from oarlock.orchestrator.jobs.forecast import calls_for_checkpoint
 from oarlock_common.errors import OarlockError
 from oarlock_common.tasks import in_background
 from tests.support import virtual_time

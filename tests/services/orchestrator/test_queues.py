@@ -6,12 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from oarlock.orchestrator.dispatch import Demand, Dispatcher, Replica
-from oarlock.orchestrator.generation import Generation, UnsampledError
-from oarlock.orchestrator.learner import Learner, LearnerFailure
-from oarlock.orchestrator.rewards import RewardPool
-from oarlock.orchestrator.rollout_meter import RolloutMeter
-from oarlock.orchestrator.turns import Turns
+from oarlock.orchestrator.workers.colocation import Turns
+from oarlock.orchestrator.workers.dispatch import Demand, Dispatcher, Replica
+from oarlock.orchestrator.workers.generation import Generation, UnsampledError
+from oarlock.orchestrator.workers.learner import Learner, LearnerFailure
+from oarlock.orchestrator.workers.rewards import RewardPool
+from oarlock.orchestrator.workers.rollout_meter import RolloutMeter
 from oarlock_common.errors import UnavailableError
 from oarlock_common.tasks import all_of, first_of, in_background
 from oarlock_protos.v1 import reward_pb2

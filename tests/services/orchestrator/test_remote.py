@@ -5,9 +5,9 @@ import socket
 
 import pytest
 
-from oarlock.orchestrator import remote
-from oarlock_common import rpc
+from oarlock.orchestrator.workers import remote
 from oarlock_common.errors import UnavailableError
+from oarlock_common.serving import rpc
 from oarlock_protos.v1 import learner_pb2 as pb
 from oarlock_protos.v1.learner_pb2_grpc import LearnerServicer
 from oarlock_protos.v1.orchestrator_pb2 import ServiceInfo

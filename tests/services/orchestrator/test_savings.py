@@ -4,10 +4,10 @@ import logging
 
 import pytest
 
-from oarlock.fork import fork_run
-from oarlock.job_file import load_job
-from oarlock.orchestrator.savings import candidates
-from oarlock.run_folder import RunFolder
+from oarlock.jobs.job_file import load_job
+from oarlock.orchestrator.jobs.savings import candidates
+from oarlock.runs.run_folder import RunFolder
+from oarlock.tools.fork import fork_run
 from oarlock_common.errors import OarlockError
 from tests.support import virtual_time
 from tests.support.simulated import SimulatedJob, SimulatedLearner, job_settings

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from oarlock.orchestrator.defaults import for_devices
-from oarlock.orchestrator.registry import Registry, shares
+from oarlock.jobs.defaults import for_devices
+from oarlock.orchestrator.workers.registry import Registry, shares
 from oarlock_common.errors import RefusedError
 from oarlock_protos.v1.orchestrator_pb2 import Device, ServiceInfo, Term
 from tests.support.settings import make_settings
@@ -71,5 +71,7 @@ def test_replicas_are_shared_by_weight_and_every_job_gets_one_first():
 
 def test_the_orchestrator_and_the_light_parents_import_without_torch():
     hide = "import sys; sys.modules.update(dict.fromkeys(['torch', 'vllm', 'deepspeed']))"
-    modules = "oarlock.orchestrator.server, oarlock_learner.server, oarlock_rollout.server, oarlock_reward.server"
+    modules = (
+        "oarlock.orchestrator.server, oarlock_learner.service.server, oarlock_rollout.server, oarlock_reward.server"
+    )
     assert subprocess.run([sys.executable, "-c", f"{hide}; import {modules}"]).returncode == 0

@@ -6,13 +6,13 @@ import json
 import pytest
 
 from oarlock.data.order import Cursor
-from oarlock.job_file import build_job, fields
-from oarlock.orchestrator import first_release
-from oarlock.orchestrator.ledger import Ledger
-from oarlock.orchestrator.resume import is_free, stored_settings, with_stored_defaults
-from oarlock.run_folder import RunFolder
+from oarlock.jobs.job_file import build_job, fields
+from oarlock.runs.run_folder import RunFolder
+from oarlock.state import first_release
+from oarlock.state.ledger import Ledger
+from oarlock.state.resume import is_free, stored_settings, with_stored_defaults
+from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError
-from oarlock_common.settings import JobSettings
 
 
 def job(**tree):

@@ -10,9 +10,9 @@ from tests.support.processes import PYTHON_PATH
 
 TRACK = """
 import logging, pathlib
-from oarlock.orchestrator.ledger import Ledger
-from oarlock.orchestrator.trackers import Trackers
-from oarlock.run_folder import RunFolder
+from oarlock.state.ledger import Ledger
+from oarlock.orchestrator.monitoring.trackers import Trackers
+from oarlock.runs.run_folder import RunFolder
 from tests.support.settings import make_settings
 
 logging.basicConfig()

@@ -2,13 +2,13 @@
 
 import pytest
 
-from oarlock.audit.records import Breach
-from oarlock.audit.run import audit
-from oarlock.orchestrator.ledger import Ledger
-from oarlock.orchestrator.verification import Verifications
-from oarlock.run_folder import RunFolder
-from oarlock_common.probes import ON_LONG_PROBE, probe_gaps
-from oarlock_learner.probe import probe_ids_at
+from oarlock.orchestrator.workers.verification import Verifications
+from oarlock.runs.run_folder import RunFolder
+from oarlock.state.ledger import Ledger
+from oarlock.tools.audit.records import Breach
+from oarlock.tools.audit.run import audit
+from oarlock_common.weight_sync.probes import ON_LONG_PROBE, probe_gaps
+from oarlock_learner.service.probe import probe_ids_at
 from oarlock_protos.v1.rollout_pb2 import Verification
 from tests.support.settings import make_settings
 

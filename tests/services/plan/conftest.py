@@ -1,6 +1,6 @@
 import pytest
 
-from oarlock.job_file import load_job
+from oarlock.jobs.job_file import load_job
 from tests.support.configs import config_folder
 from tests.support.processes import ROOT
 

@@ -5,18 +5,18 @@ import re
 
 import pytest
 
-from oarlock.job_file import build_job, read_tree
-from oarlock.launch.placement import Layout
-from oarlock.orchestrator import defaults
-from oarlock.orchestrator.resume import is_free
+from oarlock.jobs import defaults
+from oarlock.jobs.job_file import build_job, read_tree
+from oarlock.jobs.placement import Layout
 from oarlock.plan import report
 from oarlock.plan.choose import CHOSEN
 from oarlock.plan.hardware import FreeDevices, RunningServices, identical_gpus
 from oarlock.plan.job import History, NoPlanError, make_plan
-from oarlock_common import devices
+from oarlock.state.resume import is_free
+from oarlock_common.config.kinds import KINDS
+from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError
-from oarlock_common.kinds import KINDS
-from oarlock_common.settings import JobSettings
+from oarlock_common.process import devices
 from oarlock_protos.v1.orchestrator_pb2 import Device, ServiceInfo
 from tests.support.configs import CONFIGS, config_folder
 from tests.support.processes import ROOT

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from oarlock.job_file import read_tree
+from oarlock.jobs.job_file import read_tree
 from tests.support.configs import config_folder
 from tests.support.processes import ROOT
 from tests.support.standing import up

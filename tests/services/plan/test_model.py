@@ -8,7 +8,7 @@ import transformers
 
 from oarlock.plan import activations
 from oarlock.plan.shape import Shape
-from oarlock_learner.lora import Adapter
+from oarlock_learner.model.lora import Adapter
 from tests.support import meta
 from tests.support.configs import CONFIGS
 from tests.support.settings import make_settings

@@ -9,7 +9,7 @@ from typing import BinaryIO
 import xxhash
 
 from oarlock.data.readers.base import changed
-from oarlock.hubs import cache_folder
+from oarlock.hub.hubs import cache_folder
 from oarlock_common.errors import OarlockError
 from oarlock_common.files import hash_file, written_aside
 

@@ -14,22 +14,24 @@ from pathlib import Path
 import ray
 
 from oarlock.client import Client
+from oarlock.jobs.placement import reward_device
 from oarlock.launch import standing
 from oarlock.launch.cluster_file import ClusterSettings
-from oarlock.launch.placement import reward_device
 from oarlock.launch.planning import planned
 from oarlock.launch.ray_cluster import keeper, survey
 from oarlock.launch.ray_cluster.plan import RUNTIME_ENV, SUPERVISOR, Plan, Record, namespace
 from oarlock.launch.ray_cluster.workers import remove_workers
-from oarlock.orchestrator.job_log import read_page
-from oarlock.orchestrator.options import RUN_ANYWAY, OrchestratorOptions
+from oarlock.orchestrator.monitoring.job_log import read_page
+from oarlock.orchestrator.options import OrchestratorOptions
+from oarlock.plan import RUN_ANYWAY
 from oarlock.plan.hardware import FreeDevices
-from oarlock.run_folder import RunFolder
-from oarlock_common import devices, trust
-from oarlock_common.cluster import is_address
+from oarlock.runs.run_folder import RunFolder
+from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError, OarlockError, UnavailableError, describe
-from oarlock_common.service import bind_address
-from oarlock_common.settings import JobSettings
+from oarlock_common.process import devices
+from oarlock_common.serving import trust
+from oarlock_common.serving.cluster import is_address
+from oarlock_common.serving.service import bind_address
 from oarlock_common.tasks import StopSignals
 from oarlock_protos.v1.orchestrator_pb2 import Device
 

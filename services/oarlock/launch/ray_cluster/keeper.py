@@ -12,7 +12,7 @@ from typing import Any
 import ray
 
 from oarlock.launch.slots import SETTLED_S, Slot
-from oarlock_common.environment import python_module
+from oarlock_common.process.environment import python_module
 
 _POLL_S, _RETRY_S = 0.2, 3
 

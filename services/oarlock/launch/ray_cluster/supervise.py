@@ -15,10 +15,10 @@ from oarlock.launch.ray_cluster.plan import RUNTIME_ENV, SUPERVISOR, Plan, Recor
 from oarlock.launch.ray_cluster.workers import RayWorkers
 from oarlock.launch.supervisor import Supervisor
 from oarlock.orchestrator.options import ORCHESTRATOR_LOCK
-from oarlock_common.children import ORPHAN_S
 from oarlock_common.errors import OarlockError
 from oarlock_common.files import Lock
-from oarlock_common.service import PlainHandler, run_process
+from oarlock_common.process.children import ORPHAN_S
+from oarlock_common.serving.service import PlainHandler, run_process
 
 log = logging.getLogger(__name__)
 

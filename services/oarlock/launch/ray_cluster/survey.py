@@ -4,7 +4,7 @@ import ray
 from ray._private.state import available_resources_per_node
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from oarlock_common import devices
+from oarlock_common.process import devices
 from oarlock_protos.v1.orchestrator_pb2 import Device
 
 _ANSWER_S = 60

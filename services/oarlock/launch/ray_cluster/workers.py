@@ -14,8 +14,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from oarlock.launch.ray_cluster import keeper
 from oarlock.launch.ray_cluster.plan import SUPERVISOR, Plan, namespace
-from oarlock_common import trust
-from oarlock_common.service import ServiceOptions
+from oarlock_common.serving import trust
+from oarlock_common.serving.service import ServiceOptions
 from oarlock_protos.v1.orchestrator_pb2 import StatusReply
 
 log = logging.getLogger(__name__)

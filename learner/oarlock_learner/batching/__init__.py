@@ -1,0 +1,1 @@
+"""Packs a step's sequences into micro-batches."""

@@ -1,0 +1,1 @@
+"""What spans ranks: ZeRO's config and shards, and sums of metrics."""

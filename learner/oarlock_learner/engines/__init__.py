@@ -1,0 +1,1 @@
+"""What a rank runs: the policy's training engine, or that of a critic or reference model alone."""

@@ -1,0 +1,124 @@
+"""The training engine: a transformers model under DeepSpeed."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from deepspeed.accelerator import get_accelerator
+
+from oarlock_common.config.settings import JobSettings
+from oarlock_common.errors import InputError
+from oarlock_common.process.devices import installed_version
+from oarlock_common.seeds import derive_seed
+from oarlock_learner.batching.micro_batch import collate, sequence
+from oarlock_learner.engines.auxiliary_engine import annotations
+from oarlock_learner.model import export
+from oarlock_learner.model.weights import as_host_tensors
+from oarlock_learner.training.auxiliary_models import Critic, Reference
+from oarlock_learner.training.steps import reinforcement, supervised
+from oarlock_learner.training.steps.step import Models, Step
+from oarlock_learner.training.trainee import Trainee
+from oarlock_learner.training.zero_trainer import join_gang
+from oarlock_learner.weight_sync.nccl_sender import NcclSender
+from oarlock_learner.weight_sync.sender import HostTensor
+from oarlock_protos.v1.learner_pb2 import Annotation, Example, GroupLoss
+
+
+class DeepSpeedEngine:
+    def __init__(self, settings: JobSettings, model_dir: str, probe_ids: Sequence[int]) -> None:
+        device = join_gang(settings)
+        if settings.rollout.weight_transfer == "nccl" and (device.type != "cuda" or not installed_version("vllm")):
+            raise InputError("rollout.weight_transfer=nccl needs a learner on NVIDIA GPUs, with vllm. Set it to host.")
+        self.broadcast = NcclSender(device).send
+        self._settings, self._model_dir = settings, model_dir
+        actor, here = (
+            Trainee(settings, model_dir, probe_ids, device),
+            settings.companions.keys() - settings.companion_ranks,
+        )
+        self.policy, self.trainer, self._weights = actor.policy, actor.trainer, actor.weights
+        self.adapter_config_json = actor.adapter.config_json if actor.adapter else ""
+        self._end_turn()
+        critic = Critic(settings, model_dir, probe_ids, device) if "critic" in here else None
+        self.models = Models(actor, Reference(settings, model_dir, probe_ids, device, of=actor), critic)
+        if "reference" in here and self.models.reference.is_a_model:
+            self.models.reference.policy.eval()  # Now, so that a lack of memory shows before any generation.
+
+    @contextlib.contextmanager
+    def _with_optimiser(self) -> Iterator[None]:
+        self.trainer.come_back()
+        yield
+        self._end_turn()
+
+    def _end_turn(self) -> None:
+        if self._settings.samples_answers and self._settings.rollout.take_turns:
+            self.trainer.step_aside()
+        elif self._settings.learner.memory_share:  # A replica on this GPU needs free memory for its weight sync.
+            get_accelerator().empty_cache()
+
+    @property
+    def description(self) -> str:
+        learner, lora, device = self._settings.learner, self._settings.lora, self.trainer.device
+        parts = [f"DeepSpeed on {device.type.upper()}", learner.dtype, f"ZeRO-{learner.stage}"]
+        parts += [f"{learner.ranks} rank(s)", f"{self.policy.attention} attention"]
+        if learner.sequence_parallel > 1:
+            parts.append(f"each pass shared by {learner.sequence_parallel}")
+        if lora:
+            parts.append(f"{'LoRA' if lora.quantize == 'none' else 'QLoRA'} of rank {lora.rank}")
+        unpacked = "" if self.policy.packs else f"; one sequence in each pass, because {self.policy.unpacked_because}"
+        return ", ".join(parts) + unpacked
+
+    def train(
+        self, step: int, lr: float, settings: JobSettings, examples: Sequence[Example], skip: Sequence[int] = ()
+    ) -> dict[str, float]:
+        torch.manual_seed(derive_seed(settings.seed, "learner", step, self.trainer.rank))
+        self.trainer.configure(lr, settings.train, skip)
+        with self._with_optimiser():
+            start = self.trainer.clock()
+            train_step = (reinforcement if settings.samples_answers else supervised).train_step
+            metrics = train_step(self.models, Step(step, lr, skip, settings, examples))
+            seconds, update_seconds = self.trainer.clock() - start, self.trainer.update_time.read()
+        return {**metrics, "passes_seconds": seconds - update_seconds, "update_seconds": update_seconds}
+
+    def evaluate(self, examples: Sequence[Example], settings: JobSettings | None = None) -> list[GroupLoss]:
+        return supervised.evaluate(self.models, settings or self._settings, examples)
+
+    def annotate(self, examples: Sequence[Example], settings: JobSettings) -> list[Annotation]:
+        own = annotations("logprobs", self.models.actor.scores, settings, examples)
+        if "reference" in settings.companions and "reference" not in self._settings.companion_ranks:
+            found = annotations("reference_logprobs", self.models.reference.logprobs, settings, examples)
+            for annotation, more in zip(own, found, strict=True):
+                annotation.MergeFrom(more)
+        return own
+
+    def snapshot(self) -> list[HostTensor]:
+        return as_host_tensors(self._weights.trained())
+
+    def weights_hash(self) -> str:
+        return self._weights.trained_hash()
+
+    def quantised_base(self) -> list[HostTensor]:
+        lora = self._settings.lora
+        return as_host_tensors(self._weights.base()) if lora and lora.quantize != "none" else []
+
+    @torch.no_grad()
+    def logprobs(self, token_ids: Sequence[int]) -> list[float]:
+        batch = collate([[sequence(token_ids[:1], token_ids[1:])]], self.trainer.device)
+        logprobs = self.trainer.forward(batch).logprobs.tolist()
+        self._end_turn()
+        return logprobs
+
+    def save(self, folder: Path) -> None:
+        with self._with_optimiser():
+            self.trainer.save(folder)
+        if self.models.critic:
+            self.models.critic.save(folder)
+
+    def restore(self, folder: Path) -> None:
+        with self._with_optimiser():
+            self.trainer.restore(folder)
+        if self.models.critic:
+            self.models.critic.restore(folder)
+
+    def export(self, folder: Path, stop_ids: Sequence[int]) -> None:
+        export.write_model(folder, self._weights, Path(self._model_dir), stop_ids, self._settings)

@@ -1,0 +1,1 @@
+"""Loads, runs and exports a transformers model."""

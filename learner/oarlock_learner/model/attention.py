@@ -1,0 +1,207 @@
+"""Attention over a pack, at a cost that follows the sequences' lengths and not the pack's.
+
+The kernels in `fused` hold each key once. The others make a segment for each node: its own queries, with a copy of its
+ancestors' keys and values and then its own. Each of the three is [1, heads, length, size], and the queries are the
+last of the keys' positions.
+"""
+
+import functools
+import importlib
+import logging
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import CausalBias, CausalVariant
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from oarlock_common.errors import InputError, describe
+from oarlock_learner.batching.micro_batch import Layout, Node
+from oarlock_learner.model.attention_check import LIMITS, HeadShape, kernel_error
+from oarlock_learner.model.fused.attention import block_attention, equal_runs
+from oarlock_learner.model.fused.varlen import edges_of, takes_head_size, varlen_attention
+from oarlock_learner.model.sequence_split import SequenceSplit
+
+log = logging.getLogger(__name__)
+
+Segment = tuple[Tensor, Tensor, Tensor]
+# Takes a pack's queries, keys and values, and the scale of the scores. Returns [1, P, heads, size].
+Kernel = Callable[[Segment, Layout, float], Tensor]
+
+
+def _segments(pack: Segment, layout: Layout) -> list[Segment]:
+    # One split has one backward pass; a slice for each part would fill a whole pack with zeros each time.
+    queries, keys, values = (tensor.split([node.length for node in layout], 2) for tensor in pack)
+
+    def seen(parts: tuple[Tensor, ...], index: int) -> Tensor:
+        ancestors = layout[index].ancestors
+        return torch.cat([parts[each] for each in (*ancestors, index)], 2) if ancestors else parts[index]
+
+    return [(queries[index], seen(keys, index), seen(values, index)) for index in range(len(layout))]
+
+
+def _for_every_head(segment: Segment) -> Segment:
+    q, k, v = segment
+    repeats = q.shape[1] // k.shape[1]
+    if repeats == 1:
+        return segment
+    return q, k.repeat_interleave(repeats, dim=1), v.repeat_interleave(repeats, dim=1)
+
+
+def _eager(pack: Segment, layout: Layout, scale: float) -> Tensor:
+    outputs = []
+    for q, k, v in map(_for_every_head, _segments(pack, layout)):
+        queries, keys = q.shape[2], k.shape[2]
+        future = torch.ones(queries, keys, dtype=torch.bool, device=q.device).triu(keys - queries + 1)
+        scores = (q @ k.mT * scale).masked_fill(future, -torch.inf)
+        outputs.append(scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v)
+    return torch.cat(outputs, 2).transpose(1, 2)
+
+
+class _LowerRight(CausalBias):
+    """torch's own passes its arguments on to `Tensor`, which allocates 8 x queries x keys bytes on the host."""
+
+    def __new__(cls, *arguments: Any) -> Self:
+        return super().__new__(cls)
+
+
+def _sdpa(pack: Segment, layout: Layout, scale: float) -> Tensor:
+    if pack[0].device.type == "cpu" and pack[0].shape[-1] == pack[2].shape[-1]:
+        return block_attention(*pack, layout, scale)
+    return sdpa_by_node(pack, layout, scale)
+
+
+def sdpa_by_node(pack: Segment, layout: Layout, scale: float) -> Tensor:
+    """One call for each node, which any device can take."""
+    outputs = []
+    for q, k, v in map(_for_every_head, _segments(pack, layout)):
+        mask = _LowerRight(CausalVariant.LOWER_RIGHT, q.shape[2], k.shape[2])
+        outputs.append(scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale))
+    return torch.cat(outputs, 2).transpose(1, 2)
+
+
+@functools.lru_cache(maxsize=1)  # All the layers of a pass ask for the same.
+def _flash_sizes(layout: tuple[Node, ...], device: torch.device) -> tuple[Tensor, Tensor, int, int]:
+    queries = [node.length for node in layout]
+    keys = [node.length + sum(queries[index] for index in node.ancestors) for node in layout]
+    return edges_of(queries, device), edges_of(keys, device), max(queries), max(keys)
+
+
+def _flash(pack: Segment, layout: Layout, scale: float) -> Tensor:
+    """One call for the whole pack. Since version 2.1, flash-attn aligns its causal mask with the last key."""
+    from flash_attn import flash_attn_varlen_func
+
+    segments = _segments(pack, layout)
+    q, k, v = (torch.cat([part[0].transpose(0, 1) for part in parts]) for parts in zip(*segments, strict=True))
+    sizes = _flash_sizes(tuple(layout), q.device)
+    return flash_attn_varlen_func(q, k, v, *sizes, softmax_scale=scale, causal=True)[None]
+
+
+def _varlen(pack: Segment, layout: Layout, scale: float) -> Tensor:
+    if not takes_head_size(pack[1].shape[-1], pack[2].shape[-1]):  # Some models have wider heads in a few layers.
+        return _sdpa(pack, layout, scale)
+    return varlen_attention(*pack, layout, scale)
+
+
+def _bidirectional(pack: Segment, layout: Layout, scale: float) -> Tensor:
+    """For an encoder, whose nodes have no ancestors. Neighbours of one length make one batch."""
+    runs = list(equal_runs(layout))
+    parts = (tensor[0].split([place.stop - place.start for place, _ in runs], 1) for tensor in _for_every_head(pack))
+    outputs = []
+    for (_, count), *qkv in zip(runs, *parts, strict=True):
+        q, k, v = (each.unflatten(1, (count, -1)).transpose(0, 1) for each in qkv)
+        outputs.append(scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs)[None]
+
+
+KERNELS: dict[str, Kernel] = {
+    "eager": _eager,
+    "sdpa": _sdpa,
+    "flash": _flash,
+    "bidirectional": _bidirectional,
+    "varlen": _varlen,
+}
+
+
+# For a value of learner.attention, the kernels to try, in order. Both of the first two are FlashAttention.
+_CANDIDATES = {"auto": ("varlen", "flash", "sdpa", "eager"), "flash": ("flash", "varlen"), "sdpa": ("sdpa",)}
+
+
+def choose_kernel(wanted: str, device: torch.device, dtype: torch.dtype, config: Any = None) -> str:
+    """Returns the first kernel that runs, and gives plain attention's results, with the heads of a model's `config`."""
+    if device.type == "cuda":
+        # cuDNN builds a plan for every new length, and nothing is padded. This covers models that cannot pack too.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    if wanted == "eager" or (device.type == "cpu" and wanted != "flash"):
+        return "sdpa" if wanted == "auto" else wanted
+    problems: list[str] = []
+    for kernel in _CANDIDATES[wanted]:
+        if problem := kernel_problem(kernel, device, dtype, HeadShape.of(config)):
+            problems.append(f"{kernel}: {problem}")
+            continue
+        if problems:
+            log.warning("Attention runs on the %s kernel, and not on %s.", kernel, "; nor on ".join(problems))
+        return kernel
+    fix = "Check the driver and the device" if wanted == "auto" else "Set it to auto"
+    raise InputError(f"learner.attention is {wanted}, but no such kernel can run ({'; '.join(problems)}). {fix}.")
+
+
+def kernel_problem(kernel: str, device: torch.device, dtype: torch.dtype, shape: HeadShape) -> str:
+    """Returns why a kernel cannot be used, or nothing if it can."""
+    if kernel in ("varlen", "flash") and (obstacle := _flash_obstacle(device, dtype, shape)):
+        return obstacle
+    try:
+        if kernel == "flash":
+            importlib.import_module("flash_attn")
+        error = kernel_error(KERNELS[kernel], device, dtype, shape)
+    except ImportError as failure:
+        return f"flash-attn cannot be imported ({failure})"
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:
+        return f"it fails ({describe(failure)})"
+    return "" if error < LIMITS[dtype] else f"it is off from plain attention by {error:.1%}"
+
+
+def _flash_obstacle(device: torch.device, dtype: torch.dtype, shape: HeadShape) -> str:
+    if device.type != "cuda" or dtype not in (torch.bfloat16, torch.float16):
+        return "it needs CUDA and bf16"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "it needs an Ampere GPU or a later one"
+    if not takes_head_size(shape.key_size, shape.value_size):
+        return f"it takes no heads with keys of size {shape.key_size} and values of size {shape.value_size}"
+    return ""
+
+
+def packed_attention(
+    kernel: Kernel,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    pack_layout: Layout,
+    sequence_split: SequenceSplit | None = None,
+    scaling: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """query: [1, heads, P, size]. key, value: [1, key heads, P, size]. Returns [1, P, heads, size]."""
+    extras = [name for name in ("softcap", "s_aux", "position_bias") if options.get(name) is not None]
+    if extras or attention_mask is not None:
+        raise NotImplementedError(f"its attention uses {extras[0] if extras else 'a mask of its own'}")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if not sequence_split:
+        return kernel((query, key, value), pack_layout, scale).contiguous(), None
+    pack = (query, key, value) if key.shape[1] % sequence_split.size == 0 else _for_every_head((query, key, value))
+    q, k, v = map(sequence_split.by_heads, pack)
+    return sequence_split.by_positions(kernel((q, k, v), pack_layout, scale), query.shape[1]), None
+
+
+def implementation(kernel: str) -> str:
+    """The name under which transformers knows a kernel. It treats any name with "flash" or "sdpa" in it as its own."""
+    name = f"oarlock_packed_{list(KERNELS).index(kernel)}"
+    AttentionInterface.register(name, functools.partial(packed_attention, KERNELS[kernel]))
+    return name

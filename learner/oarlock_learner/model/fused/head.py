@@ -1,0 +1,105 @@
+"""The output layer and its softmax, a chunk of tokens at a time, so that all the logits are never held."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from oarlock_learner.model.fused.blocked_head import BlockedHead
+from oarlock_learner.model.fused.products import add_product, product
+
+# Logits in one chunk on a CPU: 128 MiB in fp32.
+CHUNK_LOGITS = 1 << 25
+# Elsewhere: 883 tokens of Qwen's vocabulary, enough rows for a GPU to multiply at its full rate.
+DEVICE_CHUNK_LOGITS = 1 << 27
+# A CPU takes a chunk through the softmax in pieces that stay in its cache.
+_CPU_PIECE_LOGITS = 1 << 19
+
+
+def _softmax_parts(hidden: Tensor, targets: Tensor, weight: Tensor, scale: float) -> tuple[Tensor, ...]:
+    """Returns `slopes` [T, vocabulary], and [T] each of `totals`, log-probabilities, entropies and `is_top`.
+
+    The gradient of a token's log-probability with respect to its scaled logits is -slopes / totals.
+    """
+    logits, pieces = product(hidden, weight.T).float(), []
+    rows = max(2, _CPU_PIECE_LOGITS // len(weight))
+    for z, ids in zip(logits.split(rows), targets[:, None].split(rows), strict=True):
+        if scale != 1:
+            z.mul_(scale)
+        chosen = z.sub_(z.amax(-1, keepdim=True)).gather(-1, ids)[:, 0]
+        exponentials = z.exp()
+        totals, weighted = exponentials.sum(-1), z.mul_(exponentials).sum(-1)
+        z.copy_(exponentials).scatter_add_(-1, ids, -totals[:, None])
+        pieces.append((totals, chosen, weighted))
+    totals, chosen, weighted = map(torch.cat, zip(*pieces, strict=True))
+    return logits.to(weight.dtype), totals, chosen - totals.log(), totals.log() - weighted / totals, chosen == 0
+
+
+def _chunks(tokens: int, size: int) -> Iterator[slice]:
+    """The first is the short one, so that the last, which is kept, is whole."""
+    return (slice(max(0, end - size), end) for end in reversed(range(tokens, 0, -size)))
+
+
+class _FusedHead(torch.autograd.Function):
+    """For a CPU. It keeps the last chunk for the backward pass, which makes the others again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, targets: Tensor, weight: Tensor, scale: float, size: int, in_place: bool
+    ) -> tuple[Tensor, ...]:
+        scores = []
+        for chunk in _chunks(len(hidden), size):
+            ctx.kept = None  # Before the next is made.
+            parts = _softmax_parts(hidden[chunk], targets[chunk], weight, scale)
+            ctx.kept, parts = parts[:2], parts[2:]
+            scores.append(parts)
+        ctx.save_for_backward(hidden, targets)
+        # The parameter itself, whose data ZeRO-3 frees after this pass and gathers again for the backward one.
+        ctx.weight, ctx.scale, ctx.size, ctx.in_place = weight, scale, size, in_place
+        logprobs, entropy, is_top = map(torch.cat, zip(*scores, strict=True))
+        ctx.mark_non_differentiable(entropy, is_top)
+        return logprobs, entropy, is_top
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden, targets), weight = ctx.saved_tensors, ctx.weight
+        for_hidden, for_weight = torch.empty_like(hidden), weight.grad if ctx.in_place else None
+        for chunk in reversed(list(_chunks(len(hidden), ctx.size))):
+            slopes, totals = ctx.kept or _softmax_parts(hidden[chunk], targets[chunk], weight, ctx.scale)[:2]
+            # Each token's factor goes on the narrow side of the products, and not on its row of `slopes`.
+            factors, ctx.kept = (gradient[chunk] * -ctx.scale / totals)[:, None], None
+            for_hidden[chunk] = product(slopes, weight) * factors
+            if ctx.needs_input_grad[2]:
+                for_weight = add_product(for_weight, slopes.T, (hidden[chunk] * factors).to(slopes.dtype))
+            del slopes
+        if ctx.in_place:
+            weight.grad, for_weight = for_weight, None
+        return for_hidden, None, for_weight, None, None, None
+
+
+class ChunkedHead(nn.Module):
+    """Shares the model's output weights. It is a module so that ZeRO-3 gathers them once, for all the chunks."""
+
+    def __init__(self, linear: nn.Linear, config: Any) -> None:
+        super().__init__()
+        self.weight, self.bias = linear.weight, linear.bias
+        self.accumulates_in_place = False
+        self.chunk_tokens = max(1, CHUNK_LOGITS // linear.out_features)
+        self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        self._softcap = getattr(config, "final_logit_softcapping", None)
+
+    def forward(self, hidden: Tensor, targets: Tensor, temperature: float, train_entropy: bool) -> tuple[Tensor, ...]:
+        """hidden: [T, width]. targets: [T]. Returns [T] each of log-probabilities, entropies and `is_top`."""
+        scale = self._scale / temperature
+        if self._suits_fused_head(hidden, train_entropy):
+            return _FusedHead.apply(hidden, targets, self.weight, scale, self.chunk_tokens, self.accumulates_in_place)
+        factors = (self._softcap / temperature, self._scale / self._softcap) if self._softcap else (scale, None)
+        tokens = self.chunk_tokens if hidden.device.type == "cpu" else max(1, DEVICE_CHUNK_LOGITS // len(self.weight))
+        return BlockedHead.apply(hidden, self.weight, self.bias, targets, *factors, tokens, train_entropy)
+
+    def _suits_fused_head(self, hidden: Tensor, train_entropy: bool) -> bool:
+        """That head adds up its chunks' gradients in the weight's own type, which is sound only in fp32."""
+        if hidden.device.type != "cpu" or train_entropy or self._softcap or self.bias is not None:
+            return False
+        return hidden.dtype == torch.float32 or len(hidden) <= self.chunk_tokens

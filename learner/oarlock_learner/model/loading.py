@@ -1,0 +1,142 @@
+"""Loads a model as a Policy, and proves on a probe text that the fast path gives the model's own numbers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from oarlock_common.config.kinds import Head
+from oarlock_common.config.settings import JobSettings
+from oarlock_common.errors import InputError, describe
+from oarlock_learner.batching.micro_batch import sequence
+from oarlock_learner.batching.packing import Pack
+from oarlock_learner.distributed.sharding import gathered, gathered_layer_by_layer
+from oarlock_learner.model import attention
+from oarlock_learner.model.fused.layers import fuse_layers
+from oarlock_learner.model.model_heads import read_policy
+from oarlock_learner.model.policy import Policy, score_layer
+from oarlock_learner.model.sequence_split import SequenceSplit
+from oarlock_learner.model.streamed_load import Placer
+
+
+def load_policy(
+    settings: JobSettings,
+    model_dir: str,
+    probe_ids: Sequence[int],
+    device: torch.device,
+    head: Head | None = None,
+    place: Placer | None = None,
+) -> Policy:
+    """Returns the checked policy, by default with its kind's head. `place` gets each parameter once it is read.
+
+    With sharded parameters or sequence parallelism, this is a collective.
+    """
+    torch.manual_seed(0)  # A new head is random while it is probed, and must be alike on all ranks.
+    policy, has_new_head = read_policy(settings, head or settings.traits.head, model_dir, device, place)
+    if settings.loss.moe_aux_coef and not head and not getattr(policy, "has_experts", False):
+        architecture = type(policy.model).__name__
+        raise InputError(f"loss.moe_aux_coef is set, but {architecture} has no load-balancing loss. Remove it.")
+    with gathered_layer_by_layer(policy.to(device)):
+        _take_shortcuts(policy, settings, probe_ids)
+    if has_new_head:
+        parameters = list(policy.model.get_submodule(score_layer(policy.model)).parameters())
+        with gathered(parameters, to_change=True):
+            for parameter in parameters:
+                torch.nn.init.zeros_(parameter)
+    return policy
+
+
+def _take_shortcuts(policy: Policy, settings: JobSettings, probe_ids: Sequence[int]) -> None:
+    """Turns on fused layers, packing and sequence parallelism, and compares each with the model's own forward pass."""
+    prompt, rest = probe_ids[: len(probe_ids) // 2], probe_ids[len(probe_ids) // 2 :]
+    expected = plain_scores(policy, alone := [[sequence(prompt, rest)]])
+    fuse_layers(policy.model)
+    if not within_rounding(fast_scores(policy, alone), expected, policy.model.dtype):
+        architecture = type(policy.model).__name__
+        raise InputError(f"{architecture} is not supported: it does more to its logits than apply its output layer.")
+    pack = [[sequence(rest, prompt)], [sequence(prompt, rest[::-1]), sequence(prompt, rest)]]
+    _choose_attention(policy, settings, pack)
+    if settings.learner.sequence_parallel > 1:
+        _split_sequences(policy, settings.learner.sequence_parallel, pack)
+
+
+def _choose_attention(policy: Policy, settings: JobSettings, pack: Pack) -> None:
+    """Switches to packed attention, unless that would be wrong for this architecture."""
+    model, learner = policy.model, settings.learner
+    kernel = attention.choose_kernel(learner.attention, policy.device, model.dtype, model.config)
+    kernel = kernel if policy.is_causal else "bidirectional"
+    own = policy.attention = model.config._attn_implementation
+    problem = _obstacle(model, settings.data.max_length or 0) if learner.packing else "learner.packing is off"
+    if not problem:
+        expected = plain_scores(policy, pack)
+        try:
+            model.set_attn_implementation(attention.implementation(kernel))
+            policy.packs, policy.attention = True, kernel
+            if not within_rounding(found := fast_scores(policy, pack), expected, model.dtype) or _leaks(
+                policy, pack, found
+            ):
+                problem = "packed sequences affect each other in this model"
+        except (NotImplementedError, TypeError, ValueError) as error:
+            problem = f"packing fails on this model ({describe(error)})"
+        if problem:
+            model.set_attn_implementation(own)
+            policy.packs, policy.attention = False, own
+    policy.unpacked_because = problem
+
+
+def _leaks(policy: Policy, pack: Pack, scores: torch.Tensor) -> bool:
+    """Returns whether the last sequence's scores move when the other completions change, and no length does.
+
+    The same kernels then run on the same shapes, so this sees in bf16 what rounding hides from the plain pass.
+    """
+    if any("expert" in name for name, _ in policy.named_parameters()):  # Their shapes follow the routes.
+        return False
+    last = pack[-1][-1]
+    others = [[e if e is last else sequence(e.prompt_ids, e.completion_ids[::-1]) for e in tree] for tree in pack]
+    moved = (fast_scores(policy, others) - scores)[-len(last.completion_ids) :]
+    return bool(moved.abs().mean() > 1e-3)
+
+
+def _obstacle(model: Any, max_length: int) -> str:
+    """What rules packing out, and might not show on a short probe."""
+    config = model.config.get_text_config()
+    if not model.is_backend_compatible():
+        return "this model's attention cannot be replaced"
+    kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"])
+    if kinds - {"full_attention", "sliding_attention"}:
+        return "this model has layers other than plain attention"
+    if "sliding_attention" in kinds and (getattr(config, "sliding_window", None) or max_length) < max_length:
+        return "this model's attention window is shorter than data.max_length"
+    return ""
+
+
+def _split_sequences(policy: Policy, size: int, pack: Pack) -> None:
+    config, problem = policy.model.config.get_text_config(), policy.unpacked_because
+    if config.num_attention_heads < size:
+        problem = f"this model has only {config.num_attention_heads} attention heads"
+    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
+        problem = "this model's rotations depend on the longest position that a rank sees"
+    if not problem:
+        expected, policy.split = fast_scores(policy, pack), SequenceSplit(size)
+        if not within_rounding(fast_scores(policy, pack), expected, policy.model.dtype):
+            problem = "this model mixes positions outside its attention"
+    if problem:
+        raise InputError(f"learner.sequence_parallel cannot be {size}, because {problem}.")
+
+
+def within_rounding(found: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> bool:
+    return bool((found - expected).abs().mean() < (1e-3 if dtype == torch.float32 else 0.2))
+
+
+@torch.no_grad()
+def fast_scores(policy: Policy, pack: Pack) -> torch.Tensor:
+    return policy(policy.collate(pack, policy.device))[0]
+
+
+@torch.no_grad()
+def plain_scores(policy: Policy, pack: Pack) -> torch.Tensor:
+    results = []
+    for example in (example for tree in pack for example in tree):
+        ids = torch.tensor([*example.prompt_ids, *example.completion_ids], device=policy.device)
+        results.append(policy.plain(ids)[-len(example.completion_ids) :])
+    return torch.cat(results)

@@ -1,0 +1,87 @@
+"""A LoRA adapter inside a model."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from oarlock_common.config.settings import JobSettings
+from oarlock_common.errors import InputError
+from oarlock_common.seeds import derive_seed
+from oarlock_learner.model.policy import score_layer
+
+_NAME = "default"
+_TASKS = {"SequenceClassification": "SEQ_CLS", "TokenClassification": "TOKEN_CLS", "MaskedLM": None}
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    """Whether checkpoints hold its weight as [in, out], as they do for GPT-2."""
+    return isinstance(layer, Conv1D) or getattr(layer, "source_cls", None) is Conv1D
+
+
+class Adapter:
+    def __init__(self, model: Any, settings: JobSettings) -> None:
+        """Adds the adapter to `model`, and freezes everything else but a classifier's head."""
+        lora = settings.lora
+        assert lora
+        score = score_layer(model)
+        self._head = {name: each for name, each in model.named_parameters() if name.partition(".")[0] == score}
+        head = model.get_submodule(score) if score else model.get_output_embeddings()
+        layers = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D) and m is not head}
+        kinds = sorted({name.rpartition(".")[2] for name in layers})
+        if unknown := set(lora.target_modules or ()) - set(kinds):
+            raise InputError(f"lora.target_modules: the model has no {min(unknown)}. It has {', '.join(kinds)}.")
+        self.scale = lora.alpha / lora.rank
+        self.transposed = any(map(is_transposed, layers.values()))
+        # What PEFT and vLLM read from adapter_config.json.
+        config = {
+            "peft_type": "LORA",
+            "task_type": next(
+                (task for end, task in _TASKS.items() if type(model).__name__.endswith(end)), "CAUSAL_LM"
+            ),
+            "base_model_name_or_path": settings.model,
+            "r": lora.rank,
+            "lora_alpha": lora.alpha,
+            "lora_dropout": lora.dropout,
+            "target_modules": lora.target_modules or kinds,
+            "fan_in_fan_out": self.transposed,
+            "bias": "none",
+        }
+        self.config_json = json.dumps(config | ({"modules_to_save": [score]} if score else {}), indent=2)
+        torch.manual_seed(derive_seed(settings.seed, "lora"))
+        inject_adapter_in_model(LoraConfig(**config | {"task_type": None}), model)
+        for parameter in self._head.values():
+            parameter.requires_grad_()
+        self.layers = {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
+        for _, tensor in self.tensors():
+            tensor.data = tensor.data.to(model.dtype)
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Under the names of PEFT's files."""
+        for name, layer in self.layers.items():
+            for half in ("lora_A", "lora_B"):
+                yield f"base_model.model.{name}.{half}.weight", getattr(layer, half)[_NAME].weight
+        yield from ((f"base_model.model.{name}", parameter) for name, parameter in self._head.items())
+
+    def keys_of(self, name: str) -> list[str]:
+        """Returns the names, among `tensors()`, of the two halves that adapt a tensor of the base. Or none."""
+        layer, _, kind = name.rpartition(".")
+        halves = ("lora_A", "lora_B") if layer in self.layers and kind == "weight" else ()
+        return [f"base_model.model.{layer}.{half}.weight" for half in halves]
+
+    @contextlib.contextmanager
+    def switched_off(self) -> Iterator[None]:
+        """By its scale, so that ZeRO-3 sees the same modules run, in the same order."""
+        for layer in self.layers.values():
+            layer.set_scale(_NAME, 0)
+        try:
+            yield
+        finally:
+            for layer in self.layers.values():
+                layer.set_scale(_NAME, 1)

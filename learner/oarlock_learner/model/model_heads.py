@@ -1,0 +1,117 @@
+"""Loads a folder under the transformers class that has the wanted head."""
+
+import functools
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from oarlock_common.config.kinds import Head
+from oarlock_common.config.settings import JobSettings
+from oarlock_common.errors import InputError, describe
+from oarlock_common.formats.judging import reward_token_ids
+from oarlock_common.formats.model_files import with_overrides
+from oarlock_learner.model.policy import CausalPolicy, MaskedPolicy, Policy, ScorePolicy, VerdictPolicy, score_layer
+from oarlock_learner.model.streamed_load import Placer, read_placing
+
+# The class, what to call such a model, and its number of labels.
+_FORMS = {
+    "causal": ("AutoModelForCausalLM", "a causal language model", 0),
+    "masked": ("AutoModelForMaskedLM", "a masked language model", 0),
+    "score": ("AutoModelForSequenceClassification", "a causal model that can take a score head", 1),
+    "steps": ("AutoModelForTokenClassification", "a causal model that can take a token classifier's head", 2),
+}
+
+
+def is_masked_model(model_dir: str) -> bool:
+    config = AutoConfig.from_pretrained(model_dir)
+    return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+
+
+def read_policy(
+    settings: JobSettings, head: Head, model_dir: str, device: torch.device, place: Placer | None = None
+) -> tuple[Policy, bool]:
+    """Also returns whether its head is new, and so has random weights. `place` gets each parameter once it is read."""
+    if head == "steps" and settings.prm.placeholder:
+        tokens = reward_token_ids(AutoTokenizer.from_pretrained(model_dir), settings.prm)
+        return VerdictPolicy(_read_model(settings, "causal", model_dir, device, place)[0], *tokens), False
+    model, is_new = _read_model(settings, head, model_dir, device, place)
+    return {"causal": CausalPolicy, "masked": MaskedPolicy}.get(head, ScorePolicy)(model), is_new
+
+
+def _read_model(
+    settings: JobSettings, head: Head, model_dir: str, device: torch.device, place: Placer | None
+) -> tuple[Any, bool]:
+    class_name, noun, labels = _FORMS[head]
+    auto, config = (
+        getattr(transformers, class_name),
+        _without_dropout(_read_config(model_dir, settings.model_overrides)),
+    )
+    if type(config) not in auto._model_mapping or (head != "masked" and is_masked_model(model_dir)):
+        raise InputError(f"`kind: {settings.kind}` needs {noun}, and {model_dir} is a {config.model_type}. Change one.")
+    if not labels and any(name.endswith("Classification") for name in config.architectures or ()):
+        raise InputError(f"{model_dir} is a classifier, and not {noun}. To use it as a reward, write model:PATH.")
+    if labels:
+        config.num_labels = labels
+    read = functools.partial(
+        auto.from_pretrained,
+        model_dir,
+        config=config,
+        output_loading_info=True,
+        ignore_mismatched_sizes=bool(labels),
+        **_options(settings, config, device),
+    )
+    model, found = read_placing(read, config, place) if place else read()
+    unloaded = {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}
+    new = {key for key in unloaded if labels and key.partition(".")[0] == score_layer(model)}
+    if missing := sorted(unloaded - new):
+        raise InputError(
+            f"{model_dir} lacks {len(missing)} of the tensors of {noun}, such as {missing[0]}. Choose one."
+        )
+    for module in model.modules():
+        # On some CPUs, a 4-bit layer's first pass in evaluation mode repacks it for good, for inference only.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    return model, any(key.endswith("weight") for key in new)
+
+
+def _read_config(model_dir: str, overrides: dict[str, Any]) -> Any:
+    """Returns what transformers would read if config.json had the overrides in it, as the export's will."""
+    config = AutoConfig.from_pretrained(model_dir)
+    if not overrides:
+        return config
+    entries = json.loads((Path(model_dir) / "config.json").read_bytes())
+    if unknown := [name for name in overrides if name not in entries and not hasattr(config, name)]:
+        raise InputError(f"model_overrides: a {config.model_type}'s config has no {unknown[0]}. Correct or remove it.")
+    try:
+        return type(config).from_dict(with_overrides(entries, overrides))
+    except Exception as error:
+        raise InputError(f"model_overrides: transformers refuses them. {describe(error)}") from None
+
+
+def _options(settings: JobSettings, config: Any, device: torch.device) -> dict[str, Any]:
+    dtype = torch.bfloat16 if settings.learner.dtype == "bf16" else torch.float32
+    options: dict[str, Any] = {"dtype": "auto" if settings.learner.dtype == "auto" else dtype}
+    # transformers' SDPA silently leaves out a cap on the attention scores, which vLLM applies.
+    if settings.learner.attention == "eager" or getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"
+    if settings.lora and settings.lora.quantize == "nf4":
+        options["device_map"] = {"": device}
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+        )
+    return options
+
+
+def _without_dropout(config: Any) -> Any:
+    """With dropout, the learner would differ from the sampler, and a step would depend on its packing."""
+    for section in (config, config.get_text_config()):
+        for name, value in list(vars(section).items()):
+            if isinstance(value, float) and re.search("dropout|pdrop|layerdrop|jitter", name):
+                setattr(section, name, 0.0)
+    return config

@@ -1,0 +1,186 @@
+"""A model with the head that its kind of training needs, which is applied only at trained positions."""
+
+import sys
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from oarlock_learner import progress
+from oarlock_learner.batching.micro_batch import MicroBatch, collate
+from oarlock_learner.batching.packing import Pack, trained_count
+from oarlock_learner.model.fused.head import ChunkedHead
+from oarlock_learner.model.sequence_split import SequenceSplit
+
+
+class TokenScores(NamedTuple):
+    logprobs: Tensor  # [T], fp32
+    entropy: Tensor  # [T], fp32
+    is_top: Tensor  # [T], whether the target was the likeliest token
+    balance_loss: Tensor | None = None  # A scalar, for a mixture of experts
+
+
+class Values(NamedTuple):
+    values: Tensor  # [T], fp32: a score, a critic's value, or the logit that a step is good
+
+
+class Policy(nn.Module):
+    is_causal = True
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.attention = ""  # The kernel's name.
+        self.packs = False  # If not, the model takes one sequence at a time, with its own attention.
+        self.unpacked_because = ""
+        self.split: SequenceSplit | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def collate(self, pack: Pack, device: torch.device, filler_size: int = 1) -> MicroBatch:
+        return collate(pack, device, self.packs and self.is_causal, filler_size)
+
+    def forward(self, batch: MicroBatch, temperature: float = 1.0, **options: bool) -> Any:
+        progress.advance()
+        if not self.split:
+            return self._scores(batch, temperature, **options)
+        part, own = self.split.own_part(batch)
+        scores, count = self._scores(part, temperature, **options), len(batch.targets)
+        return scores._make(each if each is None else self.split.joined(each, own, count) for each in scores)
+
+    def _scores(self, batch: MicroBatch, temperature: float, **options: bool) -> Any:
+        raise NotImplementedError
+
+    def plain(self, ids: Tensor) -> Tensor:
+        """ids: [n + 1]. The first of `forward`'s results at each of n positions, by the model's own code."""
+        raise NotImplementedError
+
+    def _passes(self, batch: MicroBatch) -> list[dict[str, Any]]:
+        """The arguments of each call of the model."""
+        if not self.packs:
+            return [{"input_ids": ids[None]} for ids in batch.input_ids.split([node.length for node in batch.layout])]
+        layout = {"pack_layout": batch.layout} | ({"sequence_split": self.split} if self.split else {})
+        return [{"input_ids": batch.input_ids[None], "position_ids": batch.position_ids[None], **layout}]
+
+    def _body(self, batch: MicroBatch, **options: bool) -> tuple[Tensor, list[Any]]:
+        """The hidden states [T, width] at the trained positions, and the output of each call."""
+        outputs = [self.model.base_model(**each, use_cache=False, **options) for each in self._passes(batch)]
+        hidden = outputs[0][0] if len(outputs) == 1 else torch.cat([output[0] for output in outputs], 1)
+        return hidden[0, batch.trained_positions], outputs
+
+
+def _of_next_tokens(logits: Tensor, ids: Tensor) -> Tensor:
+    return logits[0].float().log_softmax(-1).gather(-1, ids[1:, None])[:, 0]
+
+
+class CausalPolicy(Policy):
+    """It never holds all its logits."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.head = ChunkedHead(model.get_output_embeddings(), model.config.get_text_config())
+
+    def _scores(self, batch: MicroBatch, temperature: float, **options: bool) -> Any:
+        balance = options.get("balance", False)
+        hidden, outputs = self._body(batch, **({"output_router_logits": True} if balance else {}))
+        logprobs, entropy, is_top = self.head(hidden, batch.targets, temperature, options.get("train_entropy", False))
+        return TokenScores(logprobs, entropy, is_top, self._balance_loss(outputs) if balance else None)
+
+    def plain(self, ids: Tensor) -> Tensor:
+        return _of_next_tokens(self.model(input_ids=ids[None, :-1], use_cache=False).logits, ids)
+
+    @property
+    def has_experts(self) -> bool:
+        return hasattr(self._architecture, "load_balancing_loss_func") and hasattr(self.model, "num_experts_per_tok")
+
+    @property
+    def _architecture(self) -> Any:
+        return sys.modules[type(self.model).__module__]
+
+    def _balance_loss(self, outputs: list[Any]) -> Tensor:
+        """The architecture's own loss, over all of this pass's tokens."""
+        layers = tuple(map(torch.cat, zip(*(output.router_logits for output in outputs), strict=True)))
+        # With no mask, it would count the experts' tokens by `bincount`, which waits for the device in every layer.
+        every_token = layers[0].new_ones(1, len(layers[0]))
+        return self._architecture.load_balancing_loss_func(
+            layers, self.model.num_experts, self.model.num_experts_per_tok, attention_mask=every_token
+        )
+
+
+class VerdictPolicy(CausalPolicy):
+    """A language model that judges a step by how much likelier one token is than another."""
+
+    def __init__(self, model: Any, good: int, bad: int) -> None:
+        super().__init__(model)
+        self._tokens = [good, bad]
+
+    def _scores(self, batch: MicroBatch, temperature: float, **options: bool) -> Values:
+        hidden, _ = self._body(batch)
+        targets = torch.cat([batch.targets.new_full((len(hidden),), token) for token in self._tokens])
+        good, bad = self.head(hidden.repeat(2, 1), targets, 1.0, False)[0].chunk(2)
+        return Values(good - bad)
+
+    def plain(self, ids: Tensor) -> Tensor:
+        return _one_logit(self.model(input_ids=ids[None, :-1], use_cache=False).logits[0, :, self._tokens[::-1]])
+
+
+def _one_logit(logits: Tensor) -> Tensor:
+    """From [T, 1], or from [T, 2] with the good class second."""
+    logits = logits.float()
+    return logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
+
+
+def score_layer(model: Any) -> str:
+    """The name of a classifier's head. Empty for a language model."""
+    linear = (name for name, child in model.named_children() if isinstance(child, nn.Linear))
+    return "" if model.get_output_embeddings() else next(linear, "")
+
+
+class ScorePolicy(Policy):
+    """A classifier, whose head is read at any position."""
+
+    @property
+    def layer(self) -> Any:
+        return getattr(self.model, score_layer(self.model))
+
+    def _scores(self, batch: MicroBatch, temperature: float, **options: bool) -> Values:
+        return Values(_one_logit(self.layer(self._body(batch)[0])))
+
+    def plain(self, ids: Tensor) -> Tensor:
+        return _one_logit(self.layer(self.model.base_model(input_ids=ids[None, :-1], use_cache=False)[0][0]))
+
+
+class MaskedPolicy(Policy):
+    is_causal = False
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        # RoBERTa's positions count on from its padding token's id.
+        self._first_position = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", -1) + 1
+
+    def _scores(self, batch: MicroBatch, temperature: float, **options: bool) -> TokenScores:
+        logits = []
+        start = 0
+        counts = [len(batch.targets)] if self.packs else [trained_count(example) for example in batch.examples]
+        for each, positions in zip(self._passes(batch), batch.trained_positions.split(counts), strict=True):
+            if self.packs:
+                each["position_ids"] = each["position_ids"] + self._first_position
+            logits.append(self._logits(each, positions - start))
+            start += each["input_ids"].shape[1]
+        distribution = torch.cat(logits).float().log_softmax(-1)
+        logprobs, fixed = distribution.gather(-1, batch.targets[:, None])[:, 0], distribution.detach()
+        return TokenScores(logprobs, -(fixed.exp() * fixed).sum(-1), fixed.amax(-1) == logprobs)
+
+    def _logits(self, arguments: dict[str, Any], positions: Tensor) -> Tensor:
+        """Each family builds its head in its own way. All get it only these positions from the body."""
+
+        def keep_positions(module: Any, inputs: Any, output: Any) -> None:
+            output.last_hidden_state = output.last_hidden_state[:, positions]
+
+        with self.model.base_model.register_forward_hook(keep_positions):
+            return self.model(**arguments).logits[0]
+
+    def plain(self, ids: Tensor) -> Tensor:
+        return _of_next_tokens(self.model(input_ids=ids[None, :-1]).logits, ids)

@@ -1,0 +1,80 @@
+"""Sequence parallelism, in the manner of Ulysses: several ranks share one pass.
+
+Each holds a stretch of the pack's positions. For attention they trade, so that each has all the positions of some of
+the heads and runs the usual kernel on the pack's layout, which keeps its samples apart.
+"""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from oarlock_learner.batching.micro_batch import MicroBatch, Node
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
+        """Sends the first `sent[0]` rows to the first rank, and so on, and joins what arrives in the ranks' order."""
+        ctx.reverse = received, sent, group
+        result = rows.new_empty(sum(received), *rows.shape[1:])
+        dist.all_to_all_single(result, rows.contiguous(), received, sent, group)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return _Exchange.apply(gradient, *ctx.reverse), None, None, None
+
+
+class SequenceSplit:
+    def __init__(self, size: int) -> None:
+        """A collective. Each `size` neighbouring ranks make a group."""
+        self.size, self.place = size, dist.get_rank() % size
+        self._group, _ = dist.new_subgroups(size)
+
+    def _shares(self, heads: int) -> list[int]:
+        return [len(range(place, heads, self.size)) for place in range(self.size)]
+
+    def by_heads(self, tensor: Tensor) -> Tensor:
+        """From [1, heads, P / ranks, size] to [1, this rank's heads, P, size]."""
+        shares = self._shares(tensor.shape[1])
+        arrived = _Exchange.apply(tensor[0], shares, [shares[self.place]] * self.size, self._group)
+        return arrived.unflatten(0, (self.size, -1)).transpose(0, 1).flatten(1, 2)[None]
+
+    def by_positions(self, tensor: Tensor, heads: int) -> Tensor:
+        """From [1, P, this rank's heads, size] to [1, P / ranks, heads, size]."""
+        rows = tensor[0].unflatten(0, (self.size, -1)).transpose(1, 2).flatten(0, 1)
+        arrived = _Exchange.apply(rows, [tensor.shape[2]] * self.size, self._shares(heads), self._group)
+        return arrived.transpose(0, 1).contiguous()[None]
+
+    def own_part(self, batch: MicroBatch) -> tuple[MicroBatch, slice]:
+        """This rank's stretch, and where its trained tokens lie among all T.
+
+        It has one more trained position at the end, so that a rank with none still runs the head.
+        """
+        padding = -len(batch.input_ids) % self.size
+        width = (len(batch.input_ids) + padding) // self.size
+        start = self.place * width
+        own = slice(*batch.host_trained_positions.searchsorted([start, start + width]).tolist())
+
+        def padded(tensor: Tensor, count: int) -> Tensor:
+            return torch.nn.functional.pad(tensor, (0, count))
+
+        return dataclasses.replace(
+            batch,
+            input_ids=padded(batch.input_ids, padding)[start : start + width],
+            position_ids=padded(batch.position_ids, padding)[start : start + width],
+            layout=[*batch.layout, Node(padding)] if padding else batch.layout,
+            trained_positions=padded(batch.trained_positions[own] - start, 1),
+            targets=padded(batch.targets[own], 1),
+            host_trained_positions=np.append(batch.host_trained_positions[own] - start, 0),
+        ), own
+
+    def joined(self, part: Tensor, own: slice, count: int) -> Tensor:
+        """All the ranks' parts, as [count]. Its gradient flows to this rank's, so theirs add up to the whole."""
+        placed = torch.nn.functional.pad(part[:-1].float(), (own.start, count - own.stop))
+        dist.all_reduce(whole := placed.detach().clone(), group=self._group)
+        return (whole + (placed - placed.detach())).to(part.dtype)

@@ -1,0 +1,149 @@
+"""A model's weights as whole tensors in host memory, under the names that checkpoints use, a layer at a time."""
+
+import itertools
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.core_model_loading import dot_natural_key, revert_weight_conversion
+
+from oarlock_common.weight_sync import weights
+from oarlock_common.weight_sync.adapters import merged
+from oarlock_learner.model.lora import Adapter, is_transposed
+from oarlock_learner.weight_sync.sender import HostTensor, hash_tensors
+from oarlock_protos.v1.common_pb2 import TensorSpec
+
+log = logging.getLogger(__name__)
+
+_LEAST_KEPT = 0.9
+
+Tensors = dict[str, Tensor]
+# Brings tensors to the host, where they may still be the model's own. Under DeepSpeed it is a collective, which gives
+# nothing except on rank 0.
+Fetcher = Callable[[Iterable[tuple[str, Tensor]]], Tensors]
+
+
+class Weights:
+    def __init__(self, model: Any, adapter: Adapter | None, fetch: Fetcher) -> None:
+        self.model, self.adapter, self._fetch = model, adapter, fetch
+
+    def trained(self) -> Tensors:
+        """The adapter if there is one, else the whole model."""
+        return self._fetch(self.adapter.tensors()) if self.adapter else self.base()
+
+    def base(self) -> Tensors:
+        """The model without any adapter. 4-bit weights come out as the values that they stand for."""
+        return self._as_saved(self._fetched(itertools.chain.from_iterable(self._layers())))
+
+    def trained_hash(self) -> str:
+        """Returns the hash of `trained()`, on the rank that gets the tensors. It holds one layer at a time."""
+        if self.adapter:
+            return hash_tensors(as_host_tensors(self.trained()))
+        layers = self._layers()
+        outlines = [self._as_saved({name: _outline(tensor) for name, tensor in layer}) for layer in layers]
+        specs = [_spec(*item) for item in _widest_first(item for each in outlines for item in each.items())]
+
+        def pieces() -> Iterator[memoryview]:
+            for width in sorted({tensor.itemsize for each in outlines for tensor in each.values()}, reverse=True):
+                for layer, outline in zip(layers, outlines, strict=True):
+                    if any(tensor.itemsize == width for tensor in outline.values()):
+                        tensors = self._as_saved(self._fetched(layer)).values()
+                        yield from (_bytes(tensor) for tensor in tensors if tensor.itemsize == width)
+
+        return weights.content_hash(specs, pieces())
+
+    def merged_layers(self) -> Iterator[Tensors]:
+        """Yields the model with any adapter merged into it. In fp32, if rounding to bf16 would undo much of that."""
+        adapter = self.trained() if self.adapter else {}
+        widen = self._rounding_undoes(adapter) if self.adapter else False
+        for layer in self._layers():
+            tensors = self._fetched(layer)
+            for name, exact in self._merged(tensors, adapter):
+                tensors[name] = exact.float() if widen and exact.is_floating_point() else exact.to(tensors[name].dtype)
+            yield self._as_saved(tensors)
+
+    def _rounding_undoes(self, adapter: Tensors) -> bool:
+        if self.model.dtype == torch.float32:
+            return False
+        kept = intended = 0.0
+        for layer in self._layers():
+            base = self._fetched(layer)
+            for name, exact in self._merged(base, adapter):
+                if exact.dtype != (start := base[name]).dtype:
+                    kept += float(((exact.to(start.dtype).float() - start) * (exact - start)).sum())
+                    intended += float((exact - start).square().sum())
+        if undone := kept < _LEAST_KEPT * intended:
+            log.warning(
+                "Merged in bf16, only %.0f%% of the adapter would remain, so the export is in fp32.",
+                100 * kept / intended,
+            )
+        return undone
+
+    def _merged(self, base: Tensors, adapter: Tensors) -> Iterator[tuple[str, Tensor]]:
+        if not self.adapter:
+            return iter(())
+        keys = (key for name in base for key in self.adapter.keys_of(name))
+        return merged(list(base.items()), {key: adapter[key] for key in keys}, self.adapter.config_json)
+
+    def _layers(self) -> list[list[tuple[str, Tensor]]]:
+        """Parameters and saved buffers, by layer, in transformers' order. A tied head appears once, as embeddings."""
+        named: dict[int, tuple[str, Tensor]] = {}
+        for name, tensor in self.model.state_dict(keep_vars=True).items():
+            if ".lora_" not in name and ".weight." not in name:  # The last are a 4-bit weight's scales.
+                named.setdefault(id(tensor), (name, tensor))
+        ordered = sorted(named.values(), key=lambda item: dot_natural_key(_base_name(item[0])))
+        return [list(layer) for _, layer in itertools.groupby(ordered, key=lambda item: _layer_of(item[0]))]
+
+    def _fetched(self, tensors: Iterable[tuple[str, Tensor]]) -> Tensors:
+        return self._fetch((_base_name(name), self._plain(name, tensor)) for name, tensor in tensors)
+
+    def _plain(self, name: str, tensor: Tensor) -> Tensor:
+        if getattr(tensor, "quant_state", None) is None:
+            return tensor
+        return _dequantised(self.model.get_submodule(name.removesuffix(".weight"))).to(self.model.dtype)
+
+    def _as_saved(self, tensors: Tensors) -> Tensors:
+        return revert_weight_conversion(self.model, tensors)
+
+
+def _base_name(name: str) -> str:
+    return name.replace(".base_layer.", ".")
+
+
+def _layer_of(name: str) -> str:
+    """Returns a tensor's path up to its layer's number, or else its module's. Conversions join tensors within those."""
+    numbered = re.match(r".*?\.\d+\.", name)
+    return numbered.group() if numbered else name.rpartition(".")[0]
+
+
+def _outline(tensor: Tensor) -> Tensor:
+    """Returns a tensor with no data, of the shape that this one has when it is whole."""
+    return torch.empty(getattr(tensor, "ds_shape", tensor.shape), dtype=tensor.dtype, device="meta")
+
+
+def _dequantised(layer: Any) -> Tensor:
+    from bitsandbytes.functional import dequantize_4bit
+
+    weight = dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+    return weight.T.contiguous() if is_transposed(layer) else weight
+
+
+def _widest_first(tensors: Iterable[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
+    return sorted(tensors, key=lambda item: -item[1].itemsize)
+
+
+def _spec(name: str, tensor: Tensor) -> TensorSpec:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return TensorSpec(name=name, dtype=dtype, shape=tensor.shape, size_bytes=tensor.nbytes)
+
+
+def _bytes(tensor: Tensor) -> memoryview:
+    return tensor.contiguous().view(-1).view(torch.uint8).numpy().data
+
+
+def as_host_tensors(tensors: Tensors) -> list[HostTensor]:
+    """Wide types come first, so that every tensor is aligned when they are laid end to end."""
+    return [HostTensor(_spec(name, tensor), _bytes(tensor)) for name, tensor in _widest_first(tensors.items())]

@@ -1,0 +1,1 @@
+"""The learner's gRPC service, and the processes of its ranks."""

@@ -1,0 +1,40 @@
+"""Syncs and hashes a checkpoint's files, with each of a learner's services taking those of its own ranks."""
+
+import asyncio
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from oarlock_common.formats import checkpoints
+from oarlock_common.tasks import all_of
+from oarlock_learner.service.members import Member
+from oarlock_learner.service.rank_group import Gang
+from oarlock_protos.v1.learner_pb2 import HashFilesReply, HashFilesRequest
+
+
+def owner(name: str, gang: Gang, world_size: int) -> Member | None:
+    """The service that wrote a file or will load it, and so has it in its page cache. None is the first node."""
+    if companion := gang.companions.get(Path(name).parts[0]):
+        return companion
+    rank = int(found[1]) % world_size if (found := re.search(r"pp_rank_(\d+)_", name)) else 0
+    return next((member for member in gang.members if rank in member.ranks), None)
+
+
+async def hash_here(request: HashFilesRequest) -> HashFilesReply:
+    """This service's share."""
+    work = checkpoints.sync_and_hash if request.sync else checkpoints.hash_stored
+    return HashFilesReply(hashes=await asyncio.to_thread(work, Path(request.folder), request.names))
+
+
+async def hash_everywhere(
+    gang: Gang, world_size: int, folder: Path, names: Sequence[str], sync: bool
+) -> dict[str, str]:
+    """Each file's hash, by name."""
+
+    async def share(member: Member | None) -> HashFilesReply:
+        own = [name for name in names if owner(name, gang, world_size) is member]
+        request = HashFilesRequest(folder=str(folder), names=own, sync=sync)
+        return await (member.call(member.HashFiles(request)) if member else hash_here(request))
+
+    writers = [None, *gang.members, *(member for name, member in gang.companions.items() if name == "critic")]
+    return {name: digest for reply in await all_of(map(share, writers)) for name, digest in reply.hashes.items()}

@@ -1,0 +1,95 @@
+"""A learner's service other than its first, from which it takes its calls. It runs more ranks, or a companion."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any
+
+from oarlock_common.config.settings import JobSettings
+from oarlock_common.errors import RefusedError
+from oarlock_common.process import devices
+from oarlock_common.serving import rpc
+from oarlock_common.serving.service import ServiceOptions
+from oarlock_common.serving.worker import WorkerService
+from oarlock_learner import progress
+from oarlock_learner.service.checkpoint_shares import hash_here
+from oarlock_learner.service.rank_group import Call, Gang
+from oarlock_learner.service.server import check_model
+from oarlock_protos.v1 import learner_pb2 as pb
+from oarlock_protos.v1.learner_pb2_grpc import LearnerServicer
+
+
+class MemberService(WorkerService, LearnerServicer):
+    name = "Learner"
+
+    def __init__(self, options: ServiceOptions) -> None:
+        super().__init__(options)
+        self.info.devices.extend(devices.detect())
+        self.info.leader = options.leader
+        self._gang: Gang | None = None
+
+    def _claim(self) -> int:
+        """Terms and claims are the first node's to check. This goes on through a restart of the orchestrator."""
+        if rpc.caller.get().get("oarlock-instance") != self.info.instance:
+            raise RefusedError("The call is for an earlier process.")
+        return 0
+
+    @rpc.handler
+    async def Load(self, request: pb.LoadLearnerRequest) -> pb.LoadLearnerReply:
+        return await self.load(request.job.id, lambda: self._start(request), lambda: None)
+
+    async def _start(self, request: pb.LoadLearnerRequest) -> pb.LoadLearnerReply:
+        self._stall_s = JobSettings.model_validate_json(request.job.settings_json).timeouts.stall_s
+        self._gang = Gang()
+        await asyncio.to_thread(check_model, request.job)
+        return await self._gang.load(request, request.place, self.info.devices[0].kind, self.options.host)
+
+    @rpc.handler
+    async def Step(self, stream: AsyncIterator[pb.StepChunk]) -> pb.StepReply:
+        chunks = [chunk async for chunk in stream]
+        reply = await self._relay(lambda stub: stub.Step(iter(chunks)))
+        self.info.version = str(reply.weights.version.step)
+        return reply
+
+    @rpc.handler
+    async def Evaluate(self, stream: AsyncIterator[pb.StepChunk]) -> pb.EvaluateReply:
+        chunks = [chunk async for chunk in stream]
+        return await self._relay(lambda stub: stub.Evaluate(iter(chunks)))
+
+    @rpc.handler
+    async def Annotate(self, stream: AsyncIterator[pb.StepChunk]) -> pb.AnnotateReply:
+        chunks = [chunk async for chunk in stream]
+        return await self._relay(lambda stub: stub.Annotate(iter(chunks)))
+
+    @rpc.handler
+    async def Save(self, request: pb.WriteRequest) -> pb.WriteReply:
+        return await self._relay(lambda stub: stub.Save(request))
+
+    @rpc.handler
+    async def Export(self, request: pb.WriteRequest) -> pb.WriteReply:
+        return await self._relay(lambda stub: stub.Export(request))
+
+    @rpc.handler
+    async def Progress(self, request: pb.ProgressRequest) -> pb.ProgressReply:
+        self._claim()
+        if self._gang:
+            return await self._gang.progress(request)
+        return pb.ProgressReply(done={self.info.instance: progress.pieces_done()})  # It may be hashing a checkpoint.
+
+    @rpc.handler
+    async def HashFiles(self, request: pb.HashFilesRequest) -> pb.HashFilesReply:
+        self._claim()
+        return await hash_here(request)
+
+    async def _relay(self, call: Call) -> Any:
+        self.require_job(self.info.job)
+        assert self._gang
+        return await self._gang.all_ranks(call)
+
+    async def watch(self) -> None:
+        assert self._gang
+        await self._gang.watch(self._stall_s)
+
+    async def release(self) -> None:
+        gang, self._gang = self._gang, None
+        if gang:
+            await gang.stop()

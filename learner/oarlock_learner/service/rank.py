@@ -1,0 +1,183 @@
+"""One rank's process. The engine works on a thread of its own, so that it can answer and send while it trains."""
+
+import asyncio
+import contextlib
+import faulthandler
+import functools
+import os
+import re
+import sys
+import uuid
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+from oarlock_common.config.settings import JobSettings
+from oarlock_common.errors import OutOfMemoryError, SupersededError, describe
+from oarlock_common.fault_points import reached
+from oarlock_common.serving import rpc
+from oarlock_common.serving.engine_process import engine_class, serve_parent
+from oarlock_common.serving.service import run_process
+from oarlock_common.weight_sync import weights
+from oarlock_learner import progress
+from oarlock_learner.engines.interface import Engine
+from oarlock_learner.service.probe import probe_ids_at
+from oarlock_learner.weight_sync.sender import Patches, send
+from oarlock_learner.weight_sync.snapshots import Snapshot, Snapshots
+from oarlock_protos.v1 import learner_pb2 as pb
+from oarlock_protos.v1.common_pb2 import WeightsManifest, WeightsVersion
+from oarlock_protos.v1.learner_pb2_grpc import LearnerServicer
+
+T = TypeVar("T")
+
+# A transfer holds its snapshot in host memory. Past so many versions, those of the oldest are ended.
+MAX_VERSIONS_IN_TRANSFER = 3
+
+
+class Rank(LearnerServicer):
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(max_workers=1)
+        self._id = uuid.uuid4().hex
+        self._gauge = self._thread.submit(progress.ThreadGauge, os.environ.get("DS_ACCELERATOR") == "cpu").result()
+        self._snapshots = Snapshots()
+        self._current: Snapshot | None = None
+        self._base: Snapshot | None = None
+        self._transfers: dict[asyncio.Timeout, int] = {}  # The step of each.
+
+    async def _on_engine_thread(self, function: Callable[..., T], *arguments: Any) -> T:
+        try:
+            result = await asyncio.wrap_future(self._thread.submit(function, *arguments))
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error), re.IGNORECASE):
+                raise OutOfMemoryError(describe(error)) from None
+            raise
+        progress.advance()
+        return result
+
+    @rpc.handler
+    async def Progress(self, request: pb.ProgressRequest) -> pb.ProgressReply:
+        if request.log_stacks:
+            print(f"Rank {os.environ['RANK']} has made no progress. Its threads:", file=sys.stderr, flush=True)
+            faulthandler.dump_traceback()
+        return pb.ProgressReply(done={self._id: progress.pieces_done()}, busy=self._gauge.is_busy())
+
+    @rpc.handler
+    async def Load(self, request: pb.LoadLearnerRequest) -> pb.LoadLearnerReply:
+        self._request, self._settings = request, JobSettings.model_validate_json(request.job.settings_json)
+        return await self._on_engine_thread(self._load)
+
+    def _load(self) -> pb.LoadLearnerReply:
+        request = self._request
+        if request.companion:
+            engine = engine_class(
+                "OARLOCK_COMPANION_ENGINE", "oarlock_learner.engines.auxiliary_engine:CompanionEngine"
+            )
+            engine = functools.partial(engine, name=request.companion)
+        else:
+            engine = engine_class("OARLOCK_LEARNER_ENGINE", "oarlock_learner.engines.deepspeed_engine:DeepSpeedEngine")
+        self._has_replicas = self._settings.samples_answers and not request.companion
+        self._engine: Engine = engine(self._settings, request.job.model_dir, list(request.probe_token_ids))
+        if request.checkpoint_dir:
+            self._engine.restore(Path(request.checkpoint_dir))
+        if self._has_replicas and (base := self._engine.quantised_base()):
+            self._base = self._snapshots.take(0, base)
+        return pb.LoadLearnerReply(
+            description=self._engine.description,
+            weights=self._version(request.checkpoint_step),
+            base=self._base.manifest if self._base else None,
+        )
+
+    @rpc.handler
+    async def Step(self, stream: AsyncIterator[pb.StepChunk]) -> pb.StepReply:
+        header, examples = await _receive(stream)
+        settings = JobSettings.model_validate_json(header.settings_json)
+        metrics = await self._on_engine_thread(
+            self._engine.train, header.step, header.lr, settings, examples, header.skip_updates
+        )
+        return pb.StepReply(metrics=metrics, weights=await self._on_engine_thread(self._version, header.step))
+
+    @rpc.handler
+    async def Evaluate(self, stream: AsyncIterator[pb.StepChunk]) -> pb.EvaluateReply:
+        header, examples = await _receive(stream)
+        settings = JobSettings.model_validate_json(header.settings_json) if header.settings_json else None
+        return pb.EvaluateReply(groups=await self._on_engine_thread(self._engine.evaluate, examples, settings))
+
+    @rpc.handler
+    async def Annotate(self, stream: AsyncIterator[pb.StepChunk]) -> pb.AnnotateReply:
+        header, examples = await _receive(stream)
+        settings = JobSettings.model_validate_json(header.settings_json) if header.settings_json else self._settings
+        return pb.AnnotateReply(annotations=await self._on_engine_thread(self._engine.annotate, examples, settings))
+
+    def _version(self, step: int) -> WeightsManifest:
+        """Takes a snapshot, if there are replicas to want one."""
+        if not self._has_replicas:
+            return WeightsManifest(version=WeightsVersion(step=step))
+        last = self._let_go()
+        current = self._snapshots.take(step, self._engine.snapshot())
+        if last:
+            current.patches[last.manifest.version.hash] = Patches(last.tensors, current.tensors)
+        manifest, probe_ids = current.manifest, probe_ids_at(step, self._request.probe_token_ids, self._settings)
+        manifest.probe_token_ids.extend(probe_ids)
+        manifest.probe_logprobs.extend(self._engine.logprobs(probe_ids))
+        manifest.adapter_config_json = self._engine.adapter_config_json
+        manifest.base_hash = self._base.manifest.version.hash if self._base else ""
+        self._current = current
+        return manifest
+
+    def _let_go(self) -> Snapshot | None:
+        """Frees the snapshot, or returns it if patches from it may be wanted. A transfer keeps its own hold on it."""
+        last, self._current = self._current, None
+        if not (last and last.was_sent and weights.suits_patches(last.manifest)):
+            return None
+        last.patches.clear()  # Unused, they would hold the version before it.
+        return last
+
+    @rpc.handler
+    async def Publish(self, request: pb.PublishRequest) -> pb.PublishReply:
+        for held in (self._current, self._base):
+            if held and held.manifest.version == request.version:
+                with contextlib.suppress(TimeoutError):
+                    return pb.PublishReply(sent_bytes=await self._transfer(held, request))
+                break
+        raise SupersededError(f"The weights of step {request.version.step} are no longer held.")
+
+    async def _transfer(self, held: Snapshot, request: pb.PublishRequest) -> int:
+        if request.HasField("nccl"):
+            await self._on_engine_thread(self._engine.broadcast, held.tensors, request.nccl)
+            return weights.size_of(held.manifest)
+        async with asyncio.timeout(None) as ours:
+            if held is not self._base:
+                self._transfers[ours] = request.version.step
+            newest = sorted(set(self._transfers.values()))[-MAX_VERSIONS_IN_TRANSFER:]
+            for transfer, step in self._transfers.items():
+                if step not in newest and not transfer.expired():
+                    transfer.reschedule(0)
+            held.was_sent, changes = True, held.patches.get(request.kept_hash)
+            stall_s = 2 * self._settings.timeouts.stall_s  # The replica gives up first, so a stall is put down to it.
+            try:
+                return await send(held.tensors, request.endpoint, request.transfer_id, stall_s, changes)
+            finally:
+                self._transfers.pop(ours, None)
+
+    @rpc.handler
+    async def Save(self, request: pb.WriteRequest) -> pb.WriteReply:
+        await self._on_engine_thread(lambda: reached("saving", rank=int(os.environ["RANK"])))
+        await self._on_engine_thread(self._engine.save, Path(request.folder))
+        if self._current:
+            return pb.WriteReply(weights_hash=self._current.manifest.version.hash)
+        return pb.WriteReply(weights_hash=await self._on_engine_thread(self._engine.weights_hash))
+
+    @rpc.handler
+    async def Export(self, request: pb.WriteRequest) -> pb.WriteReply:
+        await self._on_engine_thread(self._engine.export, Path(request.folder), self._request.job.stop_token_ids)
+        return pb.WriteReply()
+
+
+async def _receive(stream: AsyncIterator[pb.StepChunk]) -> tuple[pb.StepHeader, list[pb.Example]]:
+    chunks = [chunk async for chunk in stream]
+    return chunks[0].header, [example for chunk in chunks for example in chunk.examples]
+
+
+if __name__ == "__main__":
+    run_process(lambda: serve_parent("Learner", Rank(), outlasts_warnings=True))

@@ -1,0 +1,277 @@
+"""The Learner contract. This light process starts the ranks, and sees that each step is taken once."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from prometheus_client import Counter, Gauge, Histogram
+
+from oarlock_common.config.settings import JobSettings
+from oarlock_common.errors import InputError, RefusedError, UnavailableError
+from oarlock_common.files import sync_all, written_aside
+from oarlock_common.formats import checkpoints
+from oarlock_common.formats.model_files import weights_fingerprint
+from oarlock_common.process import devices
+from oarlock_common.serving import rpc
+from oarlock_common.serving.network import free_port, reachable_address
+from oarlock_common.serving.service import SECONDS_BUCKETS, ServiceOptions
+from oarlock_common.serving.worker import WorkerService
+from oarlock_learner.batching.packing import trained_count
+from oarlock_learner.service import auxiliary_calls, members, watchdog
+from oarlock_learner.service.checkpoint_shares import hash_everywhere
+from oarlock_learner.service.rank_group import Gang, ranks_by_node
+from oarlock_protos.v1 import learner_pb2 as pb
+from oarlock_protos.v1.common_pb2 import Job, NcclGroup, WeightsManifest
+from oarlock_protos.v1.learner_pb2_grpc import LearnerServicer
+
+T = TypeVar("T")
+
+_WRITES = ("save", "export")
+
+
+@dataclass(frozen=True)
+class _Accepted:
+    """The newest step that was accepted, running or done."""
+
+    step: int
+    batch_hash: str
+    reply: asyncio.Task[pb.StepReply]
+
+
+@dataclass(frozen=True)
+class _Saving:
+    """The newest checkpoint that was asked for, being written or done."""
+
+    request: pb.WriteRequest
+    reply: asyncio.Task[pb.WriteReply]
+
+    def answers(self, request: pb.WriteRequest) -> bool:
+        """Whether a repeat can share it, in place of writing the same checkpoint again."""
+        if request != self.request:
+            return False
+        return not self.reply.done() or (not self.reply.exception() and Path(request.folder).is_dir())
+
+
+class LearnerService(WorkerService, LearnerServicer):
+    name = "Learner"
+
+    def __init__(self, options: ServiceOptions) -> None:
+        super().__init__(options)
+        self.info.devices.extend(devices.detect())
+        self._gang: Gang | None = None
+        self._accepted: _Accepted | None = None
+        self._saving: _Saving | None = None
+        self._request = pb.LoadLearnerRequest()
+        ours = self.metrics
+        self._step = Gauge("oarlock_learner_step", "Last step applied.", registry=ours)
+        self._tokens = Counter("oarlock_learner_tokens", "Answer tokens trained on.", registry=ours)
+        self._samples = Counter("oarlock_learner_samples", "Samples trained on.", registry=ours)
+        self._skipped = Counter("oarlock_learner_skipped_updates", "Non-finite updates skipped.", registry=ours)
+        self._weight_bytes = Counter("oarlock_learner_weight_bytes", "Bytes of weights sent.", registry=ours)
+        self._seconds = Histogram(
+            "oarlock_learner_phase_seconds", "Time for a call.", ["phase"], buckets=SECONDS_BUCKETS, registry=ours
+        )
+
+    @rpc.handler
+    async def Load(self, request: pb.LoadLearnerRequest) -> pb.LoadLearnerReply:
+        def kept() -> pb.LoadLearnerReply | None:
+            same = request.job == self._request.job and request.keep_incarnation == self._request.incarnation
+            return self._state() if same and request.keep_incarnation else None
+
+        return await self.load(request.job.id, lambda: self._start(request), kept)
+
+    async def _start(self, request: pb.LoadLearnerRequest) -> pb.LoadLearnerReply:
+        settings = JobSettings.model_validate_json(request.job.settings_json)
+        counts = ranks_by_node(settings.learner.ranks, self.options.nodes, self.info.devices)
+        self._request, self._settings = request, settings
+        own, *others = members.places(counts, self.options.host)
+        apart = {name: pb.GangPlace(ranks=ranks, world_size=ranks) for name, ranks in settings.companion_ranks.items()}
+        found = await members.gather(self, request.job.id, [*others, *apart.values()], settings.timeouts.register_s)
+        self._gang = gang = Gang()
+        gang.members = found[: len(others)]
+        gang.companions = dict(zip(apart, found[len(others) :], strict=True))
+        loading = self._check_and_load(gang, request, own)
+        self._loaded = await watchdog.guard(loading, gang.progress, settings.timeouts.progress_s, "loading")
+        self._hold(self._loaded.weights)
+        return self._state()
+
+    async def _check_and_load(
+        self, gang: Gang, request: pb.LoadLearnerRequest, own: pb.GangPlace
+    ) -> pb.LoadLearnerReply:
+        await asyncio.to_thread(check_model, request.job)
+        if request.checkpoint_dir:
+            folder = Path(request.checkpoint_dir)
+            names = await asyncio.to_thread(checkpoints.listed_files, folder)
+            hashes = await hash_everywhere(gang, own.world_size, folder, names, sync=False)
+            await asyncio.to_thread(checkpoints.verify, folder, self._settings.learner, hashes)
+        return await auxiliary_calls.load(
+            gang, request, gang.load(request, own, self.info.devices[0].kind, self.options.host)
+        )
+
+    def _state(self) -> pb.LoadLearnerReply:
+        state = pb.LoadLearnerReply()
+        state.CopyFrom(self._loaded)
+        state.weights.CopyFrom(self._weights)
+        state.incarnation = self._request.incarnation
+        return state
+
+    @rpc.handler
+    async def Step(self, stream: AsyncIterator[pb.StepChunk]) -> pb.StepReply:
+        header, chunks = await self._receive(stream)
+        accepted, expected = self._accepted, self._weights.version.step + 1
+        if accepted and accepted.step == header.step:
+            if accepted.batch_hash != header.batch_hash:
+                raise RefusedError(f"Step {header.step} was taken with another batch; step {header.step + 1} is next.")
+        elif header.step == expected:
+            training = self._on_ranks("step", header.job_id, header.step - 1, lambda gang: self._train(gang, chunks))
+            self._accepted = accepted = _Accepted(header.step, header.batch_hash, training)
+        else:
+            raise RefusedError(f"Step {header.step} is out of order; step {expected} is next.")
+        return await asyncio.shield(accepted.reply)
+
+    async def _train(self, gang: Gang, chunks: list[pb.StepChunk]) -> pb.StepReply:
+        header = chunks[0].header
+        reply = await auxiliary_calls.step(gang, chunks)
+        # So that a replay can round as this step did.
+        tokens = JobSettings.model_validate_json(header.settings_json).learner.micro_batch_tokens
+        reply.metrics["micro_batch_tokens"] = tokens
+        if gang is self._gang:
+            self._hold(reply.weights)
+        self._samples.inc(header.example_count)
+        self._tokens.inc(sum(trained_count(example) for chunk in chunks for example in chunk.examples))
+        self._skipped.inc(reply.metrics.get("skipped_updates", 0))
+        return reply
+
+    @rpc.handler
+    async def Evaluate(self, stream: AsyncIterator[pb.StepChunk]) -> pb.EvaluateReply:
+        header, chunks = await self._receive(stream)
+
+        async def evaluate(gang: Gang) -> pb.EvaluateReply:
+            return await auxiliary_calls.evaluate(gang, chunks)
+
+        return await asyncio.shield(self._on_ranks("evaluate", header.job_id, header.step, evaluate))
+
+    async def _receive(self, stream: AsyncIterator[pb.StepChunk]) -> tuple[pb.StepHeader, list[pb.StepChunk]]:
+        chunks = [chunk async for chunk in stream]
+        header = chunks[0].header if chunks else pb.StepHeader()
+        self.require_job(header.job_id)
+        _check_examples(header, chunks, self._settings.samples_answers)
+        return header, chunks
+
+    @rpc.handler
+    async def Publish(self, request: pb.PublishRequest) -> pb.PublishReply:
+        async def publish(gang: Gang) -> pb.PublishReply:
+            return await gang.first_rank(lambda stub: stub.Publish(request))
+
+        if request.HasField("nccl"):  # A collective on the engine's thread, which hangs if the replica dies.
+            reply = await asyncio.shield(self._on_ranks("publish", request.job_id, request.version.step, publish))
+        else:
+            with self._seconds.labels("publish").time():
+                reply = await publish(self._gang_for(request.job_id))
+        self._weight_bytes.inc(reply.sent_bytes)
+        return reply
+
+    @rpc.handler
+    async def OpenNccl(self, request: NcclGroup) -> NcclGroup:
+        self.require_job(self.info.job)
+        host, size = reachable_address(self.options.host), 1 + self._settings.rollout.tensor_parallel_size
+        return NcclGroup(
+            host=host, port=free_port(host), size=size, replica=request.replica, incarnation=self._request.incarnation
+        )
+
+    @rpc.handler
+    async def Save(self, request: pb.WriteRequest) -> pb.WriteReply:
+        async def save(gang: Gang) -> pb.WriteReply:
+            loaded = self._request
+            with written_aside(Path(request.folder)) as aside:
+                reply = await auxiliary_calls.save(gang, pb.WriteRequest(folder=str(aside)))
+                names = await asyncio.to_thread(checkpoints.files_in, aside)
+                hashes = await hash_everywhere(gang, self._settings.learner.ranks, aside, names, sync=True)
+                await asyncio.to_thread(checkpoints.seal, aside, request.step, reply.weights_hash, loaded, hashes)
+            return reply
+
+        self.require_job(request.job_id)
+        if not (self._saving and self._saving.answers(request) and request.step == self._weights.version.step):
+            self._saving = _Saving(request, self._on_ranks("save", request.job_id, request.step, save))
+        return await asyncio.shield(self._saving.reply)
+
+    @rpc.handler
+    async def Export(self, request: pb.WriteRequest) -> pb.WriteReply:
+        async def export(gang: Gang) -> pb.WriteReply:
+            with written_aside(Path(request.folder)) as aside:
+                await gang.all_ranks(lambda stub: stub.Export(pb.WriteRequest(folder=str(aside))))
+                await asyncio.to_thread(sync_all, aside)  # On the event loop, it could outlast the lease.
+            return pb.WriteReply()
+
+        return await asyncio.shield(self._on_ranks("export", request.job_id, request.step, export))
+
+    def _on_ranks(self, phase: str, job_id: str, step: int, work: Callable[[Gang], Awaitable[T]]) -> asyncio.Task[T]:
+        """Starts work on the weights of `step`. It outlasts its caller, or the ranks could fall out of step."""
+        gang = self._gang_for(job_id)
+        name = f"step {step + 1}" if phase == "step" else f"`{phase}` after step {step}"
+        progress_s = self._settings.timeouts.progress_s
+
+        async def run() -> T:
+            async with gang.busy:
+                if gang is not self._gang or step != self._weights.version.step:
+                    raise RefusedError(f"It holds the weights of step {self._weights.version.step}, not {step}.")
+                try:
+                    with self._seconds.labels(phase).time():
+                        return await watchdog.guard(work(gang), gang.progress, progress_s, name, phase in _WRITES)
+                except Exception as error:
+                    if gang is self._gang:  # Part of the work may have been done, on some of the ranks.
+                        self.fail(error)
+                    elif self.info.problem:  # They were ended for that.
+                        raise UnavailableError(self.info.problem) from None
+                    raise
+
+        task = asyncio.create_task(run())
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # Nobody may be left to ask.
+        return task
+
+    def _hold(self, weights: WeightsManifest) -> None:
+        # Not copied into a lasting message: protobuf frees a field's old values only with the whole message.
+        self._weights = weights
+        self.info.version = str(weights.version.step)
+        self._step.set(weights.version.step)
+
+    def _gang_for(self, job_id: str) -> Gang:
+        self.require_job(job_id)
+        assert self._gang
+        return self._gang
+
+    async def watch(self) -> None:
+        assert self._gang
+        await self._gang.watch(self._settings.timeouts.stall_s)
+
+    async def release(self) -> None:
+        gang, self._gang, self._accepted = self._gang, None, None
+        self._saving = None
+        if gang:
+            await gang.stop()
+
+
+def check_model(job: Job) -> None:
+    """A replay, a KL reference and an adapter all rest on the starting weights."""
+    if job.model_fingerprint and weights_fingerprint(Path(job.model_dir)) != job.model_fingerprint:
+        raise InputError(
+            f"The learner does not find the weights that the job began from in {job.model_dir}. Put them back there, "
+            "where the learner can read them, and resume the job."
+        )
+
+
+def _check_examples(header: pb.StepHeader, chunks: list[pb.StepChunk], sampled: bool) -> None:
+    examples = [example for chunk in chunks for example in chunk.examples]
+    if len(examples) != header.example_count:
+        raise InputError(f"Step {header.step} announced {header.example_count} examples and sent {len(examples)}.")
+    for index, example in enumerate(examples):
+        lengths = {len(example.completion_ids), len(example.trained or example.completion_ids)}
+        lengths |= {len(example.sampler_logprobs), len(example.versions)} if sampled else set()
+        extras = {len(each) for each in (example.targets, example.labels) if each} - {trained_count(example)}
+        if not example.prompt_ids or len(lengths) > 1 or extras:
+            raise InputError(
+                f"Example {index} of step {header.step} needs a prompt, a mask as long as its completion if it has "
+                "one, and in RL a log-probability and a version for each completion token."
+            )

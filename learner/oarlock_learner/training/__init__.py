@@ -1,0 +1,1 @@
+"""A training step: its losses, its updates, and the DeepSpeed optimiser."""

@@ -1,0 +1,28 @@
+"""The losses of reward models, DPO and KTO. Every tensor is [N], with an entry for each row.
+
+A log-ratio is the policy's log-probability of a response, less the reference's.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from oarlock_common.config.objective_settings import DpoSettings, KtoSettings
+
+
+def pairwise(chosen_scores: Tensor, rejected_scores: Tensor, margins: Tensor) -> Tensor:
+    """Bradley and Terry's."""
+    return -logsigmoid(chosen_scores - rejected_scores - margins)
+
+
+def dpo(chosen_log_ratios: Tensor, rejected_log_ratios: Tensor, options: DpoSettings) -> Tensor:
+    lead, beta, doubt = chosen_log_ratios - rejected_log_ratios, options.beta, options.label_smoothing
+    if options.loss == "ipo":
+        return (lead - 1 / (2 * beta)).square()
+    return -(1 - doubt) * logsigmoid(beta * lead) - doubt * logsigmoid(-beta * lead)
+
+
+def kto(log_ratios: Tensor, is_desirable: Tensor, baseline: float, options: KtoSettings) -> Tensor:
+    gain = options.beta * (log_ratios - baseline)
+    desirable, undesirable = options.desirable_weight * (-gain).sigmoid(), options.undesirable_weight * gain.sigmoid()
+    return torch.where(is_desirable, desirable, undesirable)

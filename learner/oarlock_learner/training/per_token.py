@@ -1,0 +1,52 @@
+"""A number for each trained token of each example, which every rank knows however the examples were divided."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from oarlock_learner.batching.micro_batch import MicroBatch, PlannedBatch
+from oarlock_learner.batching.packing import trained_count
+from oarlock_learner.batching.transfers import to_device
+from oarlock_learner.distributed.tally import from_all_ranks
+from oarlock_protos.v1.learner_pb2 import Example
+
+
+class PerToken:
+    def __init__(self, examples: Sequence[Example], values: Iterable[Tensor]) -> None:
+        self._examples = examples  # So that their ids stay theirs.
+        self._values = dict(zip(map(id, examples), values, strict=True))
+
+    @classmethod
+    def given(cls, examples: Sequence[Example], field: str) -> Self | None:
+        """What another of the learner's services has found, if it has."""
+        found = [getattr(example.known, field) for example in examples]
+        return cls(examples, map(torch.tensor, map(list, found))) if all(found) else None
+
+    @classmethod
+    @torch.no_grad()
+    def computed(
+        cls, examples: Sequence[Example], batches: Iterable[PlannedBatch], forward: Callable[[MicroBatch], Any]
+    ) -> Self:
+        """The first of `forward`'s results, on this rank's `batches` of the examples. A collective."""
+        places = {id(example): place for place, example in enumerate(examples)}
+        passes = []  # Read only after the last, so that the device is never left waiting for the next.
+        for planned in batches:
+            batch = planned()
+            values = forward(batch)[0]
+            if not batch.is_filler:
+                passes.append((batch.examples, values))
+        own = []
+        for scored, values in passes:
+            parts = values.cpu().split([trained_count(example) for example in scored])
+            own += [(places[id(example)], part.numpy()) for example, part in zip(scored, parts, strict=True)]
+        found = dict(from_all_ranks(own))
+        return cls(examples, (torch.from_numpy(found[place]) for place in range(len(examples))))
+
+    def __getitem__(self, example: Example) -> Tensor:
+        return self._values[id(example)]
+
+    def of(self, batch: MicroBatch) -> Tensor:
+        """[T]"""
+        return to_device(torch.cat([self[example] for example in batch.examples]).float(), batch.lengths.device)

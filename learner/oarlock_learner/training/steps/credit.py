@@ -1,0 +1,54 @@
+"""Turns each answer's reward into an advantage for each of its tokens. Every rank works out the whole step's."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from oarlock_common.config.objective_settings import WHITENED
+from oarlock_common.config.settings import JobSettings
+from oarlock_learner.batching.packing import trained_count
+from oarlock_learner.training.objectives import ppo
+from oarlock_learner.training.objectives.grpo import kl_estimate
+from oarlock_learner.training.per_token import PerToken
+from oarlock_protos.v1.learner_pb2 import Example
+
+
+class Credit(NamedTuple):
+    advantages: PerToken
+    returns: PerToken
+    figures: dict[str, float]
+
+
+def judged(examples: Sequence[Example]) -> list[Example]:
+    return [example for example in examples if trained_count(example) and not example.no_verdict]
+
+
+def assign_credit(
+    settings: JobSettings,
+    examples: Sequence[Example],
+    logprobs: PerToken | None,
+    reference: PerToken | None,
+    values: PerToken | None,
+) -> Credit:
+    """The log-probabilities are needed with a KL in the reward, and the values for PPO."""
+    loss, kl, figures = settings.loss, settings.kl, {}
+    rewards = [torch.zeros(trained_count(example), dtype=torch.float64) for example in examples]
+    baselines = [values[example] for example in examples] if values else [each.clone() for each in rewards]
+    for reward, example in zip(rewards, examples, strict=True):
+        reward[-1] = example.advantage
+    if kl.in_reward and kl.coef:
+        assert logprobs and reference
+        penalties = [kl_estimate(logprobs[example], reference[example], kl.estimator) for example in examples]
+        rewards = [reward - kl.coef * penalty for reward, penalty in zip(rewards, penalties, strict=True)]
+        figures["kl"] = float(torch.stack([penalty.mean() for penalty in penalties]).mean())
+
+    advantages = ppo.gae(rewards, baselines, loss.gamma, loss.gae_lambda if values else 1)
+    returns = [advantage + baseline for advantage, baseline in zip(advantages, baselines, strict=True)]
+    if values:
+        errors, targets = torch.cat(advantages), torch.cat(returns)
+        figures |= {"value": float(torch.cat(baselines).mean()), "return": float(targets.mean())}
+        figures["explained_variance"] = float(1 - errors.var(correction=0) / targets.var(correction=0))
+    if loss.advantage in WHITENED:
+        advantages = ppo.whiten(advantages)
+    return Credit(PerToken(examples, advantages), PerToken(examples, returns), figures)

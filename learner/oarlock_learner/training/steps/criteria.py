@@ -1,0 +1,101 @@
+"""The loss of each kind of training that reads its batches from a file, term by term."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from oarlock_common.config.settings import JobSettings
+from oarlock_learner.batching.micro_batch import MicroBatch
+from oarlock_learner.distributed.tally import Figure, Masked
+from oarlock_learner.model.policy import TokenScores, Values
+from oarlock_learner.training.objectives import preferences
+from oarlock_learner.training.objectives.reductions import sequence_sums
+from oarlock_learner.training.per_token import PerToken
+from oarlock_learner.training.trainee import Trainee
+from oarlock_protos.v1.learner_pb2 import Example
+
+
+class Terms(NamedTuple):
+    losses: Tensor  # [T], or for each of the micro-batch's rows if `by_row`
+    correct: Tensor  # Likewise.
+    figures: dict[str, Figure]
+    by_row: bool = False
+
+
+class Setting(NamedTuple):
+    """What a criterion may need, as an update or an evaluation begins."""
+
+    settings: JobSettings
+    actor: Trainee
+    reference: PerToken  # Empty for a kind that has none.
+    mismatched: Sequence[Example]  # Of these rows.
+
+
+Criterion = Callable[[MicroBatch, Any], Terms]
+
+
+def _cross_entropy(batch: MicroBatch, scores: TokenScores) -> Terms:
+    return Terms(-scores.logprobs, scores.is_top, {"entropy": scores.entropy})
+
+
+def _step_labels(batch: MicroBatch, found: Values) -> Terms:
+    labels = batch.tensor(label for example in batch.examples for label in example.labels)
+    losses = binary_cross_entropy_with_logits(found.values, labels, reduction="none")
+    return Terms(losses, (found.values > 0) == (labels > 0.5), {})
+
+
+def _pair_terms(losses: Tensor, rewards: Tensor) -> Terms:
+    """rewards: [S], each chosen sequence's and then its rejected one's."""
+    chosen, rejected = rewards[0::2], rewards[1::2]
+    return Terms(losses, chosen > rejected, {"chosen_reward": chosen, "rejected_reward": rejected}, by_row=True)
+
+
+def _scored_pairs(batch: MicroBatch, found: Values) -> Terms:
+    margins = batch.tensor(example.margin for example in batch.examples[0::2])
+    return _pair_terms(preferences.pairwise(found.values[0::2], found.values[1::2], margins), found.values)
+
+
+def _dpo(setting: Setting, batch: MicroBatch, scores: TokenScores) -> Terms:
+    options, lengths = setting.settings.dpo, batch.lengths
+    ratios = sequence_sums(scores.logprobs - setting.reference.of(batch), lengths) / (
+        lengths if options.per_token else 1
+    )
+    chosen_nll = -(sequence_sums(scores.logprobs, lengths) / lengths)[0::2]
+    losses = preferences.dpo(ratios[0::2], ratios[1::2], options) + options.nll_coef * chosen_nll
+    return _pair_terms(losses, options.beta * ratios)
+
+
+def _kto(setting: Setting) -> Criterion:
+    options, reference = setting.settings.kto, setting.reference
+    now = setting.actor.scores(setting.settings, setting.mismatched)
+    baseline = max(0.0, float(torch.stack([(now[each] - reference[each]).sum() for each in setting.mismatched]).mean()))
+
+    def criterion(batch: MicroBatch, scores: TokenScores) -> Terms:
+        ratios = sequence_sums(scores.logprobs - reference.of(batch), batch.lengths)
+        good = batch.tensor(example.side == "desirable" for example in batch.examples).bool()
+        rewards = options.beta * ratios
+        figures: dict[str, Figure] = {
+            "chosen_reward": Masked(rewards, good),
+            "rejected_reward": Masked(rewards, ~good),
+            "kl": 0 * ratios + baseline,
+        }
+        return Terms(
+            preferences.kto(ratios, good, baseline, options), (ratios > baseline) == good, figures, by_row=True
+        )
+
+    return criterion
+
+
+CRITERIA: dict[str, Callable[[Setting], Criterion]] = {
+    "sft": lambda _: _cross_entropy,
+    "pretrain": lambda _: _cross_entropy,
+    "mlm": lambda _: _cross_entropy,
+    "prm": lambda _: _step_labels,
+    "reward_model": lambda _: _scored_pairs,
+    "dpo": lambda setting: functools.partial(_dpo, setting),
+    "kto": _kto,
+}

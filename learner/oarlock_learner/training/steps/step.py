@@ -1,0 +1,25 @@
+"""What a step is given."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from oarlock_common.config.settings import JobSettings
+from oarlock_learner.training.auxiliary_models import Critic, Reference
+from oarlock_learner.training.trainee import Trainee
+from oarlock_protos.v1.learner_pb2 import Example
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int
+    lr: float
+    skip: Sequence[int]
+    settings: JobSettings
+    examples: Sequence[Example]
+
+
+@dataclass(frozen=True)
+class Models:
+    actor: Trainee
+    reference: Reference
+    critic: Critic | None  # None also where it has a service of its own.

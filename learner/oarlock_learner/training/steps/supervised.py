@@ -1,0 +1,76 @@
+"""A step, and an evaluation, for the kinds of training that read their batches from a file."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock_common.config.settings import JobSettings
+from oarlock_learner.batching.micro_batch import MicroBatch
+from oarlock_learner.batching.packing import trained_count
+from oarlock_learner.distributed.tally import Figure, from_all_ranks
+from oarlock_learner.training.per_token import PerToken
+from oarlock_learner.training.steps.criteria import CRITERIA, Criterion, Setting
+from oarlock_learner.training.steps.step import Models, Step
+from oarlock_learner.training.updates import Objective, Update, is_reported, micro_batches, plan_updates, run_updates
+from oarlock_protos.v1.learner_pb2 import Example, GroupLoss
+
+
+def _is_trained(example: Example) -> bool:
+    return trained_count(example) > 0 and example.side != "mismatched"
+
+
+class _Criteria:
+    def __init__(self, models: Models, settings: JobSettings, examples: Sequence[Example]) -> None:
+        self._settings, self._actor, self._reference = settings, models.actor, PerToken([], [])
+        self._mismatched = [example for example in examples if example.side == "mismatched"]
+        if "reference" in settings.companions and examples:
+            self._reference = models.reference.logprobs(settings, examples)
+
+    def of(self, examples: Sequence[Example]) -> Criterion:
+        """For some of the rows, under the weights as they are now. A collective."""
+        groups = {example.group for example in examples}
+        mismatched = [example for example in self._mismatched if example.group in groups]
+        return CRITERIA[self._settings.kind](Setting(self._settings, self._actor, self._reference, mismatched))
+
+
+def train_step(models: Models, step: Step) -> dict[str, float]:
+    settings, trainer = step.settings, models.actor.trainer
+    criteria = _Criteria(models, settings, step.examples)
+
+    def objective_of(update: Update) -> Objective:
+        criterion = criteria.of(update.examples)
+
+        def objective(batch: MicroBatch, scores: Any) -> tuple[Tensor, dict[str, Figure]]:
+            terms = criterion(batch, scores)
+            loss = terms.losses.sum() / update.size.rows if terms.by_row else update.over_tokens(batch, terms.losses)
+            return loss, {**terms.figures, settings.traits.accuracy: terms.correct}
+
+        return objective
+
+    updates = plan_updates(trainer, step.number, settings, list(filter(_is_trained, step.examples)))
+    return run_updates(trainer, settings, updates, objective_of)
+
+
+@torch.no_grad()
+def evaluate(models: Models, settings: JobSettings, examples: Sequence[Example]) -> list[GroupLoss]:
+    trainer = models.actor.trainer
+    trained = list(filter(_is_trained, examples))
+    if not trained:
+        return []
+    criterion = _Criteria(models, settings, examples).of(trained)
+    passes = []  # Read only after the last, so that the device is never left waiting for the next.
+    for planned in micro_batches(trainer.policy, trainer.device, settings, trained):
+        batch = planned()
+        scores = trainer.forward(batch)
+        if is_reported(trainer.policy, batch):
+            passes.append((batch.examples, criterion(batch, scores)))
+    sums = []
+    for scored, terms in passes:
+        groups = [example.group for example in scored]
+        sizes = 1 if terms.by_row else [trained_count(example) for example in scored]
+        rows = list(dict.fromkeys(groups)) if terms.by_row else groups
+        parts = zip(rows, terms.losses.cpu().split(sizes), terms.correct.cpu().split(sizes), strict=True)
+        sums += [(group, float(losses.double().sum()), len(right), int(right.sum())) for group, losses, right in parts]
+    return [GroupLoss(group=g, loss=loss, tokens=n, correct=right) for g, loss, n, right in from_all_ranks(sums)]

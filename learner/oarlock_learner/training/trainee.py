@@ -1,0 +1,42 @@
+"""A model that is being trained, with its adapter and its optimiser."""
+
+from collections.abc import Sequence
+
+import torch
+
+from oarlock_common.config.kinds import Head
+from oarlock_common.config.settings import JobSettings
+from oarlock_learner.distributed.sharding import Sharder
+from oarlock_learner.distributed.zero_config import deepspeed_config
+from oarlock_learner.model.loading import load_policy
+from oarlock_learner.model.lora import Adapter
+from oarlock_learner.model.weights import Weights
+from oarlock_learner.training.per_token import PerToken
+from oarlock_learner.training.updates import micro_batches
+from oarlock_learner.training.zero_trainer import ZeroTrainer
+from oarlock_protos.v1.learner_pb2 import Example
+
+
+class Trainee:
+    def __init__(
+        self,
+        settings: JobSettings,
+        model_dir: str,
+        probe_ids: Sequence[int],
+        device: torch.device,
+        head: Head | None = None,
+    ) -> None:
+        place = Sharder(deepspeed_config(settings.learner)) if settings.learner.stage == 3 else None
+        self.policy = load_policy(settings, model_dir, probe_ids, device, head, place)
+        self.adapter = Adapter(self.policy.model, settings) if settings.lora else None
+        if settings.learner.gradient_checkpointing:
+            self.policy.model.gradient_checkpointing_enable({"use_reentrant": False})
+        self.trainer = ZeroTrainer(self.policy, settings, device)
+        self.weights = Weights(self.policy.model, self.adapter, self.trainer.on_host)
+
+    def scores(self, settings: JobSettings, examples: Sequence[Example]) -> PerToken:
+        """Its log-probabilities or values, as they are now. A collective."""
+        batches = micro_batches(self.policy, self.trainer.device, settings, examples)
+        return PerToken.computed(
+            examples, batches, lambda each: self.trainer.forward(each, settings.rollout.temperature)
+        )

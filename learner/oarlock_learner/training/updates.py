@@ -1,0 +1,123 @@
+"""The part of a step that is the same for every objective: its updates, their passes, and the figures."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from oarlock_common.config.settings import JobSettings
+from oarlock_common.fault_points import reached
+from oarlock_learner.batching.micro_batch import MicroBatch, PlannedBatch
+from oarlock_learner.batching.packing import mini_batches, pack_for_ranks, trained_count
+from oarlock_learner.distributed.tally import Figure, Tally, from_all_ranks
+from oarlock_learner.model.policy import Policy
+from oarlock_learner.training.objectives.aggregation import UpdateSize, token_weights
+from oarlock_learner.training.zero_trainer import ZeroTrainer
+from oarlock_protos.v1.learner_pb2 import Example
+
+# A CPU multiplies at nearly its full rate with so many rows. More would only take memory, and spill out of its caches.
+ENOUGH_CPU_TOKENS = 768
+
+
+@dataclass(frozen=True)
+class Update:
+    examples: list[Example]  # On all ranks.
+    batches: list[PlannedBatch]  # This rank's.
+    size: UpdateSize
+    settings: JobSettings
+
+    def over_tokens(self, batch: MicroBatch, losses: Tensor) -> Tensor:
+        """From losses [T], the micro-batch's part of the update's loss."""
+        loss = self.settings.loss
+        scale_factor = loss.scale_factor or self.settings.rollout.max_new_tokens
+        return (losses * token_weights(batch.lengths, self.size, loss.aggregation, scale_factor, len(losses))).sum()
+
+
+# Takes a micro-batch and the model's scores. Gives its part of the update's loss, and figures whose means are reported.
+Objective = Callable[[MicroBatch, Any], tuple[Tensor, Mapping[str, Figure]]]
+
+
+def micro_batches(
+    policy: Policy, device: torch.device, settings: JobSettings, examples: Sequence[Example]
+) -> list[PlannedBatch]:
+    """This rank's. Ranks that share their passes have the same ones. A collective."""
+    max_tokens = settings.learner.micro_batch_tokens if policy.packs else 0
+    in_pairs = settings.traits.in_pairs
+    sharing = policy.split.size if policy.split else 1
+    enough_tokens = None
+    if device.type == "cpu" and policy.attention in ("sdpa", "bidirectional"):
+        enough_tokens = ENOUGH_CPU_TOKENS * sharing
+    # Each rank packs for all, so they must agree, even if one of them has had to take another kernel.
+    elif all(from_all_ranks([policy.attention == "varlen"])):
+        enough_tokens = max_tokens
+    shares = pack_for_ranks(examples, dist.get_world_size() // sharing, max_tokens, enough_tokens, in_pairs)
+    own = shares[dist.get_rank() // sharing]
+    return [functools.partial(policy.collate, pack, device, 2 if in_pairs else 1) for pack in own]
+
+
+def is_reported(policy: Policy, batch: MicroBatch) -> bool:
+    """Each real pass is, by one rank."""
+    return not (batch.is_filler or (policy.split and policy.split.place))
+
+
+def plan_updates(
+    trainer: ZeroTrainer,
+    step: int,
+    settings: JobSettings,
+    examples: Sequence[Example],
+    has_gradient: Callable[[Example], bool] = lambda example: True,
+) -> list[Update]:
+    """An example with no gradient gets no pass, but still counts in the loss's denominator."""
+    updates = []
+    for chosen in mini_batches(examples, settings.train.mini_batch_size, settings.seed, step):
+        size = UpdateSize(sum(map(trained_count, chosen)), len(chosen), len({example.group for example in chosen}))
+        # An update with no gradient still decays the weights and follows Adam's momentum, so it needs one pass.
+        needed = list(filter(has_gradient, chosen)) or [min(chosen, key=trained_count)]
+        updates.append(Update(needed, micro_batches(trainer.policy, trainer.device, settings, needed), size, settings))
+    return updates
+
+
+def _nothing(scores: Sequence[Tensor | None]) -> Any:
+    """A loss of 0 whose backward pass takes every path of a real one's, or ZeRO-3's ranks would fall out of step."""
+    return 0 * sum(each.sum() for each in scores if each is not None and each.requires_grad)
+
+
+def run_updates(
+    trainer: ZeroTrainer,
+    settings: JobSettings,
+    updates: list[Update],
+    objective_of: Callable[[Update], Objective],
+    temperature: float = 1.0,
+    train_entropy: bool = False,
+) -> dict[str, float]:
+    """`objective_of` is called as each update begins, on every rank."""
+    tally, norms, balance_coef = Tally(), [], settings.loss.moe_aux_coef
+    for update in updates * settings.train.update_epochs:
+        objective = objective_of(update)
+        for planned in update.batches:
+            batch = planned()
+            scores = trainer.forward(batch, temperature, train_entropy=train_entropy, balance=balance_coef > 0)
+            loss, figures = (_nothing(scores), {}) if batch.is_filler else objective(batch, scores)
+            if (balance_loss := getattr(scores, "balance_loss", None)) is not None and not batch.is_filler:
+                loss = loss + balance_coef * len(batch.targets) / update.size.tokens * balance_loss
+                figures = {**figures, "moe_aux_loss": balance_loss.expand(len(batch.targets))}
+            if is_reported(trainer.policy, batch):
+                tally.add(loss=loss, **figures)
+            reached("backward", rank=trainer.rank)
+            trainer.backward(loss)
+        norms.append(trainer.update())
+        reached("updated", rank=trainer.rank, model=trainer.policy)
+    applied = [norm for norm in norms if norm is not None]
+    tally = tally.over_all_ranks()
+    return {
+        **tally.means(),
+        "loss": tally.sums["loss"] / max(1, len(norms)),
+        "grad_norm": sum(applied) / len(applied) if applied else float("nan") if norms else 0.0,
+        "updates": len(applied),
+        "skipped_updates": len(norms) - len(applied),
+        **{f"skipped_update/{index}": 1 for index, norm in enumerate(norms) if norm is None},
+    }

@@ -1,0 +1,232 @@
+"""A policy and its optimiser under DeepSpeed, behaving alike at every ZeRO stage and in both precisions."""
+
+import datetime
+import os
+import socket
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
+from torch import Tensor
+
+from oarlock_common.config.settings import JobSettings, TrainSettings
+from oarlock_common.errors import OarlockError, describe
+from oarlock_common.stopwatch import Stopwatch
+from oarlock_learner import progress
+from oarlock_learner.batching.micro_batch import MicroBatch
+from oarlock_learner.distributed import reshard
+from oarlock_learner.distributed.sharding import gathered
+from oarlock_learner.distributed.zero_config import deepspeed_config, options_checked
+from oarlock_learner.model.fused.gradients import accumulate_in_place
+from oarlock_learner.model.policy import Policy
+
+TAG = "state"
+_OFFLOADED = [OffloadStateTypeEnum.optim_states, OffloadStateTypeEnum.hp_params]
+
+
+def join_gang(settings: JobSettings) -> torch.device:
+    """Starts the process group, and returns this rank's device."""
+    accelerator, local_rank = get_accelerator(), int(os.environ["LOCAL_RANK"])
+    device = torch.device(accelerator.device_name(local_rank))
+    if dist.is_initialized():
+        return device
+    if device.type != "cpu":
+        accelerator.set_device(local_rank)
+    if device.type == "cuda" and settings.learner.memory_share:  # Or its cache would take what a replica needs.
+        torch.cuda.set_per_process_memory_fraction(settings.learner.memory_share, device)
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    timeout = datetime.timedelta(seconds=settings.timeouts.collective_s)
+    store = _store(os.environ["OARLOCK_GANG_STORE"], rank, size, timeout)
+    dist.init_process_group(
+        accelerator.communication_backend_name(), store=store, rank=rank, world_size=size, timeout=timeout
+    )
+    # On a CPU, DeepSpeed would compile this op, which only inference uses. That needs a compiler, and a
+    # build that is interrupted leaves a lock on which every later start waits for ever.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(accelerator.communication_backend_name(), auto_mpi_discovery=False)
+    return device
+
+
+def _store(url: str, rank: int, size: int, timeout: datetime.timedelta) -> dist.Store:
+    if url.startswith("file://"):
+        store = dist.FileStore(url.removeprefix("file://"), size)
+        store.set_timeout(timeout)
+        return store
+    host, _, port = url.removeprefix("tcp://").rpartition(":")
+    # Left to itself, torch would listen on every interface.
+    listener = socket.create_server((host, int(port))).detach() if rank == 0 else None
+    return dist.TCPStore(host, int(port), size, rank == 0, timeout, master_listen_fd=listener, use_libuv=False)
+
+
+def start_engine(model: Policy, config: dict[str, Any], optimizer: torch.optim.Optimizer | None = None) -> Any:
+    """Returns DeepSpeed's engine for the model. Without an optimiser, it only runs forward passes."""
+    with options_checked():
+        return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+
+
+class CheckedAdamW(torch.optim.AdamW):
+    """For fp32 at stage 0, where DeepSpeed has no wrapper to measure the gradient and skip one that is not finite.
+
+    The three attributes are those of DeepSpeed's wrappers. Gradients are already equal on all ranks.
+    """
+
+    clip_grad = 0.0
+    overflow = False
+    _global_grad_norm = 0.0
+
+    def step(self, closure: Any = None) -> Any:
+        gradients = [p.grad.reshape(-1) for group in self.param_groups for p in group["params"] if p.grad is not None]
+        norm = torch.stack([gradient.dot(gradient) for gradient in gradients]).sum().sqrt()
+        self._global_grad_norm, self.overflow = float(norm), not norm.isfinite()
+        # The fused kernel divides the gradient by this as it goes, which saves a pass over it.
+        self.grad_scale = (norm + 1e-6) / self.clip_grad if 0 < self.clip_grad < norm else None
+        return None if self.overflow else super().step(closure)
+
+
+class ZeroTrainer:
+    def __init__(self, policy: Policy, settings: JobSettings, device: torch.device) -> None:
+        learner = settings.learner
+        self.policy, self.device = policy, device
+        self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+        self.update_time = Stopwatch(self.clock)
+        self._can_offload, self._is_aside = not learner.offload_optimizer, False
+        self._partitioned = learner.stage == 3
+        self._has_frozen = any(not parameter.requires_grad for parameter in policy.parameters())
+        unwrapped = learner.stage == 0 and learner.dtype != "bf16"
+        trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
+        optimizer = (CheckedAdamW if unwrapped else torch.optim.AdamW)(trained, lr=0, fused=True)
+        if settings.train.steps == 0 and learner.stage in (0, 3):  # An evaluation needs no optimiser's state.
+            self._engine = start_engine(policy, deepspeed_config(learner))
+            self._can_offload = False
+            return
+        self._engine = start_engine(policy, deepspeed_config(learner), optimizer)
+        # At stage 0 DeepSpeed leaves the sum over micro-batches to autograd, which keeps it in the weights' type.
+        self._summed_by_autograd = trained if learner.stage == 0 and learner.dtype == "bf16" else []
+        for parameter in self._summed_by_autograd:
+            parameter.grad = None
+            parameter.grad_dtype = torch.float32
+        if unwrapped:  # Nothing then waits on autograd's hooks, and one rank has nothing to reduce.
+            accumulate_in_place(policy)
+            self._engine.enable_backward_allreduce = self.ranks > 1
+        if learner.stage == 0:
+            # DeepSpeed's bf16 wrapper takes a step on zeros to create the state, which would shift Adam's bias
+            # correction for good. The rate of 0 above keeps that step from decaying the weights.
+            optimizer.state.clear()
+
+    def clock(self) -> float:
+        """The time at which the device has done all that it was given."""
+        if self.device.type != "cpu":
+            get_accelerator().synchronize()
+        return time.monotonic()
+
+    def step_aside(self, with_weights: bool = False) -> None:
+        """Leaves on the device at most the model's weights, which are enough for passes with no gradient."""
+        self._release_gathered()
+        if self._can_offload and not self._is_aside:
+            if self._deepspeed_offloads:
+                # At stage 3, it moves only its own Adam's state, and the fp32 weights with that.
+                # And it takes every weight that it moves for a trained one.
+                with_weights &= not (self._partitioned and self._has_frozen)
+                states = _OFFLOADED * (not self._partitioned) + [OffloadStateTypeEnum.lp_params] * with_weights
+                self._engine.offload_states(include=states, pin_memory=False)
+            self._move_moments(torch.device("cpu"))
+            self._is_aside = True
+        get_accelerator().empty_cache()
+
+    def _release_gathered(self) -> None:
+        """A pass with no gradient leaves weights whole or in flight, for a backward half that never comes."""
+        if self._partitioned:
+            self._engine.optimizer.empty_partition_cache()
+
+    def come_back(self) -> None:
+        if self._is_aside:
+            if self._deepspeed_offloads:
+                self._engine.reload_states()
+            self._move_moments(self.device)
+            self._is_aside = False
+
+    @property
+    def _deepspeed_offloads(self) -> bool:
+        """Not at stage 0, nor in bf16 at stage 1."""
+        return hasattr(self._engine.optimizer, "offload_states")
+
+    def _move_moments(self, device: torch.device) -> None:
+        adam, is_left = self._engine.basic_optimizer, self._partitioned or not self._deepspeed_offloads
+        for state in adam.state.values() if adam and is_left else ():
+            state |= {name: state[name].to(device) for name in ("exp_avg", "exp_avg_sq")}
+
+    def configure(self, lr: float, train: TrainSettings, skip: Sequence[int] = ()) -> None:
+        """For one step. Its updates in `skip`, counted from 0, get a gradient that is not finite."""
+        self._skip, self._updates = skip, 0
+        self._engine.optimizer.clip_grad = train.max_grad_norm
+        for group in self._engine.basic_optimizer.param_groups:
+            group.update(lr=lr, betas=train.betas, eps=train.eps, weight_decay=train.weight_decay)
+
+    def forward(self, batch: MicroBatch, temperature: float = 1.0, **options: bool) -> Any:
+        """Without gradients, it is also without an adapter's dropout."""
+        self._engine.train(torch.is_grad_enabled())
+        return self._engine(batch, temperature, **options)
+
+    def backward(self, loss: Tensor) -> None:
+        """The gradient becomes the sum over all calls on all ranks. DeepSpeed averages ranks, which this undoes."""
+        self._engine.backward(loss * (float("nan") if self._updates in self._skip else self.ranks))
+        progress.advance()
+
+    def update(self) -> float | None:
+        """Returns the gradient's norm before clipping, or None if it was not finite and every rank skipped it."""
+        with self.update_time.running():
+            for parameter in self._summed_by_autograd:
+                if parameter.grad is None:  # DeepSpeed would fill in zeros of the wrong type.
+                    parameter.grad = torch.zeros_like(parameter, dtype=torch.float32)
+            self._engine.step()
+        self._updates += 1
+        progress.advance()
+        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None
+
+    def on_host(self, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+        """Whole on rank 0, and nothing on the others. Those that are there already are not copied. A collective."""
+        self._release_gathered()
+        copies = {}
+        for name, tensor in tensors:
+            with gathered([tensor]):
+                if self.rank == 0:
+                    copies[name] = tensor.detach().to("cpu", copy=self._partitioned)
+            progress.advance()
+        return copies
+
+    def save(self, folder: Path) -> None:
+        self._engine.save_checkpoint(
+            str(folder), tag=TAG, save_latest=False, exclude_frozen_parameters=self._has_frozen
+        )
+
+    def restore(self, folder: Path) -> None:
+        """Any number of ranks may have written it. A collective."""
+        saved = reshard.model_state(folder / TAG)
+        if saved is None:
+            raise OarlockError(f"DeepSpeed found no state in the checkpoint {folder}.")
+        if saved["dp_world_size"] == self.ranks and reshard.has_same_groups(self._engine, saved):
+            self._load(folder)
+            return
+        try:
+            reshard.check_fit(self._engine, saved)
+            if self._engine.zero_optimization():
+                reshard.load_sharded(self._engine, folder / TAG, saved, self.rank, self.ranks, not self._has_frozen)
+            else:  # At stage 0, every rank holds the whole state.
+                self._load(folder)
+        except Exception as error:
+            reason = str(error) if isinstance(error, ValueError) else describe(error)
+            raise OarlockError(
+                f"The checkpoint {folder} was written on {saved['dp_world_size']} rank(s) and cannot be restored on "
+                f"{self.ranks}: {reason.rstrip('.')}."
+            ) from error
+
+    def _load(self, folder: Path) -> None:
+        path, _ = self._engine.load_checkpoint(str(folder), tag=TAG, load_module_strict=not self._has_frozen)
+        if path is None:
+            raise OarlockError(f"DeepSpeed found no state in the checkpoint {folder}.")

@@ -1,0 +1,1 @@
+"""Sends the weights to rollout replicas."""

@@ -1,0 +1,1 @@
+"""Checks that vLLM holds the weights that the learner sent."""

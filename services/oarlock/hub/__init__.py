@@ -1,0 +1,1 @@
+"""Finds models and datasets, on disk or on a Hub."""

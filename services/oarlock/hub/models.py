@@ -1,0 +1,60 @@
+"""Finds a model's folder, so that every service reads the same files."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from oarlock.hub.hubs import download_model
+from oarlock_common.errors import InputError
+from oarlock_common.formats.model_files import weight_files, with_overrides
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    path: Path
+    config: dict[str, Any]
+
+    @property
+    def context_length(self) -> int | None:
+        config = self.config.get("text_config") or self.config
+        length, kind = config.get("max_position_embeddings") or config.get("n_positions"), config.get("model_type", "")
+        # Their positions count on from the padding token's id.
+        is_offset = any(family in kind for family in ("roberta", "camembert", "mpnet", "longformer", "data2vec-text"))
+        return length - config.get("pad_token_id", 1) - 1 if length and is_offset else length
+
+    @property
+    def stop_token_ids(self) -> set[int]:
+        """The end tokens that the model's own files name."""
+        generation = self.path / "generation_config.json"
+        found = [
+            self.config.get("eos_token_id"),
+            _read_json(generation).get("eos_token_id") if generation.exists() else None,
+        ]
+        return {
+            token for value in found for token in (value if isinstance(value, list) else [value]) if token is not None
+        }
+
+
+def resolve_model(
+    name: str, hub: str = "huggingface", weights: bool = True, overrides: Mapping[str, Any] | None = None
+) -> ModelFolder:
+    """`name` is an absolute path, or a Hub name. `overrides` are the job's `model_overrides`."""
+    path = Path(name) if Path(name).is_absolute() else download_model(name, hub, weights)
+    if not (path / "config.json").is_file():
+        problem = "has no config.json" if path.is_dir() else "is not a folder"
+        raise InputError(f"model: {name} {problem}. Give a Hugging Face model folder, or a Hub name.")
+    if weights and not weight_files(path):
+        raise InputError(f"model: {name} has no weights (*.safetensors or pytorch_model*.bin).")
+    config = with_overrides(_read_json(path / "config.json"), overrides or {})
+    if config.get("quantization_config"):
+        raise InputError(f"model: {name} is quantised, and cannot be trained. Use its unquantised original.")
+    return ModelFolder(path, config)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"{path} cannot be read as a JSON object: {error}.") from None

@@ -1,0 +1,78 @@
+"""Makes the paths in settings absolute, and tells them from Hub names."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+from oarlock.jobs.own_code import with_own_code
+from oarlock.runs.run_folder import RunFolder
+from oarlock_common.config.data_settings import Source
+from oarlock_common.config.reward_settings import RewardSettings, parse_spec
+from oarlock_common.config.settings import JobSettings
+from oarlock_common.errors import InputError
+
+_DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt", ".arrow", ".gz", ".xlsx"}
+
+
+def _absolute(path: str) -> str:
+    return str(Path(os.path.expanduser(path)).absolute())
+
+
+def _local_or_hub(name: str) -> str:
+    """An absolute path, unless `name` can only be meant as a Hub name, perhaps with `@directory`."""
+    path = Path(name.partition("@")[0])
+    local = os.path.exists(name) or name.startswith((".", "~", "/")) or path.suffix.lower() in _DATA_SUFFIXES
+    return _absolute(name) if local or len(path.parts) > 2 else name
+
+
+def model_location(name: str) -> str:
+    """A folder's absolute path, or a Hub name. A run folder stands for its result."""
+    location = _local_or_hub(name)
+    run = RunFolder(Path(location))
+    if not (run.root.is_absolute() and run.ledger.exists()):
+        return location
+    if not run.model.is_dir():
+        raise InputError(f"The run in {name} has not finished. Resume it, or use `oarlock export` on a checkpoint.")
+    return str(run.model)
+
+
+def _sources(value: str | list[Source] | None) -> str | list[Source] | None:
+    if isinstance(value, list):
+        return [source.model_copy(update={"path": _local_or_hub(source.path)}) for source in value]
+    return value and _local_or_hub(value)
+
+
+def _model(name: str, coming: Collection[str]) -> str:
+    results, named = [RunFolder(Path(folder).resolve()).model for folder in coming], Path(_absolute(name)).resolve()
+    return next((str(result) for result in results if named in (result, result.parent)), None) or model_location(name)
+
+
+def _located_spec(spec: str, coming: Collection[str] = ()) -> str:
+    kind, target, attribute = parse_spec(spec)
+    if kind == "file":
+        return _absolute(target) + (f":{attribute}" if attribute else "")
+    return f"model:{_model(target, coming)}" if kind == "model" else spec
+
+
+def located_reward(reward: RewardSettings, coming: Collection[str] = ()) -> RewardSettings:
+    if isinstance(reward.use, str):
+        return reward.model_copy(update={"use": _located_spec(reward.use, coming)})
+    parts = [part.model_copy(update={"use": _located_spec(part.use, coming)}) for part in reward.use]
+    return reward.model_copy(update={"use": parts})
+
+
+def with_absolute_paths(settings: JobSettings, coming: Collection[str]) -> JobSettings:
+    settings = settings.replace("data", train=_sources(settings.data.train), eval=_sources(settings.data.eval))
+    if settings.reward:
+        settings = settings.model_copy(update={"reward": located_reward(settings.reward, coming)})
+    if settings.environment:
+        settings = settings.replace("environment", use=_located_spec(settings.environment.use))
+    for name, companion in settings.companions.items():
+        settings = settings.replace(name, model=companion.model and _model(companion.model, coming))
+    settings = settings.model_copy(update={"loss": with_own_code(settings.loss)})
+    paths = {"model": _model(settings.model, coming), "output_dir": _absolute(settings.output_dir)}
+    if Path(paths["model"]).resolve() == RunFolder(Path(paths["output_dir"])).model.resolve():
+        raise InputError(
+            f"The job would overwrite its own starting model, {paths['model']}. Choose another output_dir."
+        )
+    return settings.model_copy(update=paths)

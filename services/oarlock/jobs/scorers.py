@@ -1,0 +1,95 @@
+"""Turns a reward's settings into the scorer that reward services load. Its version follows from its contents."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from oarlock.jobs.python_files import imported_modules, read_python
+from oarlock_common.config.reward_settings import RewardPart, RewardSettings, parse_spec
+from oarlock_common.config.settings import JobSettings
+from oarlock_common.errors import InputError
+from oarlock_protos.v1.reward_pb2 import LoadRewardRequest, Part, Scorer
+
+
+def read_scorer(reward: RewardSettings) -> Scorer:
+    """Files are read now, and never again."""
+    scorer, names = Scorer(), set[str]()
+    for settings in reward.parts:
+        part = _read_part(settings)
+        if settings.name in names:
+            raise InputError(f"Two parts of the reward are named {part.name}. Rename one.")
+        candidates = (part.name, *(f"{part.name}_{number}" for number in range(2, len(reward.parts) + 1)))
+        part.name = next(name for name in candidates if name not in names)
+        names.add(part.name)
+        scorer.parts.append(part)
+    return scorer
+
+
+def scorer_of(settings: JobSettings) -> Scorer:
+    scorer = read_scorer(settings.reward) if settings.reward else Scorer()
+    if environment := settings.environment:
+        scorer.environment.CopyFrom(_read_part(RewardPart(use=environment.use, options=environment.options)))
+    return scorer
+
+
+def _read_part(settings: RewardPart) -> Part:
+    kind, target, attribute = parse_spec(settings.use)
+    usual_name = {"built-in": target, "file": attribute or Path(target).stem}.get(kind, kind)
+    part = Part(
+        name=settings.name or usual_name,
+        kind=kind,
+        target=target,
+        attribute=attribute,
+        options_json=json.dumps(settings.options, sort_keys=True),
+        contract="" if settings.contract == "auto" else settings.contract,
+        weight=settings.weight,
+        data_sources=settings.data_sources,
+    )
+    if kind == "file":
+        part.source = read_python(Path(target))
+        part.modules.update(imported_modules(Path(target), part.source))
+    return part
+
+
+def load_request(
+    job_id: str, reward: RewardSettings, names: Iterable[str], sources: Iterable[str], environment: Part | None
+) -> LoadRewardRequest:
+    """`names` are those of the arguments that samples have."""
+    return LoadRewardRequest(
+        job_id=job_id,
+        argument_names=sorted(names),
+        data_sources=sorted(sources),
+        workers=reward.workers,
+        timeout_s=reward.timeout_s,
+        memory_bytes=int(reward.memory_gb * 1e9),
+        environment=environment,
+        has_episodes=environment is not None,
+    )
+
+
+def pinned(scorer: Scorer, hub: str = "huggingface") -> Scorer:
+    """A copy with a version, whose models are folders with a known fingerprint. Slow if it has to fetch one."""
+    result = Scorer(parts=scorer.parts)
+    for part in result.parts:
+        if part.kind == "model" and not part.fingerprint:
+            from oarlock.hub.models import resolve_model
+            from oarlock_common.formats.model_files import weights_fingerprint
+
+            folder = resolve_model(part.target, hub).path
+            part.target, part.fingerprint = str(folder), weights_fingerprint(folder)
+    parts = list(result.parts)
+    plain = [Part(name=p.target, kind="built-in", target=p.target, options_json="{}", weight=1) for p in parts[:1]]
+    result.version = "+".join(part.name for part in parts) + ("" if parts == plain else f"@{digest(*parts)}")
+    return result
+
+
+def digest(*parts: Part) -> str:
+    """Of what they do, and not of where their files lie."""
+    hashed = hashlib.sha256()
+    for part in parts:
+        place = "" if part.kind in ("file", "model") else part.target
+        code = (part.attribute, part.source, sorted(part.modules.items()), part.fingerprint)
+        use = (part.options_json, part.contract, part.weight, list(part.data_sources))
+        hashed.update(ascii((part.name, part.kind, place, code, use)).encode())
+    return hashed.hexdigest()[:12]

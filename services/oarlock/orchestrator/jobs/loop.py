@@ -1,0 +1,225 @@
+"""The step loop, which is the same for every kind of training."""
+
+import asyncio
+import logging
+import math
+import time
+
+from oarlock.orchestrator.jobs.checkpoints import Checkpoints
+from oarlock.orchestrator.jobs.disk import has_room, wait_for_room
+from oarlock.orchestrator.jobs.forecast import StepForecast, calls_for_checkpoint
+from oarlock.orchestrator.jobs.lr_schedule import learning_rate
+from oarlock.orchestrator.monitoring.progress import Progress
+from oarlock.orchestrator.sources.base import BatchSource, Context
+from oarlock.state.ledger import Intent, Metrics
+from oarlock.state.store import RunStore
+from oarlock_common.config.run_settings import CheckpointSettings
+from oarlock_common.config.settings import EvalSettings
+from oarlock_common.errors import OarlockError
+from oarlock_common.fault_points import reached
+from oarlock_common.tasks import to_the_end
+from oarlock_protos.v1.common_pb2 import WeightsManifest
+from oarlock_protos.v1.learner_pb2 import LoadLearnerReply, StepReply
+
+log = logging.getLogger(__name__)
+
+_COUNTS = ("updates", "skipped_updates", "critic_updates", "critic_skipped_updates", "micro_batch_tokens")
+
+
+class StepLoop:
+    def __init__(
+        self, context: Context, store: RunStore, source: BatchSource, checkpoints: Checkpoints, progress: Progress
+    ) -> None:
+        self._settings, self._last_step = context.settings, context.last_step
+        self._learner, self._activity = context.learner, context.activity
+        self._store, self._ledger = store, store.ledger
+        self._source, self._checkpoints, self._progress = source, checkpoints, progress
+        self._skipped_in_a_row, self._last_commit = 0, 0.0
+        self._forecast = StepForecast(self._ledger)
+        self._explained_risk = False
+        context.metrics.watch_disk(store.folder.root, self._room_needed)
+
+    async def run(self, loaded: LoadLearnerReply) -> None:
+        """The learner holds any step up to the last logged. This may be cancelled at any point, and run again."""
+        self._base = loaded.base
+        weights = await self._replay(loaded.weights)
+        self._last_commit = self._last_commit or time.monotonic()
+        if self._ledger.last_logged() == self._ledger.last_committed():
+            await self._publish_save_evaluate(weights)
+        for step in range(self._ledger.last_committed() + 1, self._last_step + 1):
+            if not (intent := self._ledger.intent(step)):  # An open intent is sent again as it is.
+                intent = await self._log_batch(step)
+                if self._is_at_risk(step - 1):  # The batch is larger than was expected.
+                    await self._save(step - 1)
+            weights = await self._train_and_commit(intent)
+            await self._publish_save_evaluate(weights)
+        if self._last_step:
+            await self._export()
+
+    async def wind_up(self, deadline: float = math.inf) -> None:
+        """After `run` was cancelled: saves the newest step that the learner can have by `deadline`, if there is room.
+
+        It begins no step. `deadline` is on the monotonic clock, and is given only if the job itself is stopping.
+        """
+        held = self._learner.step_reached
+        if held is None:
+            return  # It was loading, so the last checkpoint is the best that there can be.
+        if self._settings.rollout.take_turns and math.isfinite(deadline):
+            await self._source.close()  # Or the learner's turn would come only after the groups under way.
+        began = self._learner.step_began
+        if began is not None or held > self._ledger.last_committed():
+            intent = self._ledger.intent(min(held + 1, self._ledger.last_logged()))
+            assert intent
+            if began is not None and self._is_saved(held) and self._end_with_save(intent, began) > deadline:
+                log.info("Step %d would not end in time (timeouts.stop_s). It is in the batch log.", intent.step)
+                return
+            await (self._train_and_commit if intent.weights_hash is None else self._replay_step)(intent)
+            held = intent.step
+        if held and has_room(self._store.folder.root, self._room_needed()):
+            await self._save(held)
+
+    def _end_with_save(self, intent: Intent, began: float) -> float:
+        """When a step under way, and a checkpoint after it, are expected to have ended."""
+        return max(began + self._forecast.seconds(intent), time.monotonic()) + (self._checkpoints.save_s or 0)
+
+    def _is_saved(self, step: int) -> bool:
+        return not step or step in self._ledger.checkpoints()
+
+    def _is_at_risk(self, step: int, other_work_s: float = 0) -> bool:
+        """Whether to save `step` now, because after a warning the learner's next work would leave no time to."""
+        if not self._settings.checkpoint.before_long_steps or self._is_saved(step):
+            return False
+        work_s = max(other_work_s, self._forecast.seconds(self._ledger.intent(step + 1)))
+        at_risk = calls_for_checkpoint(work_s, self._checkpoints.save_s, self._settings.timeouts.stop_s)
+        if at_risk and not self._explained_risk:
+            self._explained_risk = True
+            log.info(
+                "A checkpoint is taken before work of about %.0f s, for which timeouts.stop_s would leave no time. "
+                "If nothing pre-empts this job, set checkpoint.before_long_steps=false.",
+                work_s,
+            )
+        return at_risk
+
+    async def _log_batch(self, step: int) -> Intent:
+        await self._wait_for_room()
+        with self._activity.phase("batch", f"the batch of step {step}"):
+            batch = await self._source.batch(step)
+            batch_hash = await to_the_end(asyncio.to_thread(self._store.batches.write, step, batch.samples))
+        lr = learning_rate(self._settings.train, step, self._last_step)
+        metrics = {**batch.metrics, "batch_seconds": self._activity.seconds["batch"]}
+        return self._ledger.record_intent(step, batch_hash, lr, batch.cursor, batch.rows, batch.dropped, metrics)
+
+    async def _train_and_commit(self, intent: Intent) -> WeightsManifest:
+        reached("logged", step=intent.step)
+        with self._activity.phase("learner", f"the learner, on step {intent.step}"):
+            reply = await self._train(intent)
+        reached("trained", step=intent.step)
+        self._commit(intent, reply)
+        return reply.weights
+
+    async def _train(self, intent: Intent) -> StepReply:
+        """The learner gets the batch from the log, so that what is logged is what was trained."""
+        started = time.monotonic()
+        examples = await asyncio.to_thread(self._store.batches.read, intent.step, intent.batch_hash)
+        reply = await self._learner.step(intent, examples)
+        self._forecast.note(intent, time.monotonic() - started)
+        return reply
+
+    def _commit(self, intent: Intent, reply: StepReply) -> None:
+        now = time.monotonic()
+        seconds, self._last_commit = now - self._last_commit, now
+        metrics: Metrics = {
+            "step": intent.step,
+            "lr": intent.lr,
+            **intent.batch_metrics,
+            **{name: int(value) if name in _COUNTS else value for name, value in sorted(reply.metrics.items())},
+            "seconds": seconds,
+            "learner_seconds": self._activity.seconds["learner"],
+            "tokens_per_second": intent.batch_metrics["tokens"] / seconds,
+            "samples_per_second": intent.batch_metrics["samples"] / seconds,
+        }
+        if not metrics["tokens"]:  # Every row was dropped.
+            metrics["loss"] = None
+        self._progress.step(self._store.commit(intent.step, reply.weights.version.hash, metrics))
+        self._activity.note_commit(metrics, overlapped=bool(self._settings.rollout.max_staleness))
+        self._check_skips(metrics)
+        self._source.check_step(metrics)
+
+    def _check_skips(self, metrics: Metrics) -> None:
+        if skipped := metrics["skipped_updates"]:
+            log.warning("Step %d skipped %d update(s), whose gradient was not finite.", metrics["step"], skipped)
+        self._skipped_in_a_row = self._skipped_in_a_row + 1 if skipped and not metrics["updates"] else 0
+        if self._skipped_in_a_row >= self._settings.train.max_skipped_steps:
+            raise OarlockError(
+                f"The gradient was not finite in {self._skipped_in_a_row} steps in a row, to step {metrics['step']}. "
+                "The weights are unchanged by them. Lower train.lr, use fp32, or in RL look for huge rewards."
+            )
+
+    async def _publish_save_evaluate(self, weights: WeightsManifest) -> None:
+        step, settings = weights.version.step, self._settings
+        self._source.publish(weights, self._base)
+        self._store.write_samples(step, self._source.keeps_tokens)
+        evaluates = settings.data.has_eval and self._is_due(step, settings.eval) and not self._store.is_evaluated(step)
+        # In RL, the replicas evaluate and the learner is free to save.
+        evaluation_s = self._activity.seconds.get("evaluate", 0) if evaluates and not settings.samples_answers else 0
+        is_due = self._is_due(step, settings.checkpoint) or self._checkpoints.is_overdue()
+        if step and (is_due or self._is_at_risk(step, evaluation_s)):
+            await self._save(step, then_go_on=step < self._last_step)
+        if evaluates:
+            with self._activity.phase("evaluate", f"the evaluation of step {step}"):
+                metrics = await self._source.evaluate(step)
+            self._progress.evaluation(self._store.record_evaluation(step, metrics))
+        if step and self._checkpoints.best([*self._ledger.checkpoints(), step]) == step:
+            await self._save(step)
+
+    def _is_due(self, step: int, when: CheckpointSettings | EvalSettings) -> bool:
+        ends_epoch = when.each_epoch and (intent := self._ledger.intent(step)) is not None and not intent.cursor.offset
+        return step in (0, self._last_step) or (when.every > 0 and step % when.every == 0) or ends_epoch
+
+    async def _save(self, step: int, then_go_on: bool = False) -> None:
+        await self._wait_for_room()
+        if step == self._ledger.last_committed():  # A crash may have come first, and saving prunes their batch.
+            self._store.write_samples(step, self._source.keeps_tokens)
+        if then_go_on:
+            self._source.prepare(step + 1)
+        with self._activity.phase("save", f"the checkpoint of step {step}"):
+            await self._checkpoints.save(step)
+
+    async def _export(self) -> None:
+        await self._wait_for_room()
+        with self._activity.phase("export", "the export"):
+            await self._learner.export(self._last_step, self._store.folder.model)
+        self._ledger.record_export(self._last_step)
+
+    async def _wait_for_room(self) -> None:
+        await wait_for_room(self._store.folder.root, self._room_needed(), self._activity)
+
+    def _room_needed(self) -> float:
+        return self._settings.storage.min_free_gb * 1e9 + self._checkpoints.size_bytes
+
+    async def _replay(self, weights: WeightsManifest) -> WeightsManifest:
+        """Takes the learner through the committed steps after its own. Nothing is generated again."""
+        held = weights.version.step
+        if (own := self._ledger.intent(held)) and own.weights_hash is not None:
+            self._note_replayed(own, weights)  # A learner that was kept may have replayed it unseen.
+        for step in range(held + 1, self._ledger.last_committed() + 1):
+            intent = self._ledger.intent(step)
+            assert intent
+            weights = await self._replay_step(intent)
+            if self._checkpoints.is_late() or self._is_at_risk(step):
+                await self._save(step)
+        return weights
+
+    async def _replay_step(self, intent: Intent) -> WeightsManifest:
+        committed = self._ledger.last_committed()
+        log.info("Replaying step %d of %d from the batch log", intent.step, committed)
+        with self._activity.phase("replay", f"the replay of step {intent.step} of {committed}"):
+            weights = (await self._train(intent)).weights
+        self._note_replayed(intent, weights)
+        return weights
+
+    def _note_replayed(self, intent: Intent, weights: WeightsManifest) -> None:
+        """The ledger must have the hash before a checkpoint of these weights is taken."""
+        if weights.version.hash != intent.weights_hash:
+            log.info("Its weights differ in rounding, as they can on a GPU or with other memory settings.")
+            self._ledger.record_replayed_hash(intent.step, weights.version.hash)

@@ -1,0 +1,16 @@
+"""The learning rate of each step."""
+
+import math
+
+from oarlock_common.config.settings import TrainSettings
+
+
+def learning_rate(train: TrainSettings, step: int, last_step: int) -> float:
+    """`step` counts from 1, and all its updates share the rate. A warm-up's first step has a rate of 0."""
+    done = step - 1
+    warmup = train.warmup_steps or math.ceil(round(train.warmup_ratio * last_step, 9))
+    if done < warmup:
+        return train.lr * done / warmup
+    progress = (done - warmup) / max(1, last_step - warmup)
+    remaining = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return train.lr * (1 - (1 - train.min_lr_ratio) * (1 - remaining[train.schedule]))

@@ -1,0 +1,67 @@
+"""Shows a job's progress: a bar on a terminal, plain lines otherwise, and figures for Prometheus and the trackers."""
+
+import contextlib
+import datetime
+import logging
+import statistics
+import sys
+from collections import deque
+from collections.abc import Iterator
+
+from rich import progress as bars
+from rich.console import Console
+
+from oarlock.orchestrator.monitoring.metrics import JobMetrics
+from oarlock.orchestrator.monitoring.trackers import Trackers
+from oarlock.state.ledger import Metrics
+
+log = logging.getLogger(__name__)
+
+
+class Progress:
+    def __init__(self, done: int, last_step: int, figure: str, metrics: JobMetrics, trackers: Trackers) -> None:
+        """`figure` names the metric to show."""
+        self._last_step, self._figure, self._metrics, self._trackers = last_step, figure, metrics, trackers
+        self._recent_seconds: deque[float] = deque(maxlen=20)
+        self._on_terminal = sys.stderr.isatty()
+        self._bar = bars.Progress(
+            bars.TextColumn("step {task.completed}/{task.total}"),
+            bars.BarColumn(bar_width=20),
+            bars.TextColumn("{task.description}", markup=False),
+            console=Console(stderr=True, markup=False, highlight=False, soft_wrap=True),
+            auto_refresh=False,
+            redirect_stdout=False,
+        )
+        self._task = self._bar.add_task("", completed=done, total=last_step)
+
+    @contextlib.contextmanager
+    def shown(self) -> Iterator[None]:
+        with self._bar if self._on_terminal and self._last_step else contextlib.nullcontext():
+            yield
+
+    def step(self, metrics: Metrics) -> None:
+        self._metrics.record_step(metrics)
+        self._trackers.record("train", metrics)
+        self._recent_seconds.append(metrics["seconds"])
+        left_s = round(statistics.fmean(self._recent_seconds) * (self._last_step - metrics["step"]))
+        figures = (
+            f"{self._figure} {_number(metrics[self._figure])}  {metrics['tokens_per_second']:,.0f} tokens/s  "
+            f"{datetime.timedelta(seconds=left_s)} left"
+        )
+        self._bar.update(self._task, completed=metrics["step"], description=figures, refresh=self._on_terminal)
+        log.info("step %d/%d  %s", metrics["step"], self._last_step, figures, extra={"shown_by_bar": self._on_terminal})
+
+    def evaluation(self, metrics: Metrics) -> None:
+        self._metrics.record_evaluation(metrics)
+        self._trackers.record("eval", metrics)
+        log.info("%s", describe_evaluation(metrics))
+
+
+def describe_evaluation(metrics: Metrics) -> str:
+    figure = "reward" if "reward" in metrics else "loss"
+    unscored = f", {metrics['no_verdict']:.0%} of the answers not scored" if metrics.get("no_verdict") else ""
+    return f"held-out {figure} at step {metrics['step']}: {_number(metrics[figure])} ({metrics['rows']} rows{unscored})"
+
+
+def _number(value: float | None) -> str:
+    return "unknown" if value is None else f"{value:.3f}"

@@ -1,0 +1,1 @@
+"""Makes an RL step's batch: samples completions, scores them, and computes their advantages."""

@@ -1,0 +1,52 @@
+"""Replacing tied groups with fresh prompts (DAPO)."""
+
+from collections.abc import Iterable, Sequence
+
+from oarlock.orchestrator.rl.group_maker import Outcome
+from oarlock.orchestrator.rl.groups import Group
+from oarlock_common.config.rollout_settings import RolloutSettings
+from oarlock_common.errors import InputError, OarlockError
+from oarlock_protos.v1.reward_pb2 import Verdict
+
+
+def require_figure(rollout: RolloutSettings, verdicts: Iterable[Verdict]) -> None:
+    """Some verdicts may lack the figure that ties are judged by, but if all do, it is a mistake."""
+    scored = [verdict for verdict in verdicts if verdict.HasField("score")]
+    names = {name for verdict in scored for name in verdict.extras}
+    if scored and rollout.replace_tied and rollout.tied_by and rollout.tied_by not in names:
+        has = ", ".join(sorted(names)) or "none"
+        raise InputError(f"rollout.tied_by is `{rollout.tied_by}`, but the reward gave no such figure. It gave: {has}.")
+
+
+class Ties:
+    def __init__(self, rollout: RolloutSettings) -> None:
+        self._rollout = rollout
+        self._only_ties: set[int] = set()  # Recent steps that had nothing else.
+
+    def is_replaced(self, group: Group | None) -> bool:
+        """One with fewer than two verdicts is not, or an outage of the reward would use up the data."""
+        if not (group and self._rollout.replace_tied):
+            return False
+        scored, name = [verdict for verdict in group.verdicts if verdict.HasField("score")], self._rollout.tied_by
+        if name and all(name in verdict.extras for verdict in scored):
+            return len(scored) > 1 and len({verdict.extras[name] for verdict in scored}) == 1
+        return len(scored) > 1 and len({verdict.score for verdict in scored}) == 1
+
+    def rows_needed(self, outcomes: Sequence[Outcome], batch_size: int) -> int:
+        """The fewest that can fill a batch, given these first ones; at most the bound."""
+        needed = batch_size
+        for position, outcome in enumerate(outcomes):
+            needed += position < needed and self.is_replaced(outcome.group)
+        return min(needed, batch_size * (1 + self._rollout.replace_tied))
+
+    def check(self, step: int, trained: int, replaced: int) -> None:
+        limit = self._rollout.max_tied_steps
+        self._only_ties = {earlier for earlier in self._only_ties if step - limit < earlier < step}
+        if replaced and not trained:
+            self._only_ties.add(step)
+        if len(self._only_ties) >= limit:
+            raise OarlockError(
+                f"Every group was tied in {limit} step(s) in a row, to step {step}, so there is nothing to learn from. "
+                "The prompts are all too easy or too hard, or the reward is constant: see `oarlock reward test`. "
+                "To go on anyway, raise rollout.max_tied_steps."
+            )

@@ -1,0 +1,107 @@
+"""Episodes: the model and an environment take turns. Tokens are only appended, so sampled ones stay as they are."""
+
+import json
+import uuid
+
+from oarlock.data.dataset import Record
+from oarlock.data.feedback import feedback_ids, new_prompt_ids
+from oarlock.orchestrator.rl.groups import FROM_ENVIRONMENT, Answer, Order
+from oarlock.orchestrator.rl.sampler import Sampler
+from oarlock.orchestrator.sources.base import Context
+from oarlock.orchestrator.workers.rewards import RewardPool, Seat
+from oarlock_common.errors import InputError
+from oarlock_common.seeds import derive_seed
+from oarlock_common.tasks import all_of
+from oarlock_protos.v1.reward_pb2 import Action, PlayReply, PlayRequest, ScoreSample, Turn, Verdict
+
+
+class _Failed(Exception):
+    """The episode has no verdict."""
+
+
+class Episodes:
+    def __init__(self, context: Context, sampler: Sampler, rewards: RewardPool) -> None:
+        assert context.settings.environment
+        self._max_turns, self._tokens = context.settings.environment.max_turns, context.inputs.tokens
+        self._sampler, self._rewards = sampler, rewards
+
+    async def answers(self, order: Order, record: Record, seeds: list[int]) -> list[Answer]:
+        return await all_of(self._episode(order, record, seed) for seed in seeds)
+
+    async def _episode(self, order: Order, record: Record, seed: int) -> Answer:
+        answer = Answer(seed, record.encoded.sequences[0].ids)
+        start = ScoreSample(
+            arguments_json=record.encoded.arguments_json,
+            data_source=record.source,
+            rendered_prompt=self._tokens.spell(answer.prompt_ids),
+        )
+        history = PlayRequest(episode=uuid.uuid4().hex, start=start)
+        async with self._rewards.seat() as seat:
+            try:
+                await self._take_turns(order, record, answer, seat, history)
+                answer.environment = _total(list(history.replies))
+            except _Failed as failure:
+                answer.environment = Verdict(error=str(failure))
+            if history.replies and not history.replies[-1].done:
+                await self._rewards.play(seat, PlayRequest(episode=history.episode, close=True))
+        return answer
+
+    async def _take_turns(self, order: Order, record: Record, answer: Answer, seat: Seat, history: PlayRequest) -> None:
+        answer.prompt_ids = self._prompt_ids(record, await self._play(seat, history))
+        feedback, between = Turn(), list[int]()
+        for turn in range(self._max_turns):
+            seed = derive_seed(answer.seed, "turn", turn) if turn else answer.seed
+            [reply] = await self._sampler.continue_from(order, answer.prompt_ids + answer.token_ids + between, [seed])
+            _append(answer, feedback, between, reply)
+            history.actions.append(Action(text=reply.text, spelled=self._tokens.spell(reply.token_ids)))
+            played = await self._play(seat, history)
+            if played.done or reply.cut_off or turn + 1 == self._max_turns:
+                return
+            feedback, between = played.feedback, self._feedback_ids(record, played, reply)
+            if self._sampler.room_after(len(answer.prompt_ids) + len(answer.token_ids) + len(between)) < 1:
+                answer.cut_off = True
+                return
+
+    async def _play(self, seat: Seat, history: PlayRequest) -> PlayReply:
+        if (reply := await self._rewards.play(seat, history)).error:
+            raise _Failed(reply.error)
+        history.replies.append(reply)
+        return reply
+
+    def _prompt_ids(self, record: Record, opening: PlayReply) -> list[int]:
+        if not opening.prompt_json:
+            return record.encoded.sequences[0].ids
+        try:
+            ids = new_prompt_ids(self._tokens, record.encoded, json.loads(opening.prompt_json), opening.rendered)
+        except InputError as error:
+            raise _Failed(f"the environment's prompt cannot be used: {error}") from None
+        if self._sampler.room_after(len(ids)) < 1:
+            raise _Failed(f"the environment's prompt has {len(ids)} tokens, which leaves no room in data.max_length")
+        return ids
+
+    def _feedback_ids(self, record: Record, played: PlayReply, reply: Answer) -> list[int]:
+        if played.rendered:
+            return self._tokens.encode_further(played.feedback.content, special=True)
+        try:
+            return feedback_ids(
+                self._tokens, record.encoded, played.feedback.role, played.feedback.content, reply.token_ids
+            )
+        except InputError as error:
+            raise _Failed(f"the environment's feedback cannot be used: {error}") from None
+
+
+def _append(answer: Answer, feedback: Turn, between: list[int], reply: Answer) -> None:
+    answer.turns += [*([feedback] if answer.turns else []), Turn(role="assistant", content=reply.text)]
+    answer.token_ids += between + reply.token_ids
+    answer.logprobs += [0.0] * len(between) + reply.logprobs
+    answer.versions += [FROM_ENVIRONMENT] * len(between) + reply.versions
+    answer.text, answer.cut_off = reply.text, reply.cut_off
+    answer.replicas = list(dict.fromkeys(answer.replicas + reply.replicas))
+    answer.weights = [*answer.weights, *(version for version in reply.weights if version not in answer.weights)]
+
+
+def _total(replies: list[PlayReply]) -> Verdict:
+    """The sum of the turns' rewards, which is 0 if none had one, with the last value of each other figure."""
+    rewards = [reply.reward for reply in replies if reply.HasField("reward")]
+    extras = {name: value for reply in replies for name, value in reply.extras.items()}
+    return Verdict(score=sum(rewards), extras=extras)

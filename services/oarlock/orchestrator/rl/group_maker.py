@@ -1,0 +1,67 @@
+"""Makes a row into a group of scored answers, for training and for evaluation alike."""
+
+import logging
+from collections.abc import Awaitable, Iterable
+from dataclasses import dataclass
+
+from oarlock.data.dataset import Record
+from oarlock.orchestrator.rl.episodes import Episodes
+from oarlock.orchestrator.rl.groups import Group, Order
+from oarlock.orchestrator.rl.sampler import Sampler
+from oarlock.orchestrator.rl.scoring import Scoring
+from oarlock.orchestrator.sources.base import Context
+from oarlock.orchestrator.workers.generation import UnsampledError
+from oarlock.orchestrator.workers.replicas import ReplicaPool
+from oarlock.orchestrator.workers.rewards import RewardPool
+from oarlock_common.errors import OarlockError
+from oarlock_common.fault_points import reached
+from oarlock_common.tasks import all_of
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    record: Record
+    group: Group | None = None  # None if the row is dropped, or was given up.
+    given_up: str = ""  # Why no replica could sample it.
+
+
+class GroupMaker:
+    def __init__(self, context: Context, replicas: ReplicaPool, rewards: RewardPool) -> None:
+        sampler = Sampler(context, replicas)
+        self._source = Episodes(context, sampler, rewards) if context.settings.environment else sampler
+        self.scoring = Scoring(context, rewards, self._replay)
+
+    async def make(self, order: Order, record: Record, seeds: list[int]) -> Outcome:
+        """It is scored as soon as it is sampled, while other groups still are."""
+        if record.dropped:
+            return Outcome(record)
+        try:
+            group = Group(record, order, await self._source.answers(order, record, seeds))
+        except UnsampledError as error:
+            log.warning("%s It is skipped.", reason := f"Row {record.row} (from 0) {error}")
+            return Outcome(record, given_up=reason)
+        await self.scoring.score(group)
+        reached("group_stored", step=order.needed_until, row=record.row)
+        return Outcome(record, group)
+
+    async def _replay(self, group: Group) -> None:
+        if failed := [index for index, answer in enumerate(group.answers) if answer.failure]:
+            answers = await self._source.answers(group.order, group.record, [group.answers[i].seed for i in failed])
+            for index, answer in zip(failed, answers, strict=True):
+                group.answers[index] = answer
+
+
+async def collect(pending: Iterable[Awaitable[Outcome]], out_of: int) -> list[Outcome]:
+    """Raises once over half of `out_of` are given up, so that broken engines do not use up the data."""
+    reasons = []
+
+    async def checked(work: Awaitable[Outcome]) -> Outcome:
+        if (outcome := await work).given_up:
+            reasons.append(outcome.given_up)
+            if len(reasons) > out_of / 2:
+                raise OarlockError(f"{len(reasons)} prompt(s) could not be sampled. {outcome.given_up}")
+        return outcome
+
+    return await all_of(map(checked, pending))

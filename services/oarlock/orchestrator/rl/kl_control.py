@@ -1,0 +1,24 @@
+"""The weight of a KL in the reward. Each step's follows from the step before, so the ledger is all its state."""
+
+from oarlock.state.ledger import Intent
+from oarlock_common.config.objective_settings import KlSettings
+from oarlock_common.config.settings import JobSettings
+
+_LARGEST_ERROR = 0.2
+
+
+def adapted(coef: float, kl: float, samples: int, options: KlSettings) -> float:
+    """Ziegler and others' controller."""
+    assert options.target
+    error = max(-_LARGEST_ERROR, min(_LARGEST_ERROR, kl / options.target - 1))
+    return coef * (1 + error * min(1, samples / options.horizon))
+
+
+def kl_coef(options: KlSettings, before: Intent | None) -> float:
+    """It starts again from `kl.coef` if that has been changed."""
+    if not (
+        options.target and before and JobSettings.model_validate_json(before.settings_json).kl.coef == options.coef
+    ):
+        return options.coef
+    coef, kl = before.metrics.get("kl_coef", options.coef), before.metrics.get("kl")
+    return coef if kl is None else adapted(coef, kl, before.metrics["samples"], options)

@@ -1,0 +1,67 @@
+"""The training rows whose groups are under way, in the order of the data."""
+
+import asyncio
+from dataclasses import dataclass
+
+from oarlock.data.dataset import Record
+from oarlock.data.order import Cursor
+from oarlock.orchestrator.rl.group_maker import GroupMaker, Outcome
+from oarlock.orchestrator.rl.groups import Order
+from oarlock.orchestrator.sources.base import Context
+from oarlock_common.seeds import derive_seed
+from oarlock_common.tasks import in_background
+
+
+@dataclass(frozen=True)
+class _Drawn:
+    step: int  # The latest that can train it, within the limit on staleness.
+    outcome: asyncio.Task[Outcome]
+
+
+class Prompts:
+    """A step takes rows from the front, as many as it needs, so that a cursor is all that a resume needs (G4)."""
+
+    def __init__(self, context: Context, maker: GroupMaker) -> None:
+        self._context, self._maker, self._rollout = context, maker, context.settings.rollout
+        self._ahead = self._rollout.max_staleness or 0
+        self._drawn: dict[tuple[int, int], _Drawn] = {}  # By epoch and offset.
+
+    def draw(self, step: int, start: Cursor, count: int | None = None) -> tuple[list[asyncio.Task[Outcome]], Cursor]:
+        """A batch of rows, or `count`, but none of the next epoch; and the cursor after them.
+
+        Those that are under way on weights new enough for the step are not started again (G5).
+        """
+        indices, end = self._context.order.take(start, count)
+        places = {(start.epoch, start.offset + number): index for number, index in enumerate(indices)}
+        if new := [place for place in places if place not in self._drawn or self._drawn[place].step < step]:
+            order = Order(step, self._rollout.temperature, min_version=max(0, step - 1 - self._ahead))
+            records = in_background(
+                asyncio.to_thread(self._context.inputs.train.take, [places[place] for place in new])
+            )
+            for number, place in enumerate(new):
+                self._forget(place)
+                self._drawn[place] = _Drawn(step, in_background(self._make(order, start.epoch, records, number)))
+        return [self._drawn[place].outcome for place in places], end
+
+    def draw_ahead(self, step: int, end: Cursor) -> None:
+        """Starts on the steps after this one, as far as the limit on staleness allows."""
+        for upcoming in range(step + 1, min(step + self._ahead, self._context.last_step) + 1):
+            _, end = self.draw(upcoming, end)
+
+    async def _make(self, order: Order, epoch: int, records: asyncio.Task[list[Record]], number: int) -> Outcome:
+        record, seed = (await asyncio.shield(records))[number], self._context.settings.seed
+        seeds = [derive_seed(seed, "sample", epoch, record.row, i) for i in range(self._rollout.group_size)]
+        return await self._maker.make(order, record, seeds)
+
+    def forget_before(self, cursor: Cursor) -> None:
+        for place in [place for place in self._drawn if place < (cursor.epoch, cursor.offset)]:
+            self._forget(place)
+
+    def _forget(self, place: tuple[int, int]) -> None:
+        if drawn := self._drawn.pop(place, None):
+            drawn.outcome.cancel()
+
+    async def close(self) -> None:
+        for drawn in self._drawn.values():
+            drawn.outcome.cancel()
+        await asyncio.gather(*(drawn.outcome for drawn in self._drawn.values()), return_exceptions=True)

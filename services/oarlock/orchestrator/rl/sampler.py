@@ -1,0 +1,51 @@
+"""Has the replicas sample a prompt's answers. What they return is stored as it arrives."""
+
+from oarlock.data.dataset import Record
+from oarlock.orchestrator.rl.groups import Answer, Order
+from oarlock.orchestrator.sources.base import Context
+from oarlock.orchestrator.workers.replicas import ReplicaPool
+from oarlock.state.group_store import key_of
+from oarlock_protos.v1.rollout_pb2 import GenerateReply, GenerateRequest
+
+
+class Sampler:
+    def __init__(self, context: Context, replicas: ReplicaPool) -> None:
+        self._settings, self._tokens, self._job_id = context.settings, context.inputs.tokens, context.activity.job_id
+        self._replicas, self._store = replicas, context.groups
+        self._model = (context.inputs.fingerprints["model"], self._settings.rollout.dtype, self._settings.lora)
+
+    async def answers(self, order: Order, record: Record, seeds: list[int]) -> list[Answer]:
+        return await self.continue_from(order, record.encoded.sequences[0].ids, seeds)
+
+    def room_after(self, length: int) -> int:
+        return min(self._settings.rollout.max_new_tokens, (self._settings.data.max_length or 0) - length)
+
+    async def continue_from(self, order: Order, prompt_ids: list[int], seeds: list[int]) -> list[Answer]:
+        request = GenerateRequest(
+            prompt_ids=prompt_ids,
+            seeds=seeds,
+            max_new_tokens=self.room_after(len(prompt_ids)),
+            temperature=order.temperature,
+            stop_token_ids=self._tokens.stop_ids,
+            min_version=order.min_version,
+        )
+        key, request.job_id = key_of(self._model, request.SerializeToString()), self._job_id
+        if stored := self._store.get(key):
+            replica, reply = stored[0], GenerateReply.FromString(stored[1])
+        else:
+            replica, reply = await self._replicas.generate(request)
+            self._store.put(key, order.needed_until, replica, reply.SerializeToString())
+        return [
+            Answer(
+                seed=seed,
+                prompt_ids=prompt_ids,
+                token_ids=list(completion.token_ids),
+                logprobs=list(completion.logprobs),
+                versions=list(completion.versions),
+                text=self._tokens.decode(completion.token_ids),
+                cut_off=completion.cut_off,
+                replicas=[replica],
+                weights=reply.weights,
+            )
+            for seed, completion in zip(seeds, reply.completions, strict=True)
+        ]

@@ -1,0 +1,125 @@
+"""Gets groups their verdicts, all from the one reward that is active (G7)."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Sequence
+
+from oarlock.orchestrator.rl.groups import Answer, Group
+from oarlock.orchestrator.sources.base import Context
+from oarlock.orchestrator.workers.rewards import Reward, RewardPool
+from oarlock.state.group_store import key_of
+from oarlock_common.errors import OarlockError
+from oarlock_common.tasks import all_of, first_of
+from oarlock_protos.v1.reward_pb2 import ScoreReply, ScoreRequest, ScoreSample, Verdict
+
+log = logging.getLogger(__name__)
+
+_RETRY_S = 2.0
+_FIRST_PATIENCE_S, _LATER_PATIENCE_S = 60, 1800  # A reward that has never worked is unlikely to mend itself.
+
+
+class Scoring:
+    def __init__(self, context: Context, pool: RewardPool, replay: Callable[[Group], Awaitable[None]]) -> None:
+        """`replay` plays a group's failed episodes again."""
+        assert context.settings.reward
+        self._context, self._limits, self._pool, self._replay = context, context.settings.reward, pool, replay
+
+    async def verdicts(self, reward: Reward, group: Group) -> list[Verdict] | None:
+        """None if the reward is retired first. Only a group with every verdict is stored."""
+        if not reward.loaded.is_set():
+            await first_of(reward.loaded.wait(), reward.retired.wait())
+        request = ScoreRequest(
+            samples=self._samples(group, reward.traits.needs_query),
+            step=group.order.needed_until - 1,
+            last_step=self._context.last_step,
+            max_new_tokens=self._context.settings.max_sampled_tokens,
+        )
+        key = key_of(reward.version, request.SerializeToString(deterministic=True))
+        if stored := self._context.groups.get(key):
+            given: list[Verdict] | None = list(ScoreReply.FromString(stored[1]).verdicts)
+        elif not request.samples:
+            given = []
+        elif (given := await self._pool.score(reward, request)) and all(each.HasField("score") for each in given):
+            self._context.groups.put(key, group.order.needed_until, "", ScoreReply(verdicts=given).SerializeToString())
+        if given is None:
+            return None
+        in_order = iter(given)
+        return [Verdict(error=answer.failure) if answer.failure else next(in_order) for answer in group.answers]
+
+    def _samples(self, group: Group, with_query: bool) -> list[ScoreSample]:
+        spell, arguments_json = self._context.inputs.tokens.spell, group.record.encoded.arguments_json
+
+        def sample(answer: Answer) -> ScoreSample:
+            return ScoreSample(
+                completion=answer.text,
+                arguments_json=arguments_json,
+                data_source=group.record.source,
+                completion_ids=answer.sampled_ids,
+                cut_off=answer.cut_off,
+                rendered_prompt=spell(answer.prompt_ids) if with_query else "",
+                query=spell(answer.prompt_ids + answer.token_ids) if with_query else "",
+                turns=answer.turns,
+                environment=answer.environment,
+            )
+
+        return [sample(answer) for answer in group.answers if not answer.failure]
+
+    async def score(self, group: Group, again: bool = False) -> None:
+        """By the active reward, however often that changes meanwhile. `again` asks for the missing verdicts."""
+        while (reward := self._pool.active).version != group.reward_version or again:
+            if verdicts := await self.verdicts(reward, group):
+                # All are asked for, since a function may score an answer against the rest of its group.
+                kept = group.verdicts if reward.version == group.reward_version else verdicts
+                group.verdicts = [
+                    old if old.HasField("score") and new.error else new for new, old in zip(verdicts, kept, strict=True)
+                ]
+                group.reward_version = reward.version
+            again = False
+
+    async def settle(self, groups: Sequence[Group], out_of: int) -> str:
+        """Returns the active version, at a moment when it has scored every group and few verdicts are missing.
+
+        Until then the groups are held back, so that an outage does not use up the data.
+        """
+        outage: tuple[Reward, float] | None = None
+        try:
+            while True:
+                reward = self._pool.active
+                if behind := [group for group in groups if group.reward_version != reward.version]:
+                    await all_of(map(self.score, behind))
+                    continue
+                errors = [v.error for group in groups for v in group.verdicts if not v.HasField("score")]
+                if len(errors) <= self._limits.max_failure_share * out_of:
+                    return reward.version
+                problem = describe_missing(groups)
+                if not outage or outage[0] is not reward:
+                    outage = reward, time.monotonic() + self._patience_s
+                    log.warning(
+                        "%s\nTrying again for up to %g s, in which it can be swapped.", problem, self._patience_s
+                    )
+                if time.monotonic() >= outage[1]:
+                    raise OarlockError(
+                        f"{problem}\nMend the reward, or raise reward.max_failure_share or reward.patience_s."
+                    )
+                self._context.activity.hold("verdicts", f"the reward: {problem}")
+                await asyncio.sleep(_RETRY_S)
+                await all_of(self._try_again(group) for group in groups if None in group.rewards)
+        finally:
+            self._context.activity.hold("verdicts", "")
+
+    async def _try_again(self, group: Group) -> None:
+        await self._replay(group)
+        await self.score(group, again=True)
+
+    @property
+    def _patience_s(self) -> float:
+        usual = _LATER_PATIENCE_S if self._context.activity.step else _FIRST_PATIENCE_S
+        return usual if self._limits.patience_s is None else self._limits.patience_s
+
+
+def describe_missing(groups: Sequence[Group]) -> str:
+    """Empty if every answer has a verdict."""
+    verdicts = [verdict for group in groups for verdict in group.verdicts]
+    errors = [verdict.error for verdict in verdicts if not verdict.HasField("score")]
+    return f"{len(errors)} of {len(verdicts)} answers have no verdict. The first: {errors[0]}" if errors else ""

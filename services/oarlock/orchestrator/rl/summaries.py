@@ -1,0 +1,50 @@
+"""Figures that sum up groups of scored answers."""
+
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+
+from oarlock.orchestrator.rl.groups import Group
+from oarlock.state.ledger import Metrics
+
+
+def _mean(values: Iterable[float]) -> float | None:
+    values = list(values)
+    return statistics.fmean(values) if values else None
+
+
+def summarise(groups: Sequence[Group]) -> Metrics:
+    answers = [answer for group in groups for answer in group.answers]
+    verdicts = [reward for group in groups for reward in group.rewards]
+    rewards = [reward for reward in verdicts if reward is not None]
+    extras: dict[str, list[float]] = {}
+    for name, value in (item for group in groups for verdict in group.verdicts for item in verdict.extras.items()):
+        extras.setdefault(f"reward/{name}", []).append(value)
+    return {
+        "reward": _mean(rewards),
+        "reward_std": statistics.pstdev(rewards) if rewards else None,
+        **{name: _mean(values) for name, values in sorted(extras.items())},
+        "no_verdict": _mean(reward is None for reward in verdicts),
+        "cut_off": _mean(answer.cut_off for answer in answers),
+        "completion_length": _mean(len(answer.sampled_ids) for answer in answers),
+        **({"turns": _mean((len(a.turns) + 1) // 2 for a in answers)} if any(a.turns for a in answers) else {}),
+    }
+
+
+def sizes(groups: Sequence[Group]) -> Metrics:
+    answers = [answer for group in groups for answer in group.answers]
+    return {"samples": len(answers), "tokens": sum(len(answer.sampled_ids) for answer in answers)}
+
+
+def accuracy(groups: Sequence[Sequence[float | None]], pass_score: float) -> Metrics:
+    """The share of right answers, and pass@k for powers of two and the whole group. No verdict is not right.
+
+    pass@k is the chance that k of a prompt's n answers, drawn without replacement, include a right one.
+    """
+    n = len(groups[0])
+    right = [sum(reward is not None and reward >= pass_score for reward in rewards) for rewards in groups]
+    ks = sorted({n, *(2**power for power in range(n.bit_length()))}) if n > 1 else []
+    return {
+        "accuracy": _mean(c / n for c in right),
+        **{f"pass@{k}": _mean(1 - math.comb(n - c, k) / math.comb(n, k) for c in right) for k in ks},
+    }

@@ -1,0 +1,125 @@
+"""Changes a running job's reward. The ledger has the change before any step does."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+
+from oarlock.jobs.scorers import pinned
+from oarlock.orchestrator.rl.dynamic_sampling import require_figure
+from oarlock.orchestrator.rl.groups import Answer, Group, Order
+from oarlock.orchestrator.rl.scoring import Scoring
+from oarlock.orchestrator.sources.base import Context
+from oarlock.orchestrator.workers.rewards import Reward, RewardPool
+from oarlock_common.errors import InputError
+from oarlock_common.fault_points import reached
+from oarlock_common.tasks import all_of, first_of
+from oarlock_protos.v1.orchestrator_pb2 import ChangeRewardReply
+from oarlock_protos.v1.reward_pb2 import Scorer, Verdict
+
+log = logging.getLogger(__name__)
+
+_PROBED_SOURCES = 16
+
+
+class Swaps:
+    def __init__(self, context: Context, pool: RewardPool, scoring: Scoring) -> None:
+        self._context, self._pool, self._scoring, self._history = context, pool, scoring, context.ledger.rewards
+        self._one_at_a_time, self._ended = asyncio.Lock(), asyncio.Event()
+        self._recent: dict[str, Group] = {}  # A fully scored group of each data source, to try a new reward on.
+        self._sealed = context.ledger.last_logged()
+        self.shadow: Reward | None = None
+        if (version := self._history.shadow()) not in ("", pool.active.version):
+            self.shadow = Reward(self._history.scorer(version))
+        pool.want(pool.active, [self.shadow])
+
+    def seal(self, step: int, groups: Sequence[Group]) -> None:
+        """The step has its verdicts. A change from now on is for later ones."""
+        self._sealed = step
+        self._recent |= {group.record.source: group for group in groups if None not in group.rewards}
+        self._recent = dict(list(self._recent.items())[-_PROBED_SOURCES:])
+
+    def end(self) -> None:
+        self._ended.set()
+
+    async def change(self, action: str, scorer: Scorer) -> ChangeRewardReply:
+        async with self._one_at_a_time:
+            try:
+                return await first_of(self._change(action, scorer), self._until_ended())
+            except InputError as error:
+                message = f"{error}\nThe job keeps the reward {self._pool.active.version}."
+                log.warning("A %s was refused. %s", action, message)
+                raise InputError(message) from None
+            finally:
+                self._pool.want(self._pool.active, [self.shadow])
+
+    async def _until_ended(self) -> ChangeRewardReply:
+        await self._ended.wait()
+        raise InputError("The job stopped first.")
+
+    async def _change(self, action: str, scorer: Scorer) -> ChangeRewardReply:
+        if self._ended.is_set():
+            await self._until_ended()
+        if action == "rollback":
+            scorer = self._history.scorer(self._history.previous())
+        elif scorer.parts:
+            scorer = await asyncio.to_thread(pinned, scorer, self._context.settings.hub)
+        old = self.shadow if action == "shadow" else self._pool.active
+        new = self._pool.reward_for(scorer) if scorer.parts else None
+        if action == "shadow" and new is self._pool.active:
+            raise InputError(f"{scorer.version} is what the job trains on, so there is nothing to compare.")
+        if new is not old:
+            if new:
+                verdicts = await self._try_out(new)
+                if action != "shadow":
+                    require_figure(self._context.settings.rollout, verdicts)
+            if self._ended.is_set():
+                await self._until_ended()
+            self._commit(action, new)
+        return ChangeRewardReply(
+            version=scorer.version,
+            previous=old.version if old else "",
+            from_step=self._sealed + 1,
+            description=new.traits.description if new else "",
+        )
+
+    def _commit(self, action: str, new: Reward | None) -> None:
+        reached("swapping", action=action)
+        self._history.record(action, self._sealed, new.scorer if new else Scorer())
+        reached("swapped", action=action)
+        what, version = "shadow" if action == "shadow" else "reward", new.version if new else "none"
+        log.info("From step %d on, the %s is %s.", self._sealed + 1, what, version)
+        active = new if new and action != "shadow" else self._pool.active
+        shadow = new if action == "shadow" else self.shadow
+        self.shadow = shadow if shadow and shadow.version != active.version else None
+        self._pool.want(active, [self.shadow])
+
+    async def _try_out(self, reward: Reward) -> list[Verdict]:
+        """Raises unless it loads, and scores enough of the job's own latest answers."""
+        self._pool.want(self._pool.active, [reward, self.shadow])
+        await first_of(reward.loaded.wait(), reward.refused.wait())
+        groups = list(self._recent.values()) or await asyncio.to_thread(self._made_up_groups)
+        verdicts = [] if reward.refusal else await all_of(self._scoring.verdicts(reward, group) for group in groups)
+        if reward.refusal:
+            raise reward.refusal
+        judged = [
+            verdict
+            for group, given in zip(groups, verdicts, strict=True)
+            for answer, verdict in zip(group.answers, given or (), strict=True)
+            if not answer.failure
+        ]
+        errors, limits = [v.error for v in judged if not v.HasField("score")], self._context.settings.reward
+        assert limits
+        if len(errors) == len(judged) or len(errors) > limits.max_failure_share * len(judged):
+            raise InputError(f"{reward.version} gave no verdict on {len(errors)} of {len(judged)} answers: {errors[0]}")
+        return judged
+
+    def _made_up_groups(self) -> list[Group]:
+        """Before the first batch, the first rows are answered with their own answers."""
+        train, tokens, groups = self._context.inputs.train, self._context.inputs.tokens, []
+        for record in train.take(range(min(4, len(train)))):
+            if not record.dropped:
+                text = str(record.encoded.arguments.get("answer", "Yes."))
+                ids = tokens.encode(text, rendered=True).ids
+                answer = Answer(0, record.encoded.sequences[0].ids, ids, text=text, environment=Verdict(score=0))
+                groups.append(Group(record, Order(self._sealed + 1, 0, 0), [answer]))
+        return groups

@@ -1,0 +1,116 @@
+"""What a kind of training gives the step loop, and what the kinds have in common."""
+
+import asyncio
+import logging
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from oarlock.data.dataset import Census, Record
+from oarlock.data.order import Cursor, DataOrder
+from oarlock.orchestrator.monitoring.activity import Activity
+from oarlock.orchestrator.monitoring.metrics import JobMetrics
+from oarlock.orchestrator.sources.inputs import Inputs
+from oarlock.orchestrator.workers.learner import Learner
+from oarlock.orchestrator.workers.registry import Registry
+from oarlock.state.batch_log import Sample
+from oarlock.state.group_store import GroupStore
+from oarlock.state.ledger import Ledger, Metrics
+from oarlock_common.config.settings import JobSettings, TrainSettings
+from oarlock_common.errors import InputError
+from oarlock_protos.v1.common_pb2 import Job, WeightsManifest
+from oarlock_protos.v1.orchestrator_pb2 import ChangeRewardReply
+from oarlock_protos.v1.reward_pb2 import Scorer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Context:
+    settings: JobSettings
+    inputs: Inputs
+    registry: Registry
+    ledger: Ledger
+    groups: GroupStore
+    learner: Learner
+    activity: Activity
+    metrics: JobMetrics
+    order: DataOrder
+    cursor: Cursor  # Where the first batch that is not yet logged starts.
+    last_step: int
+    reward: Scorer  # To begin with: the job's own, or one that was swapped in for it.
+
+
+@dataclass(frozen=True)
+class Batch:
+    samples: list[Sample]
+    rows: list[int]
+    dropped: dict[int, str]  # Rows of this step that could not be used, and why.
+    cursor: Cursor  # After all of them.
+    metrics: Metrics  # They must count `samples` and `tokens`.
+
+
+class BatchSource:
+    """A step takes the next rows and waits for all of them, so slow ones are never put off to a later step."""
+
+    # The evaluation's figure by which the best checkpoint is chosen, and 1 if higher is better or -1 if lower.
+    goal: ClassVar[tuple[str, int]]
+    # Whether samples/ gets the batch log's tokens too.
+    keeps_tokens: ClassVar[bool]
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._settings = context, context.settings
+        self._reported: set[str] = set()
+
+    def describe_step(self) -> str:
+        raise NotImplementedError
+
+    async def batch(self, step: int) -> Batch:
+        """Asked for in order, once the weights of the step before have been published. It may be asked for again."""
+        raise NotImplementedError
+
+    def prepare(self, step: int) -> None:
+        """May start on the next batch, in the background, while the loop is busy with something else."""
+
+    async def evaluate(self, step: int) -> Metrics:
+        """Measures the weights that were just published."""
+        raise NotImplementedError
+
+    async def check(self) -> None:
+        """Whatever can still be refused before a model loads."""
+
+    def load(self, job: Job) -> None:
+        """Lets `run` start the source's own engines."""
+
+    def publish(self, weights: WeightsManifest, base: WeightsManifest) -> None:
+        """The weights of a committed step are ready."""
+
+    def check_step(self, metrics: Metrics) -> None:
+        """Raises if the metrics of a step that was just committed show that the job must not go on."""
+
+    async def change_reward(self, action: str, scorer: Scorer) -> ChangeRewardReply:
+        raise InputError(f"A job of `kind: {self._settings.kind}` has no reward.")
+
+    async def run(self) -> None:
+        """The source's work in the background. It lasts as long as the job, and ends it by raising."""
+        await asyncio.Event().wait()
+
+    async def close(self) -> None:
+        """Ends the work on batches that will not be asked for."""
+
+    def usable(self, records: list[Record], name: str, reported_at_start: Census) -> list[Record]:
+        """Says so the first time that a row is lost for a new reason. The metrics count the rest."""
+        for record in records:
+            reason = record.dropped or "cut"
+            if record.note and reason not in reported_at_start.examples and name + reason not in self._reported:
+                self._reported.add(name + reason)
+                log.warning("%s: a row is %s. %s", name, "dropped" if record.dropped else "cut", record.note)
+        return [record for record in records if not record.dropped]
+
+
+def describe_updates(train: TrainSettings, rows: int) -> str:
+    return f"{count(math.ceil(rows / (train.mini_batch_size or rows)) * train.update_epochs, 'update')} a step"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

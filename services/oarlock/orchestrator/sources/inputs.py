@@ -1,0 +1,119 @@
+"""Reads and checks all that a job starts from, before any model is loaded."""
+
+import datetime
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from oarlock.data.dataset import Dataset
+from oarlock.data.reading import reader_of
+from oarlock.data.rows import Rows, open_data
+from oarlock.data.tokens import Tokens
+from oarlock.hub.models import ModelFolder, resolve_model
+from oarlock.jobs import defaults
+from oarlock.jobs.scorers import digest, pinned
+from oarlock.runs.run_folder import RunFolder
+from oarlock.state.beginning import stored_revisions
+from oarlock.state.eval_setup import eval_setup, hash_of
+from oarlock_common.config.own_functions import own_function
+from oarlock_common.config.settings import JobSettings
+from oarlock_common.errors import InputError
+from oarlock_common.formats.model_files import weights_fingerprint
+from oarlock_protos.v1.reward_pb2 import Part, Scorer
+
+log = logging.getLogger(__name__)
+
+_PROBE_TEXT = "A boat with 4 rowers covers 12 miles of the river in 3 hours, so it goes at about the pace of a walk."
+_PROBE_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Inputs:
+    settings: JobSettings
+    model: ModelFolder
+    tokens: Tokens
+    train: Dataset
+    held_out: Dataset | None
+    scorer: Scorer
+    environment: Part | None
+    fingerprints: dict[str, str]
+
+    @property
+    def probe_ids(self) -> list[int]:
+        return self.tokens.encode(_PROBE_TEXT).ids[: min(_PROBE_TOKENS, (self.settings.data.max_length or 0) - 1)]
+
+
+def read_inputs(settings: JobSettings, scorer: Scorer, started: datetime.datetime) -> Inputs:
+    """Slow, and free of the event loop. A run that is resumed reads the Hub commits that it began with."""
+    revisions = stored_revisions(RunFolder(Path(settings.output_dir)))
+    with revisions.in_force():
+        inputs = _read(settings, scorer, started)
+    inputs.fingerprints.update(revisions.entries)
+    return inputs
+
+
+def _read(settings: JobSettings, scorer: Scorer, started: datetime.datetime) -> Inputs:
+    """The quick checks come first."""
+    eval_rows = open_data(settings, "eval") if settings.data.has_eval else None
+    train_rows = open_data(settings, "train") if settings.train.steps != 0 else None
+    model = resolve_model(settings.model, settings.hub, overrides=settings.model_overrides)
+    settings = defaults.for_model(settings, model)
+    tokens = Tokens(model, settings.data, started)
+    settings, companions = _with_companions(settings, tokens)
+    own_function(settings.loss, "advantage")
+
+    environment, scorer = scorer.environment if settings.environment else None, pinned(scorer, settings.hub)
+
+    def check(name: str, rows: Rows | None, limit: int | None) -> Dataset | None:
+        return None if rows is None else _reported(Dataset(name, reader_of(rows, settings, tokens, limit)), settings)
+
+    train, held_out = (
+        check("data.train", train_rows, settings.data.limit),
+        check("data.eval", eval_rows, settings.eval.limit),
+    )
+    train = train or held_out
+    assert train
+    environment_digest = digest(environment) if environment else None
+    fingerprints = {
+        "model": weights_fingerprint(model.path),
+        **companions,
+        "data": train.fingerprint,
+        "reward": scorer.version,
+        "environment": environment_digest or "",
+        "rows": str(len(train)),
+        # While this stays the same, a cursor points at the same rows.
+        "order": hash_of(len(train), sorted(train.dropped), settings.data.shuffle and [settings.seed]),
+        "eval": eval_setup(settings, held_out.fingerprint if held_out else None, environment_digest),
+    }
+    return Inputs(settings, model, tokens, train, held_out, scorer, environment, fingerprints)
+
+
+def _with_companions(settings: JobSettings, tokens: Tokens) -> tuple[JobSettings, dict[str, str]]:
+    """Makes the critic's and the reference's own models folders. Also returns their fingerprints."""
+    fingerprints = {}
+    for name, companion in settings.companions.items():
+        if companion.model:
+            model = resolve_model(companion.model, settings.hub)
+            defaults.for_model(settings, model)
+            if not tokens.tokenizer.get_vocab().items() <= Tokens(model, settings.data).tokenizer.get_vocab().items():
+                raise InputError(f"{name}.model has other tokens than `model` has. Choose one of the same family.")
+            settings, fingerprints[name] = (
+                settings.replace(name, model=str(model.path)),
+                weights_fingerprint(model.path),
+            )
+    return settings, fingerprints
+
+
+def _reported(dataset: Dataset, settings: JobSettings) -> Dataset:
+    name, reader = dataset.name, dataset.reader
+    layouts = " or ".join(dict.fromkeys(map(str, reader.layouts.values())))
+    later = f"; the first {dataset.census.rows} are checked now" if dataset.census.rows < reader.count else ""
+    log.info("%s: %d rows, reading %s%s", name, reader.count, layouts, later)
+    for line in dataset.census.losses():
+        log.warning("%s: %s", name, line)
+    longest = (settings.data.max_length or 0) - settings.rollout.max_new_tokens
+    if settings.samples_answers and (squeezed := sum(length > longest for length in dataset.prompt_lengths)):
+        log.warning(
+            "%s: data.max_length leaves %d row(s) fewer than rollout.max_new_tokens to answer in.", name, squeezed
+        )
+    return dataset

@@ -1,0 +1,187 @@
+"""Which replica samples which group. Groups queue here, and a replica gets little more than it can run at once."""
+
+import asyncio
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+from oarlock.orchestrator.workers.remote import Remote
+from oarlock_common.serving.rpc import MAX_STREAMS
+
+MAX_GROUPS_A_REPLICA = MAX_STREAMS // 2  # So that a push never waits for a stream.
+OVERFILL = 1.5  # A replica is given so many times what it can run at once, so that it never waits for the next group.
+# A replica is slow once another would have written the longest allowed answer so many times over.
+SLOW_FACTOR = 3
+_USUAL_MAX_SEQUENCES = 1024  # For a replica that does not say.
+_LEAST_RUNNING_SHARE = 0.25
+_NEWEST_WEIGHT = 0.05  # Of one group, in the mean demand.
+_LONGEST_BENCH_S = 1800
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What one of a group's sequences takes of an engine, on average, until the group's longest has ended."""
+
+    running_share: float  # Of that time.
+    cached_tokens: float
+
+    @classmethod
+    def of(cls, lengths: Sequence[int]) -> Self:
+        """For completions of these lengths, each of which grows by a token at a time and is freed when it ends."""
+        token_steps = len(lengths) * max(1, *lengths)
+        running_share = max(_LEAST_RUNNING_SHARE, sum(lengths) / token_steps)
+        return cls(running_share, sum(length**2 / 2 for length in lengths) / token_steps)
+
+    def moved_towards(self, other: "Demand") -> "Demand":
+        return Demand(
+            self.running_share + _NEWEST_WEIGHT * (other.running_share - self.running_share),
+            self.cached_tokens + _NEWEST_WEIGHT * (other.cached_tokens - self.cached_tokens),
+        )
+
+
+@dataclass(eq=False)
+class Work:
+    """One group, through all its tries."""
+
+    min_version: int
+    max_tokens: int
+    sequences: int = field(default=1, kw_only=True)
+    prompt_tokens: int = field(default=0, kw_only=True)
+    failures: int = 0
+    company: int = MAX_GROUPS_A_REPLICA  # Most groups on its replica, itself included.
+    crowd: int = 0  # Most that there were, in this try.
+    started: float = 0
+    patience: asyncio.Timeout | None = None
+    was_moved: bool = False
+
+
+@dataclass(eq=False)
+class Replica:
+    remote: Remote
+    max_sequences: int = field(default=0, kw_only=True)  # Most that its engine runs at once. 0: not known.
+    cache_tokens: int = field(default=0, kw_only=True)  # What its KV cache holds. 0: not known.
+    version: int = -1  # The step of its verified weights; -1 while it has none.
+    works: set[Work] = field(default_factory=set)
+    expected_until: float = 0  # Its push should have ended by then, and its share of the work is kept for it.
+    token_s: float = math.inf  # Its recent worst time for a group, for each token of the longest answer.
+    strikes: int = 0
+    benched_until: float = 0
+    room: int = MAX_GROUPS_A_REPLICA
+    sequences: int = 0  # In its `works`.
+    prompt_tokens: int = 0  # Likewise.
+    peak: int = 0  # Most groups that it has had since it last had none.
+    timed_peak: int = 1  # Its `peak` when `token_s` was last measured.
+
+    def add(self, work: Work) -> None:
+        self.peak = max(self.peak, len(self.works) + 1) if self.works else 1
+        self.works.add(work)
+        self.sequences += work.sequences
+        self.prompt_tokens += work.prompt_tokens
+        self.room = min(self.room, work.company)
+
+    def remove(self, work: Work) -> None:
+        self.works.remove(work)
+        self.sequences -= work.sequences
+        self.prompt_tokens -= work.prompt_tokens
+        if work.company == self.room < MAX_GROUPS_A_REPLICA:
+            self.room = min((other.company for other in self.works), default=MAX_GROUPS_A_REPLICA)
+
+    def load(self, demand: Demand) -> float:
+        """Its work over what it can run at once."""
+        by_sequences = self.sequences * demand.running_share / (self.max_sequences or _USUAL_MAX_SEQUENCES)
+        tokens = self.prompt_tokens + self.sequences * demand.cached_tokens
+        return max(by_sequences, tokens / self.cache_tokens if self.cache_tokens else 0)
+
+    def has_room(self, demand: Demand) -> bool:
+        """It may always have a second group, to start on as the first runs out."""
+        return len(self.works) < self.room and (len(self.works) < 2 or self.load(demand) < OVERFILL)
+
+
+class Dispatcher:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.replicas: list[Replica] = []
+        self.clock = clock
+        self._order = itertools.count()
+        self._queue: list[tuple[int, int, Work, asyncio.Future[Replica]]] = []  # The oldest step first.
+        self._demand: Demand | None = None  # The mean of recent groups.
+
+    def waiting(self) -> int:
+        return len(self._queue)
+
+    def depth(self) -> int:
+        return len(self._queue) + sum(len(replica.works) for replica in self.replicas)
+
+    async def acquire(self, work: Work) -> Replica:
+        turn: asyncio.Future[Replica] = asyncio.get_running_loop().create_future()
+        heapq.heappush(self._queue, (work.min_version, next(self._order), work, turn))
+        self.dispatch()
+        try:
+            return await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled():
+                self.release(turn.result(), work)
+            raise
+
+    def release(self, replica: Replica, work: Work) -> None:
+        work.crowd = len(replica.works)
+        replica.remove(work)
+        self.dispatch()
+
+    def dispatch(self) -> None:
+        while self._queue:
+            *_, work, turn = self._queue[0]
+            if not turn.cancelled():
+                if not (replica := self._choose(work)):
+                    return
+                replica.add(work)
+                work.started = self.clock()
+                turn.set_result(replica)
+            heapq.heappop(self._queue)
+
+    def _choose(self, work: Work) -> Replica | None:
+        """The least loaded. None gets more than an even share, or the first with new weights would take them all."""
+        now, serving = self.clock(), self._serving()
+        counted = [r for r in serving if r.version >= work.min_version or r.expected_until > now]
+        total = len(self._queue) + sum(len(replica.works) for replica in counted)
+        limit = min(work.company, math.ceil(total / max(1, len(counted))))
+        demand = self._demand or Demand.of([work.max_tokens])
+        able = [r for r in counted if r.version >= work.min_version and len(r.works) < limit and r.has_room(demand)]
+        return min(able, key=lambda replica: len(replica.works), default=None)
+
+    def _serving(self) -> list[Replica]:
+        now = self.clock()
+        staying = [r for r in self.replicas if r.remote.is_staying]
+        fit = [replica for replica in staying if replica.benched_until <= now]
+        return fit if any(replica.version >= 0 for replica in fit) else staying
+
+    def note_done(self, replica: Replica, work: Work, lengths: Sequence[int]) -> None:
+        """`lengths` are those of the group's completions."""
+        token_s = (self.clock() - work.started) / max(1, *lengths)
+        replica.token_s = token_s if math.isinf(replica.token_s) else max(token_s, 0.9 * replica.token_s)
+        replica.timed_peak = replica.peak
+        replica.strikes = 0
+        self._demand = (self._demand or Demand.of([work.max_tokens])).moved_towards(Demand.of(lengths))
+
+    def bench(self, replica: Replica, least_s: float) -> None:
+        """It gets no work for a while, unless there is no other. The while doubles until it finishes a group."""
+        if replica.benched_until <= self.clock():
+            replica.benched_until = self.clock() + min(_LONGEST_BENCH_S, least_s * 2 ** min(replica.strikes + 1, 20))
+            replica.strikes += 1
+
+    def move_slow_work(self, least_s: float) -> None:
+        """Judges by the longest allowed answer, so that a long one is not taken for a slow replica. Once a group."""
+        if not (idle := [replica for replica in self._serving() if not replica.works and replica.version >= 0]):
+            return
+        now, fastest = self.clock(), min(idle, key=lambda replica: replica.token_s)
+        for replica in self.replicas:
+            # The idle one may have been timed with less to do, and would be slower under this one's load.
+            token_s = fastest.token_s * max(1, replica.peak / fastest.timed_peak)
+            for work in replica.works:
+                overdue = now - work.started > max(least_s, SLOW_FACTOR * token_s * work.max_tokens)
+                movable = not work.was_moved and fastest.version >= work.min_version
+                if overdue and movable and work.patience and not work.patience.expired():
+                    work.was_moved = True
+                    work.patience.reschedule(0)

@@ -1,0 +1,93 @@
+"""Tries a group on the job's replicas until one has sampled it."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from oarlock.orchestrator.workers.colocation import Turns
+from oarlock.orchestrator.workers.dispatch import Dispatcher, Replica, Work
+from oarlock.orchestrator.workers.rollout_meter import RolloutMeter
+from oarlock_common.config.settings import JobSettings
+from oarlock_common.errors import DeadlineError, InputError, OarlockError, RefusedError
+from oarlock_protos.v1 import rollout_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+
+class UnsampledError(OarlockError):
+    """A prompt has used up its tries."""
+
+
+class Generation:
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        turns: Turns,
+        meter: RolloutMeter,
+        settings: JobSettings,
+        sync_weights: Callable[[Replica], None],
+    ) -> None:
+        """`sync_weights` is called with a replica that turns out to hold no weights."""
+        self._dispatcher = dispatcher
+        self._turns = turns
+        self._meter = meter
+        self._timeouts = settings.timeouts
+        self._attempts = settings.recovery.attempts
+        self._sync_weights = sync_weights
+
+    def tick(self) -> None:
+        """Hands out the work that the passing of time has freed."""
+        self._dispatcher.move_slow_work(self._timeouts.slow_s)
+        self._dispatcher.dispatch()
+
+    async def generate(self, request: pb.GenerateRequest) -> tuple[str, pb.GenerateReply]:
+        """A group, and the name of the replica that sampled it."""
+        work = Work(
+            request.min_version,
+            request.max_new_tokens,
+            sequences=len(request.seeds),
+            prompt_tokens=len(request.prompt_ids),
+        )
+        while True:
+            replica = await self._dispatcher.acquire(work)
+            may_move = not work.was_moved
+            try:
+                return replica.remote.name, await self._try(replica, work, request)
+            except RefusedError:  # It lost its weights in a push that failed, or its engine.
+                replica.version = -1
+                self._sync_weights(replica)
+                continue
+            except InputError:
+                raise
+            except TimeoutError:
+                self._dispatcher.bench(replica, self._timeouts.slow_s)
+                if may_move and work.was_moved:
+                    log.warning("%s is slow, so one of its groups goes to another replica.", replica.remote.name)
+                    continue
+                error: OarlockError = DeadlineError(f"It took over timeouts.generate_s on {replica.remote.name}.")
+            except OarlockError as failure:
+                replica.remote.lose(error := failure)
+            finally:
+                self._dispatcher.release(replica, work)
+            self._blame(work, error)
+
+    async def _try(self, replica: Replica, work: Work, request: pb.GenerateRequest) -> pb.GenerateReply:
+        try:
+            async with self._turns.replica(), asyncio.timeout(self._timeouts.generate_s) as work.patience:
+                work.started = self._dispatcher.clock()  # The learner's turn may have lasted a whole step.
+                with self._meter.generating():
+                    reply = await replica.remote.call("Generate", request, None)
+        finally:
+            work.patience = None
+        if len(reply.completions) != len(request.seeds):
+            raise OarlockError(f"{replica.remote.name} gave {len(reply.completions)} answers of {len(request.seeds)}.")
+        self._dispatcher.note_done(replica, work, [len(each.token_ids) for each in reply.completions])
+        return reply
+
+    def _blame(self, work: Work, error: OarlockError) -> None:
+        """A crash takes every group on the replica with it, so a prompt is given up only when it has failed alone."""
+        work.failures += 1
+        if work.company == 1 and work.failures >= self._attempts:
+            raise UnsampledError(f"failed in {work.failures} tries, the last of them alone on a replica: {error}")
+        if work.failures >= 2:
+            work.company = max(1, min(work.company, work.crowd) // 8)

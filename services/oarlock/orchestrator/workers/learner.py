@@ -1,0 +1,198 @@
+"""The job's learner, whichever service that is at present."""
+
+import asyncio
+import contextlib
+import re
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from oarlock.orchestrator.workers.pool import none_came
+from oarlock.orchestrator.workers.registry import TICK_S, Registry
+from oarlock.orchestrator.workers.remote import Remote
+from oarlock.state.ledger import Intent
+from oarlock_common.config.run_settings import TimeoutSettings
+from oarlock_common.config.settings import JobSettings
+from oarlock_common.errors import DamagedError, InputError, OarlockError, SupersededError, UnavailableError
+from oarlock_common.fault_points import reached
+from oarlock_common.files import move_into_place, remove, writing
+from oarlock_protos.v1 import learner_pb2 as pb
+from oarlock_protos.v1.common_pb2 import Job, NcclGroup, WeightsVersion
+
+CHUNK_BYTES = 2 << 20
+
+
+@dataclass
+class LearnerFailure(Exception):
+    """Another try may succeed, on this service or on another."""
+
+    cause: OarlockError
+    task: str = ""  # What it was doing. Empty if it was idle.
+    step: int = 0  # The one that it was training.
+    examples: Sequence[pb.Example] = ()
+    micro_batch_tokens: int = 0
+
+
+class Learner:
+    def __init__(self, registry: Registry, job_id: str, settings: JobSettings) -> None:
+        self._registry, self.job_id = registry, job_id
+        self.settings = settings
+        self.remote: Remote | None = None
+        self.step_reached: int | None = None  # None until it has loaded.
+        self.step_began: float | None = None  # When a step was first sent, until it is answered.
+        self.micro_batch_tokens = settings.learner.micro_batch_tokens
+        self.savings: dict[str, Any] = {}  # Memory settings that replace the job's, by dotted name.
+        self.replays_as_logged = True
+        # Entered for work on its devices, which others may have to leave first.
+        self.turn: Callable[[], contextlib.AbstractAsyncContextManager[None]] = contextlib.nullcontext
+        self._engine = asyncio.Lock()  # Keeps NCCL weight syncs and the ranks' work apart, in order of asking.
+
+    @property
+    def _timeouts(self) -> TimeoutSettings:
+        return self.settings.timeouts
+
+    @contextlib.asynccontextmanager
+    async def _at_work(self) -> AsyncIterator[None]:
+        await asyncio.sleep(0)  # So that the syncs of weights that were just published ask first.
+        async with self._engine, self.turn():
+            yield
+
+    @contextlib.asynccontextmanager
+    async def between_steps(self, version: WeightsVersion) -> AsyncIterator[None]:
+        """Waits until the ranks are idle, and keeps them so. Raises if they have by then moved on from `version`."""
+        async with self._engine:
+            if self.step_began is not None or self.step_reached != version.step:
+                raise LearnerFailure(SupersededError(f"The weights of step {version.step} are no longer held."))
+            yield
+
+    async def acquire(self) -> Remote:
+        registry = self._registry
+        registry.weights["learner"][self.job_id] = 1
+        deadline = registry.clock() + self._timeouts.register_s
+        while not (remote := self.remote or registry.take(self.job_id, "learner", self.settings.learner.ranks)):
+            if registry.clock() > deadline:
+                raise none_came("learner", self.settings)
+            await asyncio.sleep(TICK_S)
+        self.remote = remote
+        return remote
+
+    async def release(self, failure: OarlockError | None = None) -> None:
+        """After a failure it is not unloaded, since its ranks may be sound."""
+        remote, self.remote, self.step_reached = self.remote, None, None
+        self.step_began = None
+        if remote:
+            if failure:
+                remote.lose(failure)
+            await self._registry.give_back(remote)
+
+    async def close(self) -> None:
+        self._registry.weights["learner"].pop(self.job_id, None)
+        await self.release()
+
+    async def _call(self, method: str, request: Any, timeout_s: float | None, task: str, *work: Any) -> Any:
+        try:
+            if not self.remote:
+                raise UnavailableError("The job has no learner.")
+            return await self.remote.call(method, request, timeout_s)
+        except (InputError, DamagedError):
+            raise
+        except OarlockError as error:
+            raise LearnerFailure(error, task, *work) from None
+
+    async def load(
+        self, job: Job, probe_ids: list[int], checkpoint: Path | None, step: int, keep: str
+    ) -> pb.LoadLearnerReply:
+        """`keep` names the incarnation that may stay as it is."""
+        request = pb.LoadLearnerRequest(
+            job=job,
+            checkpoint_dir=str(checkpoint or ""),
+            checkpoint_step=step,
+            probe_token_ids=probe_ids,
+            incarnation=uuid.uuid4().hex[:12],
+            keep_incarnation=keep,
+        )
+        if self.savings:
+            request.job.settings_json = self.settings.with_values(self.savings).model_dump_json()
+        remote = await self.acquire()
+        async with self.turn(), self._registry.turn_to_load(remote):
+            reply = await self._call("Load", request, self._timeouts.load_s, "loading")
+        self.step_reached, self.incarnation = reply.weights.version.step, reply.incarnation
+        return reply
+
+    async def step(self, intent: Intent, examples: Sequence[pb.Example]) -> pb.StepReply:
+        # The maths as logged, but today's memory settings: a step that ran out of memory must be able to shrink.
+        logged, memory = JobSettings.model_validate_json(intent.settings_json), self.settings.learner
+        as_logged = self.replays_as_logged and logged.learner == memory
+        tokens = (as_logged and intent.micro_batch_tokens) or self.micro_batch_tokens
+        settings = logged.model_copy(update={"learner": memory}).replace("learner", micro_batch_tokens=tokens)
+        settings = settings.replace("kl", coef=intent.batch_metrics.get("kl_coef", logged.kl.coef))
+        header = pb.StepHeader(
+            job_id=self.job_id,
+            step=intent.step,
+            batch_hash=intent.batch_hash,
+            lr=intent.lr,
+            settings_json=settings.with_values(self.savings).model_dump_json(),
+            example_count=len(examples),
+            skip_updates=intent.skipped_updates,
+        )
+        work = (f"step {intent.step}", intent.step, examples, tokens)
+        async with self._at_work():
+            if self.step_began is None:
+                self.step_began = time.monotonic()
+            reply = await self._call("Step", step_chunks(header, examples), self._timeouts.step_s, *work)
+            self.step_reached = intent.step
+            self.step_began = None
+        return reply
+
+    async def evaluate(self, step: int, examples: Sequence[pb.Example]) -> Sequence[pb.GroupLoss]:
+        memory = {**self.savings, "learner.micro_batch_tokens": self.micro_batch_tokens}
+        settings = self.settings.with_values(memory).model_dump_json()
+        header = pb.StepHeader(job_id=self.job_id, step=step, settings_json=settings, example_count=len(examples))
+        work = (f"the evaluation of step {step}", 0, examples, self.micro_batch_tokens)
+        return (await self._call("Evaluate", step_chunks(header, examples), self._timeouts.step_s, *work)).groups
+
+    async def publish(self, version: WeightsVersion, **destination: Any) -> pb.PublishReply:
+        request = pb.PublishRequest(job_id=self.job_id, version=version, **destination)
+        return await self._call("Publish", request, self._timeouts.push_s, "a push")
+
+    async def open_nccl(self, replica: str) -> NcclGroup:
+        return await self._call("OpenNccl", NcclGroup(replica=replica), self._timeouts.push_s, "a push")
+
+    async def save(self, step: int, folder: Path) -> None:
+        async with self._at_work():
+            await self._write("Save", step, folder)
+
+    async def export(self, step: int, folder: Path) -> None:
+        async with self._at_work():
+            await self._write("Export", step, folder)
+
+    async def _write(self, method: str, step: int, folder: Path) -> None:
+        """The learner writes under its incarnation's name, so that one that has been replaced can overwrite nothing."""
+        own = folder.with_name(f".{folder.name}.{self.incarnation}")
+        request = pb.WriteRequest(job_id=self.job_id, step=step, folder=str(own))
+        await self._call(method, request, self._timeouts.save_s, f"writing {folder}")
+        with writing(folder):
+            move_into_place(own, folder)
+        reached("renamed", name=folder.name)
+        for leftover in folder.parent.glob(".*"):
+            if re.fullmatch(rf"\.\.?{re.escape(folder.name)}\.[0-9a-f]{{12}}(\.partial)?", leftover.name):
+                await asyncio.to_thread(remove_leftover, leftover)
+
+
+def remove_leftover(path: Path) -> None:
+    with contextlib.suppress(OSError):  # A learner that has been replaced may still be writing it.
+        remove(path)
+
+
+def step_chunks(header: pb.StepHeader, examples: Sequence[pb.Example]) -> Iterator[pb.StepChunk]:
+    chunk, size = pb.StepChunk(header=header), 0
+    for example in examples:
+        if size > CHUNK_BYTES:
+            yield chunk
+            chunk, size = pb.StepChunk(), 0
+        chunk.examples.append(example)
+        size += example.ByteSize()
+    yield chunk

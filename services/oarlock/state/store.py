@@ -1,0 +1,100 @@
+"""A run's stored state: the ledger, and the files that follow from it."""
+
+import json
+import math
+from collections import deque
+from collections.abc import Iterable, Mapping
+
+import yaml
+
+from oarlock.runs.run_folder import RunFolder, step_of
+from oarlock.state.batch_log import BatchLog
+from oarlock.state.group_store import GroupStore
+from oarlock.state.ledger import Ledger, Metrics
+from oarlock_common.config.settings import JobSettings
+from oarlock_common.fault_points import reached
+from oarlock_common.files import write_text, writing
+from oarlock_protos.v1.reward_pb2 import Scorer
+
+
+class RunStore:
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.ledger = Ledger(folder.ledger)
+        self.batches = BatchLog(folder.batches)
+        self.groups = GroupStore(folder.groups)
+        kept = sorted(folder.samples(0).parent.glob("step-*.parquet"), key=lambda path: step_of(path) or 0)
+        self._samples = deque((step_of(path) or 0, path.stat().st_size) for path in kept)
+        self._samples_bytes = sum(size for _, size in self._samples)
+
+    def close(self) -> None:
+        self.groups.close()
+        self.ledger.close()
+
+    def begin(
+        self, settings: JobSettings, inputs: Mapping[str, str], skipped: Mapping[int, str], reward: Scorer
+    ) -> None:
+        """Records the settings, and makes the derived files agree with the ledger again after any crash."""
+        self.ledger.record_settings(settings.model_dump_json(), inputs, skipped, reward)
+        self._eval_setup, self._samples_limit = inputs["eval"], settings.storage.samples_gb * 1e9
+        write_job_file(self.folder, settings)
+        self.write_derived()
+
+    def write_derived(self) -> None:
+        write_text(self.folder.metrics, _lines(self.ledger.step_metrics()))
+        self._write_evaluations()
+
+    def commit(self, step: int, weights_hash: str, metrics: Metrics) -> Metrics:
+        metrics = _finite(metrics)
+        self.ledger.commit(step, weights_hash, metrics)
+        reached("committed", step=step)
+        with writing(self.folder.metrics), self.folder.metrics.open("a", encoding="utf-8") as file:
+            file.write(_lines([metrics]))
+        self.groups.prune(step)
+        return metrics
+
+    def write_samples(self, step: int, with_tokens: bool) -> None:
+        """For a committed step. Does nothing if they are there."""
+        if self.batches.path(step).exists() and not self.folder.samples(step).exists():
+            self.batches.copy(step, self.folder.samples(step), with_tokens)
+            self._samples.append((step, self.folder.samples(step).stat().st_size))
+            self._samples_bytes += self._samples[-1][1]
+        while self._samples_bytes > self._samples_limit:
+            oldest, size = self._samples.popleft()
+            self.folder.samples(oldest).unlink(missing_ok=True)
+            self._samples_bytes -= size
+
+    def record_evaluation(self, step: int, metrics: Metrics) -> Metrics:
+        metrics = _finite({"step": step, **metrics, "setup": self._eval_setup})
+        self.ledger.record_evaluation(step, metrics)
+        self._write_evaluations()
+        return metrics
+
+    def comparable_evaluations(self) -> list[Metrics]:
+        """Those made on the present held-out rows, in the present way, with the present reward."""
+        present = self._eval_setup, self.ledger.rewards.active()
+        return [e for e in self.ledger.evaluations() if (e["setup"], e.get("reward_version", "")) == present]
+
+    def is_evaluated(self, step: int) -> bool:
+        return any(metrics["step"] == step for metrics in self.comparable_evaluations())
+
+    def _write_evaluations(self) -> None:
+        write_text(self.folder.evaluations, _lines(self.ledger.evaluations()))
+
+
+def write_job_file(folder: RunFolder, settings: JobSettings, left_out: Iterable[str] = ()) -> None:
+    """`left_out` has dotted names of settings in sections."""
+    tree = settings.model_dump(mode="json", exclude={*settings.unused_sections, "unset"})
+    for section, _, key in (name.partition(".") for name in left_out):
+        tree.get(section, {}).pop(key, None)
+    write_text(folder.job_file, yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
+
+
+def _finite(metrics: Metrics) -> Metrics:
+    """JSON has no NaN."""
+    nested = {name: _finite(value) for name, value in metrics.items() if isinstance(value, dict)}
+    return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()} | nested
+
+
+def _lines(entries: Iterable[Metrics]) -> str:
+    return "".join(json.dumps(entry) + "\n" for entry in entries)

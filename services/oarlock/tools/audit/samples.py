@@ -1,0 +1,94 @@
+"""The checks on one step's samples."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from oarlock.runs.run_folder import RunFolder
+from oarlock.tools.audit.records import Breach, Records, Step
+from oarlock_common.config.objective_settings import is_own_function
+from oarlock_common.files import hash_file
+
+Sample = dict[str, Any]
+
+
+def check_samples(step: Step, records: Records, folder: RunFolder) -> int | None:
+    """Returns how many there are, or None if they are no longer kept."""
+    path = next((p for p in (folder.samples(step.number), folder.batch(step.number)) if p.exists()), None)
+    if path is None:
+        return None
+    try:
+        samples = pq.ParquetFile(path).read().to_pylist()
+        used = {(sample["epoch"], sample["row"]) for sample in samples}
+        if used != {(step.epoch, row) for row in step.rows}:
+            raise Breach("G4", f"the samples of step {step.number} are not of the rows that the ledger records.")
+        if step.metrics and step.metrics["samples"] != len(samples):
+            raise Breach("G4", f"step {step.number} counts {step.metrics['samples']} samples, and has {len(samples)}.")
+        if step.settings["reward"]:
+            _check_sampled(step, samples, records)
+    except (OSError, pa.ArrowException, KeyError, TypeError, ValueError) as error:
+        raise Breach("G1", f"{path} cannot be read as the samples of step {step.number}: {error}") from None
+    if step.settings["reward"] and hash_file(path) != step.batch_hash:
+        raise Breach("G1", f"{path} is not the batch that was trained in step {step.number}.")
+    return len(samples)
+
+
+def _check_sampled(step: Step, samples: list[Sample], records: Records) -> None:
+    groups = defaultdict(list)
+    for sample in samples:
+        _check_versions(step, sample, records)
+        groups[sample["row"]].append(sample)
+    size = step.settings["rollout"]["group_size"]
+    for row, group in groups.items():
+        if not len(group) == len({sample["seed"] for sample in group}) == size:
+            raise Breach("G4", f"in step {step.number}, row {row} does not have {size} different samples.")
+        _check_advantages(step, group)
+    if step.metrics and (others := {s["reward_version"] for s in samples} - {step.metrics.get("reward_version")}):
+        raise Breach("G7", f"step {step.number} has an answer scored by {min(others)}, which is not its reward.")
+
+
+def _check_versions(step: Step, sample: Sample, records: Records) -> None:
+    versions, where = sample["versions"], f"in step {step.number}, an answer to row {sample['row']}"
+    if not len(versions) == len(sample["completion_ids"]) == len(sample["sampler_logprobs"]):
+        raise Breach("G5", f"{where} lacks a version or a log-probability for some token.")
+    if sample["trained"]:  # The others are an environment's, and have the version -1.
+        if sample["trained"] != [version >= 0 for version in versions]:
+            raise Breach("G5", f"{where} trains on other tokens than those that were sampled.")
+        versions = [version for version in versions if version >= 0]
+    newest, limit = step.number - 1, step.settings["rollout"]["max_staleness"]
+    if outside := [version for version in versions if not newest - limit <= version <= newest]:
+        raise Breach("G5", f"{where} has a token of version {outside[0]}, and max_staleness is {limit}.")
+    sampled_by = [(int(text.partition(":")[0]), text.partition(":")[2]) for text in sample["weights"]]
+    if unknown := set(versions) - {number for number, _ in sampled_by}:
+        raise Breach("G6", f"{where} has tokens of version {min(unknown)}, whose weights its replica did not name.")
+    for number, digest in sampled_by:
+        if digest not in records.weights[number]:
+            raise Breach("G6", f"{where} came from weights that the learner never had at step {number}.")
+        if number >= records.verified_from and not records.verified[number, digest] & {*sample["replica"].split(",")}:
+            raise Breach("G6", f"{where} came from {sample['replica']}, which was not verified at step {number}.")
+
+
+def _check_advantages(step: Step, group: list[Sample]) -> None:
+    """An answer with no verdict must play no part in its group's baseline."""
+    scores, loss = [sample["reward"] for sample in group if sample["reward"] is not None], step.settings["loss"]
+    mean, scale, estimator = 0.0, 1.0, loss.get("advantage", "grpo")
+    is_relative = estimator not in ("gae", "reinforce++")
+    if is_own_function(estimator):
+        return
+    if len(scores) > 1 and is_relative:
+        mean = math.fsum(scores) / len(scores)
+        deviation = math.sqrt(math.fsum((score - mean) ** 2 for score in scores) / (len(scores) - 1))
+        scales = {
+            "grpo": deviation + loss.get("advantage_eps", 1e-6) if loss["normalize_advantages"] else 1.0,
+            "rloo": 1 - 1 / len(scores),
+        }
+        scale = scales.get(estimator, 1.0)
+    for sample in group:
+        unjudged = sample["reward"] is None or (is_relative and len(group) > 1 and len(set(scores)) == 1)
+        expected = 0.0 if unjudged else (sample["reward"] - mean) / scale
+        if not math.isclose(sample["advantage"], expected, rel_tol=1e-4, abs_tol=1e-6):
+            found = f"the advantage {sample['advantage']:g}, where its group's rewards give {expected:g}"
+            raise Breach("G7", f"in step {step.number}, an answer to row {sample['row']} has {found}.")

@@ -1,0 +1,92 @@
+"""Shows what a job would train on, without loading any weights."""
+
+import itertools
+import json
+import statistics
+import sys
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.text import Text
+
+from oarlock.data.dataset import Census, Record
+from oarlock.data.reading import reader_of
+from oarlock.data.rows import open_data
+from oarlock.data.tokens import Tokenised, Tokens
+from oarlock.hub.models import resolve_model
+from oarlock.jobs import defaults
+from oarlock_common.config.settings import JobSettings
+from oarlock_common.errors import InputError
+
+# Rows may hold escape sequences, which must be shown and not obeyed.
+_VISIBLE = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160))} | {10: "↵\n", 9: "\t"}
+
+
+class Preview:
+    def __init__(self, settings: JobSettings, rows: int | None) -> None:
+        data = open_data(settings, "train")
+        model = resolve_model(settings.model, settings.hub, weights=False, overrides=settings.model_overrides)
+        self._settings = settings = defaults.for_model(settings, model)
+        self._tokens = Tokens(model, settings.data)
+        self._reader = reader_of(data, settings, self._tokens, settings.data.limit)
+        self._rows, self._census = min(self._reader.count, rows or self._reader.count), Census()
+
+    def _examples(self) -> Iterator[tuple[Record, Tokenised]]:
+        for record in map(self._reader.read, range(self._rows)):
+            self._census.add(record)
+            sequences = [] if record.dropped else self._reader.encoder.shown(record.row, record.encoded)
+            yield from ((record, sequence) for sequence in sequences)
+        if self._rows < self._reader.count:
+            self._reader.check_later_sources()
+        if self._census.dropped.total() == self._rows:
+            raise InputError(f"data.train has no usable row: {' '.join(self._census.losses())}")
+
+    def print_json(self) -> None:
+        for record, sequence in self._examples():
+            shown = {"row": record.row, "input_ids": sequence.ids, "trained": sequence.trained}
+            print(json.dumps(shown | _labels(sequence)))
+        for line in self._census.losses():
+            print(line, file=sys.stderr)
+
+    def print_text(self, shown: int) -> None:
+        console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        lengths: list[int] = []
+        trained: list[int] = []
+        for record, sequence in self._examples():
+            if len(lengths) < shown:
+                labels = "".join(f", {k}: {v}" for k, v in _labels(sequence).items() if k != "targets")
+                console.print(self._reader.rows.where(record.row) + labels, style="bold")
+                console.print(
+                    self._coloured(sequence, brackets=not console.color_system or console.no_color), end="\n\n"
+                )
+            lengths.append(len(sequence.ids))
+            trained.append(sum(sequence.trained))
+        for source, layout in self._reader.layouts.items():
+            console.print(f"{source}: reading {layout}")
+        console.print(f"{len(lengths)} examples from {self._rows} of {self._reader.count} rows")
+        console.print(f"tokens: {_spread(lengths)} (data.max_length is {self._settings.data.max_length})")
+        console.print(
+            "trained: the answers, once sampled"
+            if self._settings.samples_answers
+            else f"trained tokens: {_spread(trained)}"
+        )
+        console.print("\n".join(self._census.losses()) or "No row is cut or dropped.")
+
+    def _coloured(self, sequence: Tokenised, brackets: bool) -> Text:
+        text = Text()
+        for trained, run in itertools.groupby(zip(sequence.ids, sequence.trained, strict=True), lambda pair: pair[1]):
+            words = self._tokens.spell([token for token, _ in run]).translate(_VISIBLE)
+            text.append(f"⟦{words}⟧" if trained and brackets else words, "black on green" if trained else "dim")
+        return text
+
+
+def _labels(sequence: Tokenised) -> dict[str, object]:
+    return {name: value for name in ("side", "margin", "targets", "labels") if (value := getattr(sequence, name, None))}
+
+
+def _spread(values: list[int]) -> str:
+    ordered = sorted(values)
+    return (
+        f"min {ordered[0]}, median {statistics.median_low(ordered)}, 95th percentile "
+        f"{ordered[min(len(ordered) - 1, int(0.95 * len(ordered)))]}, max {ordered[-1]}, total {sum(ordered)}"
+    )

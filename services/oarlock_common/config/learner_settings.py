@@ -1,0 +1,93 @@
+"""The `learner` and `lora` sections of a job file."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from oarlock_common.config.deepspeed_options import check_deepspeed_options
+from oarlock_common.config.section import Dtype, Float, Int, Section
+
+
+class LoraSettings(Section):
+    rank: Int = Field(default=8, ge=1, description="The adapter's rank. Leave the section out for full training.")
+    alpha: Float = Field(default=16, gt=0, description="The adapter is scaled by alpha / rank.")
+    dropout: Float = Field(default=0, ge=0, lt=1, description="On the adapter's input. Must be 0 for RL.")
+    target_modules: list[str] | None = Field(
+        default=None, min_length=1, description="Such as `[q_proj, v_proj]`. Unset: every linear layer but the head."
+    )
+    quantize: Literal["none", "nf4"] = Field(default="none", description="`nf4` holds the base in 4 bits (QLoRA).")
+
+
+class LearnerSettings(Section):
+    ranks: Int = Field(default=1, ge=1, description="Processes, one for each GPU.")
+    sequence_parallel: Int = Field(
+        default=1, ge=1, description="So many of the ranks share each pass, for sequences too long for one device."
+    )
+    zero_stage: Int | None = Field(
+        default=None,
+        ge=0,
+        le=3,
+        description="DeepSpeed's ZeRO stage. A run keeps that of its checkpoints. With no plan: 2, or 0 where one rank "
+        "trains in fp32 without offload.",
+    )
+    dtype: Dtype = Field(default="auto", description="`auto` is bf16 on a GPU that has it, else fp32.")
+    micro_batch_tokens: Int = Field(
+        default=4096, ge=1, description="Tokens in one forward pass. A longer sequence gets a pass of its own."
+    )
+    packing: bool = Field(
+        default=True, description="Put several sequences in one pass, with no attention between them."
+    )
+    attention: Literal["auto", "eager", "sdpa", "flash"] = Field(
+        default="auto", description="`auto` is FlashAttention in bf16 on a GPU, else SDPA."
+    )
+    offload_optimizer: bool = Field(default=False, description="Keep the optimiser's state in host memory.")
+    gradient_checkpointing: bool = Field(default=False, description="Recompute activations to save memory.")
+    memory_share: Float | None = Field(
+        default=None,
+        gt=0,
+        le=1,
+        description="The share of its GPU that a rank may use. Unset: what replicas on that GPU leave, or all of it.",
+    )
+    shard_within_node: bool = Field(
+        default=False,
+        description="At stage 3 on several nodes, keep a second copy of the weights divided among each node's ranks, "
+        "so that most gathers stay within the node.",
+    )
+    deepspeed: dict[str, Any] = Field(
+        default={}, description="Further entries for DeepSpeed's config. One that would break a guarantee is refused."
+    )
+
+    @field_validator("deepspeed")
+    @classmethod
+    def _keeps_the_guarantees(cls, options: dict[str, Any]) -> dict[str, Any]:
+        check_deepspeed_options(options)
+        return options
+
+    @model_validator(mode="before")
+    @classmethod
+    def _ranks_suffice(cls, tree: Any) -> Any:
+        if isinstance(tree, dict) and tree.get("ranks") is None and tree.get("sequence_parallel"):
+            return tree | {"ranks": tree["sequence_parallel"]}
+        return tree
+
+    @model_validator(mode="after")
+    def _offload_needs_zero(self) -> Self:
+        if self.offload_optimizer and self.zero_stage == 0:
+            raise ValueError("learner.offload_optimizer needs a learner.zero_stage of 1, 2 or 3")
+        return self
+
+    @model_validator(mode="after")
+    def _ranks_divide(self) -> Self:
+        if self.ranks % self.sequence_parallel:
+            raise ValueError(f"learner.ranks ({self.ranks}) must be a multiple of learner.sequence_parallel")
+        return self
+
+    @property
+    def stage(self) -> int:
+        if self.zero_stage is not None:
+            return self.zero_stage
+        return 0 if self.ranks == 1 and self.dtype != "bf16" and not self.offload_optimizer else 2
+
+    def checkpoint_layout(self) -> dict[str, Any]:
+        """The settings that shape DeepSpeed's files. A checkpoint loads only under those that wrote it."""
+        return {"zero_stage": self.stage, "dtype": self.dtype, "offload_optimizer": self.offload_optimizer}

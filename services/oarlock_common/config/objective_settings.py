@@ -1,0 +1,157 @@
+"""The sections of a job file that shape its objective."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from oarlock_common.config.section import Float, Int, Section
+
+Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
+KlEstimator = Literal["k1", "k2", "k3", "abs", "k1+", "k3+"]
+
+# Those that are worked out for each token, and then whitened over the step.
+WHITENED = ("gae", "reinforce++", "reinforce++_baseline")
+_BUILT_IN = {"advantage": ("grpo", "dr_grpo", "rloo", *WHITENED), "policy": ("clip", "gspo")}
+
+
+def is_own_function(spec: str) -> bool:
+    return spec.rpartition(":")[0].endswith(".py")
+
+
+class LossSettings(Section):
+    advantage: str = Field(
+        default="grpo",
+        description="`grpo`, `dr_grpo`, `rloo`, `reinforce++`, `reinforce++_baseline`, or `file.py:function`. "
+        "For PPO it is `gae`.",
+    )
+    policy: str = Field(default="clip", description="The policy's loss: `clip`, `gspo`, or `file.py:function`.")
+    normalize_advantages: bool = Field(default=True, description="Divide `grpo` advantages by the group's deviation.")
+    advantage_eps: Float = Field(default=1e-6, gt=0, description="Added to that deviation.")
+    gamma: Float = Field(default=1, ge=0, le=1, description="The discount, where advantages differ by token.")
+    gae_lambda: Float = Field(default=1, ge=0, le=1, description="GAE's lambda.")
+    clip_low: Float = Field(default=0.2, ge=0, description="The ratio is clipped below at 1 minus this.")
+    clip_high: Float = Field(default=0.2, ge=0, description="The ratio is clipped above at 1 plus this.")
+    dual_clip: Float | None = Field(
+        default=3.0, gt=1, description="Cap on the ratio where the advantage is negative. `null` turns it off."
+    )
+    aggregation: Aggregation = Field(
+        default="token-mean",
+        description="How token losses become one number. The default is `seq-mean-token-mean` with `gspo`, and "
+        "`seq-mean-token-sum-norm` with `dr_grpo`.",
+    )
+    scale_factor: Float | None = Field(
+        default=None, gt=0, description="Divisor of `seq-mean-token-sum-norm`. Unset: `rollout.max_new_tokens`."
+    )
+    entropy_coef: Float = Field(default=0, description="Weight of the entropy bonus.")
+    importance: Literal["token", "sequence", "none"] = Field(
+        default="token", description="Importance weights between the sampler and the learner."
+    )
+    importance_cap: Float = Field(default=2.0, gt=0, description="Where those weights are truncated.")
+    moe_aux_coef: Float = Field(default=0, ge=0, description="Weight of a mixture of experts' load-balancing loss.")
+    code: dict[str, str] = Field(
+        default={}, description="Oarlock fills this with the files of your own `advantage` and `policy`."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _usual_aggregation(cls, tree: Any) -> Any:
+        if isinstance(tree, dict) and tree.get("policy") == "gspo":
+            return {"aggregation": "seq-mean-token-mean", **tree}
+        if isinstance(tree, dict) and tree.get("advantage") == "dr_grpo":
+            return {"aggregation": "seq-mean-token-sum-norm", **tree}
+        return tree
+
+    @field_validator("advantage", "policy")
+    @classmethod
+    def _known(cls, value: str, info: Any) -> str:
+        if value not in _BUILT_IN[info.field_name] and not is_own_function(value):
+            raise ValueError(f"should be {', '.join(_BUILT_IN[info.field_name])} or file.py:function; got {value!r}")
+        return value
+
+
+class KlSettings(Section):
+    coef: Float = Field(
+        default=0, ge=0, description="Weight of the KL to the reference. At 0 none is loaded. PPO's default is 0.01."
+    )
+    estimator: KlEstimator = Field(
+        default="k3",
+        description="A `+` keeps the value and uses the gradient of `k2`. In the reward the default is `k1`.",
+    )
+    in_reward: bool = Field(
+        default=False, description="Take it off each token's reward, and not add it to the loss. PPO's default is true."
+    )
+    target: Float | None = Field(
+        default=None, gt=0, description="Adapt the weight, to hold a KL in the reward near this. Unset: it is fixed."
+    )
+    horizon: Int = Field(default=10_000, ge=1, description="Over so many samples it adapts by at most a fifth.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _usual_estimator(cls, tree: Any) -> Any:
+        return {"estimator": "k1", **tree} if isinstance(tree, dict) and tree.get("in_reward") is True else tree
+
+    @model_validator(mode="after")
+    def _target_has_effect(self) -> Self:
+        if self.target and not (self.in_reward and self.coef):
+            raise ValueError("kl.target needs kl.in_reward, and a kl.coef above 0 to start from")
+        return self
+
+
+class CompanionSettings(Section):
+    model: str | None = Field(
+        default=None, min_length=1, description="It must have the same tokens as the job's `model`. Unset: that model."
+    )
+    offload: bool = Field(default=False, description="Keep it in host memory while it is not at work.")
+    ranks: Int = Field(
+        default=0, ge=0, description="Above 0, it runs on so many ranks of a learner service of its own."
+    )
+
+
+class CriticSettings(CompanionSettings):
+    lr: Float = Field(default=1e-5, ge=0, description="Its peak learning rate. The rest of `train` applies to it too.")
+    value_clip: Float = Field(default=0.5, gt=0, description="How far a value may move from the step's first.")
+    warmup_steps: Int = Field(default=0, ge=0, description="For so many steps, only the critic is trained.")
+
+
+class DpoSettings(Section):
+    beta: Float = Field(default=0.1, gt=0, description="How closely the policy is held to the reference.")
+    loss: Literal["sigmoid", "ipo"] = Field(default="sigmoid", description="DPO's own loss, or IPO's.")
+    label_smoothing: Float = Field(
+        default=0, ge=0, lt=0.5, description="The chance that a pair is the wrong way round."
+    )
+    per_token: bool = Field(
+        default=False, description="Divide a response's log-ratio by its length, as TRL does for IPO."
+    )
+    nll_coef: Float = Field(default=0, ge=0, description="Weight of the chosen response's mean cross-entropy.")
+
+    @model_validator(mode="after")
+    def _smoothing_has_effect(self) -> Self:
+        if self.label_smoothing and self.loss == "ipo":
+            raise ValueError("IPO has no label smoothing. Remove dpo.label_smoothing")
+        return self
+
+
+class KtoSettings(Section):
+    beta: Float = Field(default=0.1, gt=0, description="How closely the policy is held to the reference.")
+    desirable_weight: Float = Field(default=1, ge=0, description="Of the rows whose label is true.")
+    undesirable_weight: Float = Field(default=1, ge=0, description="Of the others.")
+
+
+class PrmSettings(Section):
+    separator: str = Field(default="\n", min_length=1, description="What ends a step.")
+    placeholder: str | None = Field(
+        default=None,
+        min_length=1,
+        description="The mark after each step, in OpenRLHF's layout. The model then stays a language model. Unset: "
+        "TRL's layout, and a token classifier.",
+    )
+    reward_tokens: tuple[str, str] = Field(
+        default=("+", "-"), description="The labels of a good and of a bad step, where labels are text."
+    )
+
+
+class MlmSettings(Section):
+    probability: Float = Field(default=0.15, gt=0, le=1, description="The chance that a token is chosen.")
+    line_by_line: bool = Field(
+        default=False, description="Train on each row alone. Otherwise rows are joined, and cut into full blocks."
+    )

@@ -1,0 +1,103 @@
+"""The `rollout` section of a job file."""
+
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from oarlock_common.config.section import Dtype, Float, Int, Section
+from oarlock_common.config.vllm_options import checked_vllm_options
+
+
+class RolloutSettings(Section):
+    replicas: Int = Field(
+        default=1,
+        ge=1,
+        description="vLLM engines that `oarlock run` starts. Where jobs share a cluster, this job's weight.",
+    )
+    group_size: Int = Field(default=8, ge=1, description="Answers sampled for each prompt. PPO's default is 1.")
+    max_new_tokens: Int = Field(default=256, ge=1, description="Longest answer, or turn of an episode.")
+    # vLLM raises anything lower to 0.01, which the learner would not know.
+    temperature: Float = Field(default=1.0, ge=0.01, description="For sampling, and for the learner's logits.")
+    top_p: Float = Field(default=1.0, description="Must be 1.")
+    top_k: Int = Field(default=0, description="Must be 0 or -1 (off).")
+    max_staleness: Int | None = Field(
+        default=None,
+        ge=0,
+        description="How many steps old a token may be; 0 is on-policy. Unset: 0 on shared devices, else 1.",
+    )
+    replace_tied: Int = Field(
+        default=0,
+        ge=0,
+        description="Replace tied groups with fresh prompts (DAPO), drawing up to so many more batches in a step.",
+    )
+    tied_by: str | None = Field(
+        default=None, description="Judge those ties by this figure of the reward's, such as `acc`. Unset: by its score."
+    )
+    max_tied_steps: Int = Field(
+        default=3, ge=1, description="With `replace_tied`: fail after so many steps in a row with only tied groups."
+    )
+    dtype: Dtype = Field(default="auto", description="`auto` follows the learner.")
+    tensor_parallel_size: Int = Field(default=1, ge=1, description="Devices for each replica.")
+    memory_share: Float | None = Field(
+        default=None,
+        gt=0,
+        lt=1,
+        description="On a GPU, a replica's share of its memory (with no plan: 0.85; beside the learner 0.35, or 0.6 "
+        "with `take_turns`; divided among the replicas there). On a CPU, the share of RAM for its attention cache "
+        "(unset: what a batch needs, up to 2 GiB).",
+    )
+    enforce_eager: bool | None = Field(
+        default=None, description="Run vLLM without compiling. Unset: true on a CPU, false on a GPU."
+    )
+    max_sequences: Int | None = Field(
+        default=None, ge=1, description="The most completions that a replica samples at once. Unset: vLLM's full batch."
+    )
+    vllm: dict[str, Any] = Field(
+        default={}, description="Further engine arguments for vLLM. One that would break a guarantee is refused."
+    )
+    take_turns: bool = Field(
+        default=False,
+        description="On GPUs that they share, replicas sleep while the learner works, and its optimiser waits in host "
+        "memory while they do. It needs a `max_staleness` of 0.",
+    )
+    weight_transfer: Literal["host", "nccl"] = Field(
+        default="host", description="Through host memory, or from GPU to GPU with vLLM's NCCL engine."
+    )
+    shared_memory: bool = Field(
+        default=True, description="A replica on the learner's machine reads the weights from the learner's memory."
+    )
+    check_weights: bool = Field(
+        default=True,
+        description="After each weight sync, read back what vLLM holds and compare it with the learner's tensors. "
+        "Without it, only the probe guards a replica.",
+    )
+    probe_tolerance: Float | None = Field(
+        default=None,
+        gt=0,
+        description="Largest log-probability gap from the learner on the probe text; a long probe may have twice "
+        "that. Unset: 0.002 if both are fp32; else 0.25, and for a gap that lasts, four times the least of the job's "
+        "first gaps, but no less than 0.08.",
+    )
+    max_logprob_gap: Float | None = Field(
+        default=None,
+        gt=0,
+        description="The job stops after a step whose `logprob_gap` is over this. Unset: 0.01 if learner and replicas "
+        "are fp32, else 0.15, or `probe_tolerance` if that is more; wider at a temperature below 1, and over few "
+        "tokens. `logprob_gap_with_lag` gets an allowance on top for what was learnt meanwhile.",
+    )
+
+    @field_validator("vllm")
+    @classmethod
+    def _safe_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+        return checked_vllm_options(options)
+
+    @field_validator("top_p", "top_k")
+    @classmethod
+    def _whole_distribution(cls, value: float, info: Any) -> float:
+        allowed = (1,) if info.field_name == "top_p" else (0, -1)
+        if value not in allowed:
+            raise ValueError(
+                f"must be {allowed[0]}: the learner trains on the whole distribution, so sampling from part of it "
+                "would bias the gradient. Lower rollout.temperature instead"
+            )
+        return value

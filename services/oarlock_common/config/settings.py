@@ -1,0 +1,284 @@
+"""The schema of a job file. docs/settings.md is written from the descriptions here."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import Field, field_serializer, model_validator
+from pydantic.fields import FieldInfo
+
+from oarlock_common.config.data_settings import DataSettings
+from oarlock_common.config.kinds import KINDS, OPTIONAL_SECTIONS, Kind, KindName
+from oarlock_common.config.learner_settings import LearnerSettings, LoraSettings
+from oarlock_common.config.objective_settings import (
+    WHITENED,
+    CompanionSettings,
+    CriticSettings,
+    DpoSettings,
+    KlSettings,
+    KtoSettings,
+    LossSettings,
+    MlmSettings,
+    PrmSettings,
+)
+from oarlock_common.config.reward_settings import EnvironmentSettings, RewardSettings, parse_spec
+from oarlock_common.config.rollout_settings import RolloutSettings
+from oarlock_common.config.run_settings import CheckpointSettings, RecoverySettings, StorageSettings, TimeoutSettings
+from oarlock_common.config.section import Float, Int, Section
+
+Beta = Annotated[Float, Field(ge=0, lt=1)]
+_NEED_GROUPS = ("rloo", "reinforce++_baseline")
+
+
+class TrainSettings(Section):
+    steps: Int | None = Field(default=None, ge=0, description="Stop after so many steps. 0 only evaluates.")
+    epochs: Int | None = Field(
+        default=None, ge=1, description="Stop after so many passes over the data. With neither limit: one pass."
+    )
+    batch_size: Int = Field(default=16, ge=1, description="Dataset rows in a step.")
+    mini_batch_size: Int | None = Field(default=None, ge=1, description="Rows in one update. Unset: the whole batch.")
+    update_epochs: Int = Field(default=1, ge=1, description="Passes over each batch.")
+    lr: Float = Field(
+        default=1e-6,
+        ge=0,
+        description="Peak learning rate. The default is 2e-5 for SFT and pretraining, 1e-5 for reward models and PRMs, "
+        "and 5e-5 for MLM.",
+    )
+    schedule: Literal["constant", "linear", "cosine"] = Field(default="constant", description="Decay after warm-up.")
+    warmup_steps: Int = Field(default=0, ge=0, description="Steps over which the rate rises from 0.")
+    warmup_ratio: Float = Field(default=0, ge=0, le=1, description="The same as a share of all steps, rounded up.")
+    min_lr_ratio: Float = Field(default=0, ge=0, le=1, description="Where the decay ends, as a share of the peak.")
+    betas: tuple[Beta, Beta] = Field(default=(0.9, 0.999), description="AdamW's betas.")
+    eps: Float = Field(default=1e-8, gt=0, description="AdamW's epsilon.")
+    weight_decay: Float = Field(default=0.01, ge=0, description="AdamW's decay, on every parameter.")
+    max_grad_norm: Float = Field(default=1.0, ge=0, description="Clip the gradient to this norm; 0 turns that off.")
+    max_skipped_steps: Int = Field(
+        default=3, ge=1, description="Fail after so many steps in a row with only non-finite gradients."
+    )
+
+    @model_validator(mode="after")
+    def _mini_batch_fits(self) -> Self:
+        if self.mini_batch_size and self.mini_batch_size > self.batch_size:
+            raise ValueError(
+                f"train.mini_batch_size ({self.mini_batch_size}) is more than train.batch_size ({self.batch_size}). "
+                "Both count dataset rows; lower the first"
+            )
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("train.warmup_steps and train.warmup_ratio are both set. Keep one")
+        return self
+
+
+class EvalSettings(Section):
+    every: Int = Field(default=20, ge=0, description="Steps between evaluations. The first and last are always run.")
+    each_epoch: bool = Field(default=False, description="Also evaluate at the end of each epoch.")
+    limit: Int | None = Field(default=None, ge=1, description="Use only the first so many held-out rows.")
+    temperature: Float = Field(default=0, ge=0, description="RL: 0 is greedy.")
+    samples: Int = Field(default=1, ge=1, description="RL: answers to each prompt, and the largest k of pass@k.")
+    pass_score: Float = Field(default=1, description="RL: an answer is right if its reward is at least this.")
+
+    @model_validator(mode="after")
+    def _samples_differ(self) -> Self:
+        if self.samples > 1 and not self.temperature:
+            raise ValueError("eval.samples is above 1, but greedy answers are all the same. Set eval.temperature")
+        return self
+
+
+class TrackSettings(Section):
+    tensorboard: bool = Field(default=False, description="Write TensorBoard events to the run folder.")
+    wandb: bool = Field(default=False, description="Log to Weights & Biases. The key comes from its usual places.")
+    project: str = Field(default="oarlock", description="The W&B project.")
+    entity: str | None = Field(default=None, description="The W&B team.")
+    name: str | None = Field(default=None, description="The W&B run's name. Unset: the run folder's.")
+
+
+class JobSettings(Section):
+    kind: KindName = Field(description="The kind of training.")
+    model: str = Field(min_length=1, description="A Hugging Face model folder, or a Hub name.")
+    output_dir: str = Field(min_length=1, description="The run folder. Unset: `runs/` and the job file's name.")
+    seed: Int = Field(default=0, ge=0, description="Fixes the data order, the sampling seeds and the mini-batches.")
+    hub: Literal["huggingface", "modelscope"] = Field(
+        default="huggingface", description="Where Hub names are looked up."
+    )
+    model_overrides: dict[str, Any] = Field(
+        default={},
+        description="Entries that replace those of the model's `config.json`, such as `rope_parameters`, for the "
+        "learner, the replicas and the export alike.",
+    )
+    data: DataSettings
+    reward: RewardSettings | None = None
+    environment: EnvironmentSettings | None = None
+    rollout: RolloutSettings = RolloutSettings()
+    train: TrainSettings = TrainSettings()
+    loss: LossSettings = LossSettings()
+    kl: KlSettings = KlSettings()
+    reference: CompanionSettings = CompanionSettings()
+    critic: CriticSettings = CriticSettings()
+    dpo: DpoSettings = DpoSettings()
+    kto: KtoSettings = KtoSettings()
+    prm: PrmSettings = PrmSettings()
+    mlm: MlmSettings = MlmSettings()
+    learner: LearnerSettings = LearnerSettings()
+    lora: LoraSettings | None = None
+    eval: EvalSettings = EvalSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    storage: StorageSettings = StorageSettings()
+    recovery: RecoverySettings = RecoverySettings()
+    track: TrackSettings = TrackSettings()
+    timeouts: TimeoutSettings = TimeoutSettings()
+    # The dotted names of the settings that the user left out. It is no setting itself, and it outlasts the choice
+    # of their values: only these may be chosen for the user, or taken from the run that is being resumed.
+    unset: frozenset[str] = frozenset()
+
+    @field_serializer("unset")
+    def _in_order(self, names: frozenset[str]) -> list[str]:
+        return sorted(names)
+
+    @property
+    def traits(self) -> Kind:
+        return KINDS[self.kind]
+
+    @property
+    def unused_sections(self) -> list[str]:
+        return [name for name in OPTIONAL_SECTIONS if name not in self.traits.sections]
+
+    @property
+    def samples_answers(self) -> bool:
+        """Whether the job needs rollout replicas and a reward."""
+        return "rollout" in self.traits.sections
+
+    @property
+    def has_token_advantages(self) -> bool:
+        """Whether the learner works them out, from a reward on each answer's last token."""
+        return self.loss.advantage in WHITENED or bool(self.kl.in_reward and self.kl.coef)
+
+    @property
+    def companions(self) -> dict[str, CompanionSettings]:
+        """The models that the learner needs beside the one that it trains."""
+        needed = {"critic": self.train.steps != 0, "reference": not self.samples_answers or self.kl.coef > 0}
+        return {name: getattr(self, name) for name in needed if name in self.traits.sections and needed[name]}
+
+    @property
+    def models(self) -> list[str]:
+        """All that it reads: its own, its companions' and its reward's."""
+        specs = [parse_spec(part.use) for part in self.reward.parts] if self.reward else []
+        others = [each.model for each in self.companions.values() if each.model]
+        return [self.model, *others, *(spec.target for spec in specs if spec.kind == "model")]
+
+    @property
+    def companion_ranks(self) -> dict[str, int]:
+        """Of those that have a learner service of their own."""
+        return {name: each.ranks for name, each in self.companions.items() if each.ranks}
+
+    @property
+    def max_sampled_tokens(self) -> int:
+        """In one answer, or in all the turns of an episode."""
+        return self.rollout.max_new_tokens * (self.environment.max_turns if self.environment else 1)
+
+    def services_needed(self) -> dict[str, int]:
+        rollout, reward = (
+            (self.rollout.replicas, self.reward.replicas) if self.samples_answers and self.reward else (0, 0)
+        )
+        return {"learner": 1, "rollout": rollout, "reward": reward}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_the_kind(cls, tree: Any) -> Any:
+        if not (isinstance(tree, dict) and (kind := KINDS.get(str(tree.get("kind"))))):
+            return tree
+        given = {name: own for name in kind.defaults if isinstance(own := tree.get(name, {}), dict)}
+        return tree | {name: kind.defaults[name] | own for name, own in given.items()}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _environment_gives_the_reward(cls, tree: Any) -> Any:
+        if isinstance(tree, dict) and tree.get("environment") and isinstance(reward := tree.get("reward") or {}, dict):
+            return {**tree, "reward": {"use": "environment", **reward}}
+        return tree
+
+    @model_validator(mode="before")
+    @classmethod
+    def _note_what_is_unset(cls, tree: Any) -> Any:
+        """The last of its kind here, so that it runs before the others add their defaults."""
+        if not isinstance(tree, dict) or "unset" in tree:
+            return tree
+        unset = [name for name in _left_out(cls, tree) if name not in SECTIONS and name != "unset"]
+        for name, section in SECTIONS.items():
+            given = tree.get(name)
+            if isinstance(given, Section):
+                given = given.model_dump(exclude_unset=True)
+            is_implied = cls.model_fields[name].default is not None or (name == "reward" and tree.get("environment"))
+            if isinstance(given, dict) or (given is None and is_implied):
+                unset += [f"{name}.{key}" for key in _left_out(section, given or {})]
+        return tree | {"unset": unset}
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if self.samples_answers and not self.reward:
+            raise ValueError(f"reward.use is required for {self.kind.upper()}")
+        if self.samples_answers and (self.kind == "ppo") != (self.loss.advantage == "gae"):
+            raise ValueError("loss.advantage=gae goes with `kind: ppo`, and every other advantage with `kind: grpo`")
+        if self.samples_answers and self.loss.advantage in _NEED_GROUPS and self.rollout.group_size < 2:
+            raise ValueError(f"loss.advantage={self.loss.advantage} needs a rollout.group_size of at least 2")
+        if self.loss.gamma != 1 and self.samples_answers and not self.has_token_advantages:
+            raise ValueError(f"loss.gamma has no effect with loss.advantage={self.loss.advantage}. Remove it")
+        if self.loss.moe_aux_coef and (self.learner.sequence_parallel > 1 or self.traits.head != "causal"):
+            raise ValueError("loss.moe_aux_coef is only for causal language models, without learner.sequence_parallel")
+        if self.samples_answers and self.rollout.replace_tied:
+            if self.train.steps is None or self.train.epochs:
+                raise ValueError(
+                    "with rollout.replace_tied an epoch has no fixed number of steps. Set train.steps, not train.epochs"
+                )
+            if self.rollout.group_size < 2:
+                raise ValueError("rollout.replace_tied needs a rollout.group_size of at least 2")
+        if self.rollout.take_turns and self.rollout.max_staleness:
+            raise ValueError("with rollout.take_turns nothing overlaps, so rollout.max_staleness must be 0")
+        if self.rollout.weight_transfer == "nccl" and (self.lora or self.rollout.take_turns):
+            raise ValueError("rollout.weight_transfer=nccl is for full training, with replicas on GPUs of their own")
+        if self.lora and self.lora.dropout and self.samples_answers:
+            raise ValueError("lora.dropout must be 0 for RL, or the learner would differ from the sampler")
+        if self.lora and self.lora.quantize != "none" and self.learner.zero_stage == 3:
+            raise ValueError("ZeRO-3 cannot divide 4-bit weights. With lora.quantize, use a learner.zero_stage below 3")
+        if not self.data.has_eval and (self.checkpoint.keep_best or self.train.steps == 0):
+            raise ValueError(
+                f"{'checkpoint.keep_best' if self.checkpoint.keep_best else 'train.steps=0'} needs data.eval"
+            )
+        return self
+
+    def replace(self, section: str, **values: Any) -> Self:
+        """A copy with some values of one section changed."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
+
+    def value_of(self, name: str) -> Any:
+        """A setting's value, by its dotted name. None in a section that the job does not have."""
+        section, _, key = name.rpartition(".")
+        return getattr(getattr(self, section) if section else self, key, None)
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """A copy with some settings changed, by their dotted names. Like `replace`, it checks nothing."""
+        settings = self
+        for name, value in values.items():
+            section, _, key = name.rpartition(".")
+            settings = (
+                settings.replace(section, **{key: value}) if section else settings.model_copy(update={key: value})
+            )
+        return settings
+
+    def __eq__(self, other: object) -> bool:
+        """Jobs are equal if their values are, whoever chose them."""
+        return isinstance(other, JobSettings) and vars(self) | {"unset": None} == vars(other) | {"unset": None}
+
+
+def _section_type(field: FieldInfo) -> type[Section] | None:
+    kinds = (field.annotation, *get_args(field.annotation))
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
+
+
+SECTIONS = {name: section for name, field in JobSettings.model_fields.items() if (section := _section_type(field))}
+
+
+def _left_out(section: type[Section], given: Mapping[str, Any]) -> list[str]:
+    """The optional keys that have no value. A `null` is a value where it is not the default, as in `dual_clip`."""
+    return [
+        key
+        for key, field in section.model_fields.items()
+        if not field.is_required() and (key not in given or (given[key] is None and field.default is None))
+    ]

@@ -1,0 +1,1 @@
+"""Files that one role writes and another reads."""

@@ -1,0 +1,68 @@
+"""How text is put to a reward model or a PRM. Training and serving share this, so that the two cannot differ."""
+
+import bisect
+import re
+from collections.abc import Sequence
+from typing import Any, Self
+
+from pydantic import ConfigDict, Field
+
+from oarlock_common.config.objective_settings import PrmSettings
+from oarlock_common.config.section import Section
+from oarlock_common.config.settings import JobSettings
+from oarlock_common.errors import InputError
+
+FORMAT_KEY = "oarlock"  # In an exported model's config.json.
+
+Steps = tuple[list[int], list[int]]  # Token ids, and the position at which each step is judged.
+
+
+class JudgeFormat(Section):
+    """The settings under which a model's rows were read."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    format: int = 1
+    chat: bool | None = None
+    template: str | None = None
+    system_prompt: str | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default={})
+    prm: PrmSettings | None = None
+
+    @classmethod
+    def of(cls, settings: JobSettings) -> Self:
+        return cls(**settings.data.model_dump(), prm=settings.prm if settings.kind == "prm" else None)
+
+    def is_chat(self, has_template: bool) -> bool:
+        """Whether a prompt that is text goes as a user's message."""
+        return bool(self.system_prompt) or (has_template and not self.template) if self.chat is None else self.chat
+
+
+def _start(tokenizer: Any) -> list[int]:
+    return [tokenizer.bos_token_id] if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id] else []
+
+
+def separated_steps(tokenizer: Any, prompt: str, steps: Sequence[str], separator: str) -> Steps:
+    """TRL's layout. Each part is tokenised alone, and a step is judged at the end of its separator."""
+    head, end, *bodies = tokenizer([prompt, separator, *steps], add_special_tokens=False, verbose=False)["input_ids"]
+    ids, places = _start(tokenizer) + head, []
+    for body in bodies:
+        ids += body + end
+        places.append(len(ids) - 1)
+    return ids, places
+
+
+def marked_steps(tokenizer: Any, text: str, placeholder: str) -> Steps:
+    """OpenRLHF's layout. A step is judged at the last token of its placeholder."""
+    found = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    lead, starts = _start(tokenizer), [start for start, _ in found["offset_mapping"]]
+    ends = (match.end() for match in re.finditer(re.escape(placeholder), text))
+    return lead + found["input_ids"], [len(lead) + bisect.bisect_left(starts, end) - 1 for end in ends]
+
+
+def reward_token_ids(tokenizer: Any, prm: PrmSettings) -> list[int]:
+    """Of the good token, and of the bad one."""
+    found = [tokenizer.encode(text, add_special_tokens=False) for text in prm.reward_tokens]
+    if any(len(ids) != 1 for ids in found) or found[0] == found[1]:
+        raise InputError(f"prm.reward_tokens must be two different single tokens, and {prm.reward_tokens} are not.")
+    return [ids[0] for ids in found]

@@ -1,0 +1,59 @@
+"""The environment of the processes that Oarlock starts."""
+
+import os
+import sys
+from pathlib import Path
+
+from oarlock_common.process.devices import installed_version, torch_is_cpu_only
+
+NO_TELEMETRY = {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+# By default glibc gives freed memory back at once, so every pass pays for its tensors in page faults.
+_KEEP_MEMORY = {"hugetlb": 1, "arena_max": 1, "mmap_max": 0, "trim_threshold": 1 << 40}
+# The scraps that aligning a tensor leaves would sit in these caches, and keep freed tensors from merging.
+_NO_SMALL_CACHES = {"tcache_count": 0, "mxfast": 0}
+
+
+def cpu_engine_environment() -> dict[str, str]:
+    """For a process that computes on the CPU. Whatever the user has set stands."""
+    ours = ":".join(f"glibc.malloc.{name}={value}" for name, value in (_KEEP_MEMORY | _NO_SMALL_CACHES).items())
+    return {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", ours)}
+
+
+def mismatched_packages() -> list[str]:
+    """CUDA builds that pip has put beside a CPU torch. They cannot load, and break any text model's import."""
+    if not torch_is_cpu_only():
+        return []
+    versions = {name: installed_version(name) for name in ("torchvision", "torchaudio", "torchcodec")}
+    return [name for name, version in versions.items() if version and not version.endswith("+cpu")]
+
+
+def child_environment() -> dict[str, str]:
+    environment = {"GRPC_VERBOSITY": "ERROR", **os.environ, **NO_TELEMETRY, "PYTHONUNBUFFERED": "1"}
+    # Libraries look for ninja and the like on PATH, which lacks them unless the environment was activated.
+    _prepend(environment, "PATH", Path(sys.executable).parent)
+    if hidden := mismatched_packages():
+        environment["OARLOCK_HIDDEN_MODULES"] = " ".join(hidden)
+        _prepend(environment, "PYTHONPATH", Path(__file__).with_name("startup"))
+    return environment
+
+
+def _prepend(environment: dict[str, str], name: str, folder: Path) -> None:
+    others = [entry for entry in environment.get(name, "").split(os.pathsep) if entry and entry != str(folder)]
+    environment[name] = os.pathsep.join([str(folder), *others])
+
+
+def work_without_torch() -> None:
+    """transformers imports torch wherever it is installed, which costs seconds and memory for nothing."""
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ.update(NO_TELEMETRY)
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+
+def python_module(module: str, *arguments: str) -> list[str]:
+    """A command that runs a module. With -P, a user's `random.py` in the working folder shadows nothing."""
+    return [sys.executable, "-P", "-m", module, *arguments]

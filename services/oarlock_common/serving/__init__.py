@@ -1,0 +1,1 @@
+"""What every service is built on: gRPC, credentials, leases and /metrics."""

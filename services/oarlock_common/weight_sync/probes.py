@@ -1,0 +1,43 @@
+"""How far a replica is from the learner on a probe, and the widest gaps that a job's settings allow."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from oarlock_common.config.settings import JobSettings
+
+# A probe starts with a short text, of up to so many tokens. Any more make it a long probe.
+SHORT_PROBE_TOKENS = 32
+# A long probe is judged by its worst stretch, so that a fault at late positions is not averaged away.
+STRETCHES = 8
+_LEAST_STRETCH_TOKENS = 64
+# In a replica's error, if only the long probe shows its fault.
+ON_LONG_PROBE = "on the long probe"
+
+
+def is_exact(settings: JobSettings) -> bool:
+    return settings.learner.dtype == settings.rollout.dtype == "fp32"
+
+
+def widest_probe_limit(settings: JobSettings) -> float:
+    return settings.rollout.probe_tolerance or (0.002 if is_exact(settings) else 0.25)
+
+
+def long_probe_limit(settings: JobSettings) -> float:
+    """Rounding weighs more on its scrambled text, and at late positions."""
+    return max(0.02, 2 * widest_probe_limit(settings))
+
+
+def probe_gaps(differences: Sequence[float]) -> tuple[float, float]:
+    """Returns the short text's gap and the long probe's (or 0), from each token's absolute difference."""
+    short, rest = differences[: SHORT_PROBE_TOKENS - 1], differences[SHORT_PROBE_TOKENS - 1 :]
+    count = max(1, min(STRETCHES, len(rest) // _LEAST_STRETCH_TOKENS))
+    stretches = [rest[len(rest) * number // count : len(rest) * (number + 1) // count] for number in range(count)]
+    return _gap(short), max(map(_gap, stretches))
+
+
+def _gap(differences: Sequence[float]) -> float:
+    """The mean without the largest tenth, since in a mixture of experts rounding sends a few tokens another way."""
+    if not all(map(math.isfinite, differences)):
+        return math.inf
+    return statistics.fmean(sorted(differences)[: len(differences) - len(differences) // 10]) if differences else 0.0

@@ -1,0 +1,32 @@
+"""Encryption and admission on the weight channel. With credentials, both ends must hold the services' key pair."""
+
+import zmq
+from zmq.auth.asyncio import AsyncioAuthenticator
+
+from oarlock_common.serving.trust import Credentials
+
+_DOMAIN = "oarlock"
+
+
+class _OnlyKey:
+    def __init__(self, public: bytes) -> None:
+        self._public = public
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        return key == self._public
+
+
+def secure_receiver(socket: zmq.Socket, credentials: Credentials) -> AsyncioAuthenticator:
+    """CURVE alone admits anyone who knows the public key. The authenticator must be kept."""
+    public, secret = credentials.weight_keys()
+    authenticator = AsyncioAuthenticator(socket.context)
+    authenticator.configure_curve_callback(_DOMAIN, _OnlyKey(public))
+    authenticator.start()
+    socket.zap_domain = _DOMAIN.encode()
+    socket.curve_publickey, socket.curve_secretkey, socket.curve_server = public, secret, True
+    return authenticator
+
+
+def secure_sender(socket: zmq.Socket, credentials: Credentials) -> None:
+    public, secret = credentials.weight_keys()
+    socket.curve_publickey, socket.curve_secretkey, socket.curve_serverkey = public, secret, public
