@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from oarlock_common.fault_points import reached
+from oarlock_common.fault_points import fault_point
 from oarlock_common.seeds import derive_seed
 from oarlock_protos.v1.common_pb2 import WeightsVersion
 from oarlock_protos.v1.rollout_pb2 import Completion
@@ -32,4 +32,4 @@ class Answer:
         self.sampled_by.add((self.version.step, self.version.hash))
         self.completion.cut_off, self.finished = ending == "length", ending is not None
         self._on_tokens()
-        reached("tokens", count=len(self.token_ids))
+        fault_point("tokens", count=len(self.token_ids))

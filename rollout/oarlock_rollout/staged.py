@@ -4,7 +4,7 @@ import mmap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from oarlock_common.fault_points import reached
+from oarlock_common.fault_points import fault_point
 from oarlock_protos.v1.common_pb2 import TensorSpec
 
 Specs = list[tuple[str, str, list[int], int]]  # Name, type, shape and size in bytes: plain data, for vLLM's RPC.
@@ -24,5 +24,5 @@ def staged_tensors(path: str, specs: Specs) -> Iterator[tuple[str, Any]]:
         # Each gets a storage of its own, by which the weight check knows its views.
         raw = torch.frombuffer(memory, dtype=torch.uint8, offset=offset, count=size) if size else torch.empty(0)
         offset += size
-        reached("loading_tensor", name=name)
+        fault_point("loading_tensor", name=name)
         yield name, raw.view(getattr(torch, dtype)).view(shape)

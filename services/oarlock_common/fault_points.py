@@ -6,6 +6,6 @@ import pkgutil
 _hook = pkgutil.resolve_name(name) if (name := os.environ.get("OARLOCK_FAULT_HOOK")) else None
 
 
-def reached(point: str, **details: object) -> None:
+def fault_point(point: str, **details: object) -> None:
     if _hook:
         _hook(point, **details)

@@ -101,7 +101,7 @@ def test_s6_a_replay_skips_an_update_whose_nan_does_not_come_again(job):
 
 
 @pytest.mark.faults
-def test_s5_a_frozen_rank_is_noticed_and_replaced_with_its_gang(job):
+def test_s5_a_frozen_rank_is_noticed_and_replaced_with_its_rank_group(job):
     frozen = job.faults.at("training", "stop", step=2)
     command = job.run("learner.ranks=2", "timeouts.stall_s=4")
     assert "has been frozen for 4 s" in command.stderr and frozen.fired()

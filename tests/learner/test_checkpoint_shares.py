@@ -40,8 +40,8 @@ def folder(tmp_path):
 
 
 def hashes(folder, nodes, world_size=4, sync=False, **companions):
-    gang = SimpleNamespace(members=nodes, companions=companions)
-    return asyncio.run(hash_everywhere(gang, world_size, folder, NAMES, sync))
+    rank_group = SimpleNamespace(members=nodes, companions=companions)
+    return asyncio.run(hash_everywhere(rank_group, world_size, folder, NAMES, sync))
 
 
 def seal(folder, found=None):

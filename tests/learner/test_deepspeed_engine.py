@@ -58,9 +58,9 @@ def assert_step_matches(ranks, plain, step, settings, lr=LR, **batch):
 
 
 @pytest.mark.parametrize("learner", FP32, ids=name)
-def test_s6_f8_f9_updates_match_plain_pytorch_at_any_micro_batch_size(gang, tiny_model, learner):
+def test_s6_f8_f9_updates_match_plain_pytorch_at_any_micro_batch_size(rank_group, tiny_model, learner):
     model = tiny_model(tie_word_embeddings=learner["ranks"] == 2)
-    ranks, plain = gang(learner["ranks"]), oracle.Oracle(model)
+    ranks, plain = rank_group(learner["ranks"]), oracle.Oracle(model)
     ranks.start(make_settings(learner=learner), model)
     for step, tokens in enumerate((4096, 70, 30, 1), start=1):
         settings = make_settings(
@@ -85,23 +85,23 @@ OBJECTIVES += [{"rollout": {"temperature": 1.4}}]
 
 @pytest.mark.parametrize("objective", OBJECTIVES, ids=str)
 @pytest.mark.parametrize("size, tokens", [(1, 4096), (2, 25)])
-def test_f8_every_objective_matches_plain_pytorch(gang, tiny_model, objective, size, tokens):
+def test_f8_every_objective_matches_plain_pytorch(rank_group, tiny_model, objective, size, tokens):
     settings = make_settings(learner={"ranks": size, "micro_batch_tokens": tokens}, train=TRAIN, **objective)
-    ranks, plain = gang(size), oracle.Oracle(tiny_model())
+    ranks, plain = rank_group(size), oracle.Oracle(tiny_model())
     ranks.start(settings, tiny_model())
     for step in (1, 2):  # The KL is zero in the first.
         assert_step_matches(ranks, plain, step, settings)
 
 
 @pytest.mark.parametrize("learner", [{"ranks": 1}, {"ranks": 2, "zero_stage": 3, "micro_batch_tokens": 30}], ids=name)
-def test_mini_batches_and_epochs_clip_against_the_steps_first_weights(gang, tiny_model, learner):
+def test_mini_batches_and_epochs_clip_against_the_steps_first_weights(rank_group, tiny_model, learner):
     settings = make_settings(
         learner=learner,
         train=TRAIN | {"mini_batch_size": 2, "update_epochs": 2},
         loss={"clip_low": 0.1, "clip_high": 0.28, "dual_clip": 1.15},
         kl={"coef": 0.05},
     )
-    ranks, plain = gang(learner["ranks"]), oracle.Oracle(tiny_model())
+    ranks, plain = rank_group(learner["ranks"]), oracle.Oracle(tiny_model())
     ranks.start(settings, tiny_model())
     metrics = assert_step_matches(ranks, plain, 1, settings, lr=0.05, groups=[(9, 3), (20, 30), (7, 7, 12), (25, 11)])
     assert metrics["updates"] == 4
@@ -109,10 +109,10 @@ def test_mini_batches_and_epochs_clip_against_the_steps_first_weights(gang, tiny
 
 
 @pytest.mark.parametrize("learner", BF16, ids=name)
-def test_bf16_follows_fp32_and_keeps_updates_too_small_for_it(gang, tiny_model, learner):
+def test_bf16_follows_fp32_and_keeps_updates_too_small_for_it(rank_group, tiny_model, learner):
     learner = learner | {"micro_batch_tokens": 30}
     settings = make_settings(learner=learner, train=TRAIN)
-    ranks, plain = gang(learner["ranks"]), oracle.Oracle(tiny_model())
+    ranks, plain = rank_group(learner["ranks"]), oracle.Oracle(tiny_model())
     ranks.start(settings, tiny_model())
     for step in (1, 2):
         examples = oracle.random_examples(plain.model, step)
@@ -137,10 +137,10 @@ SUMS += [{"zero_stage": 0, "ranks": 2}]
 
 
 @pytest.mark.parametrize("learner", SUMS, ids=name)
-def test_in_bf16_many_micro_batches_add_up_as_in_fp32(gang, tiny_model, learner):
+def test_in_bf16_many_micro_batches_add_up_as_in_fp32(rank_group, tiny_model, learner):
     """A sample, and 256 copies of it on each rank, have one gradient. Summed in bf16, its norm is far off."""
     settings = make_settings(learner=learner | {"dtype": "bf16", "micro_batch_tokens": 1}, train=TRAIN)
-    model, ranks = tiny_model(num_hidden_layers=1), gang(learner["ranks"])
+    model, ranks = tiny_model(num_hidden_layers=1), rank_group(learner["ranks"])
     one = oracle.random_examples(oracle.load(model), 1, groups=[(6,)])
     ranks.start(settings, model)
     # A power of two keeps each copy's gradient the same bits as the sample's.
@@ -151,9 +151,9 @@ def test_in_bf16_many_micro_batches_add_up_as_in_fp32(gang, tiny_model, learner)
 
 @pytest.mark.parametrize("learner", [each for each in FP32 + BF16 if each["ranks"] == 2], ids=name)
 def test_s6_f14_f25_neither_a_nan_on_one_rank_nor_a_checkpoint_changes_what_follows(
-    gang, tiny_model, learner, tmp_path
+    rank_group, tiny_model, learner, tmp_path
 ):
-    settings, ranks = make_settings(learner=learner | {"micro_batch_tokens": 30}, kl={"coef": 0.1}), gang(2)
+    settings, ranks = make_settings(learner=learner | {"micro_batch_tokens": 30}, kl={"coef": 0.1}), rank_group(2)
     model = oracle.load(tiny_model())
     first, second = (oracle.random_examples(model, seed) for seed in (1, 2))
     ranks.start(settings, tiny_model())
@@ -180,8 +180,8 @@ def test_s6_f14_f25_neither_a_nan_on_one_rank_nor_a_checkpoint_changes_what_foll
 @pytest.mark.parametrize(
     "learner", [{"zero_stage": 0}, *({"zero_stage": n, "dtype": "bf16"} for n in (1, 2)), {"zero_stage": 3}], ids=name
 )
-def test_stepping_aside_between_steps_changes_no_bit(gang, tiny_model, learner, tmp_path):
-    ranks, model, results = gang(2), oracle.load(tiny_model()), []
+def test_offloading_between_steps_changes_no_bit(rank_group, tiny_model, learner, tmp_path):
+    ranks, model, results = rank_group(2), oracle.load(tiny_model()), []
     for turns in (False, True):
         settings = make_settings(learner=learner | {"ranks": 2}, rollout={"take_turns": turns})
         ranks.start(settings, tiny_model())
@@ -195,20 +195,20 @@ def test_stepping_aside_between_steps_changes_no_bit(gang, tiny_model, learner, 
     assert results[0] == results[1]
 
 
-def test_f9_the_first_micro_batch_counts(gang, tiny_model):
+def test_f9_the_first_micro_batch_counts(rank_group, tiny_model):
     settings, results = make_settings(learner={"micro_batch_tokens": 1}, train=TRAIN), []
     examples = oracle.random_examples(oracle.load(tiny_model()), 1)
     for _ in range(2):
-        gang(1).start(settings, tiny_model())
-        gang(1).train(1, LR, settings, examples)
-        results.append(flat(gang(1).weights()))
+        rank_group(1).start(settings, tiny_model())
+        rank_group(1).train(1, LR, settings, examples)
+        results.append(flat(rank_group(1).weights()))
         max(examples, key=lambda example: len(example.completion_ids)).advantage *= -1  # The longest goes first.
     assert np.abs(results[0] - results[1]).max() > 1e-4
 
 
 @pytest.mark.parametrize("stage", [0, 2, 3])
-def test_f13_f14_tied_or_empty_batches_stay_finite(gang, tiny_model, stage):
-    settings, ranks = make_settings(learner={"ranks": 2, "zero_stage": stage}, train={"weight_decay": 0}), gang(2)
+def test_f13_f14_tied_or_empty_batches_stay_finite(rank_group, tiny_model, stage):
+    settings, ranks = make_settings(learner={"ranks": 2, "zero_stage": stage}, train={"weight_decay": 0}), rank_group(2)
     ranks.start(settings, tiny_model())
     before = flat(ranks.weights())
     tied = oracle.random_examples(oracle.load(tiny_model()), 1)
@@ -221,8 +221,8 @@ def test_f13_f14_tied_or_empty_batches_stay_finite(gang, tiny_model, stage):
     assert np.array_equal(flat(ranks.weights()), before)
 
 
-def test_the_gap_counts_only_tokens_with_no_lag(gang, tiny_model):
-    settings, ranks = make_settings(learner={"ranks": 2}), gang(2)
+def test_the_gap_counts_only_tokens_with_no_lag(rank_group, tiny_model):
+    settings, ranks = make_settings(learner={"ranks": 2}), rank_group(2)
     ranks.start(settings, tiny_model())
     fresh, stale = oracle.random_examples(oracle.load(tiny_model()), 1, groups=[(10,), (30,)], noise=0)
     fresh.versions[:], stale.versions[:] = [4] * 10, [3] * 30
@@ -234,18 +234,18 @@ def test_the_gap_counts_only_tokens_with_no_lag(gang, tiny_model):
     assert "logprob_gap" not in ranks.train(6, 0, settings, [fresh, stale])
 
 
-def test_one_update_without_kl_makes_one_pass_with_no_reference(gang, tiny_model):
+def test_one_update_without_kl_makes_one_pass_with_no_reference(rank_group, tiny_model):
     settings = make_settings()
-    gang(1).start(settings, tiny_model())
+    rank_group(1).start(settings, tiny_model())
     examples = oracle.random_examples(oracle.load(tiny_model()), 1)
-    assert gang(1).count_passes(1, LR, settings, examples) == ([(8 + 4) + (0 + 80) + (16 + 26)], False)
+    assert rank_group(1).count_passes(1, LR, settings, examples) == ([(8 + 4) + (0 + 80) + (16 + 26)], False)
 
 
 @pytest.mark.parametrize("mode", typing.get_args(Aggregation))
 @pytest.mark.parametrize("size", [1, 2])
-def test_samples_with_no_advantage_get_no_pass_and_still_count(gang, tiny_model, size, mode):
+def test_samples_with_no_advantage_get_no_pass_and_still_count(rank_group, tiny_model, size, mode):
     settings = make_settings(learner={"ranks": size}, train=TRAIN, loss={"aggregation": mode})
-    ranks, plain = gang(size), oracle.Oracle(tiny_model())
+    ranks, plain = rank_group(size), oracle.Oracle(tiny_model())
     ranks.start(settings, tiny_model())
     assert_step_matches(ranks, plain, 1, settings, tied={1, 2, 3})
     # With none left, the momentum and the decay still move the weights.
@@ -256,24 +256,24 @@ def test_samples_with_no_advantage_get_no_pass_and_still_count(gang, tiny_model,
 
 
 @pytest.mark.parametrize("term", [{"kl": {"coef": 0.5}}, {"loss": {"entropy_coef": 0.1}}], ids=str)
-def test_other_terms_need_the_samples_with_no_advantage(gang, tiny_model, term):
+def test_other_terms_need_the_samples_with_no_advantage(rank_group, tiny_model, term):
     settings, plain = make_settings(train=TRAIN, **term), oracle.Oracle(tiny_model())
-    gang(1).start(settings, tiny_model())
+    rank_group(1).start(settings, tiny_model())
     for step in (1, 2):
-        assert_step_matches(gang(1), plain, step, settings, tied={1, 2, 3})
+        assert_step_matches(rank_group(1), plain, step, settings, tied={1, 2, 3})
 
 
 @pytest.mark.parametrize(
     "learner", [{"ranks": 1}, {"ranks": 2, "zero_stage": 3, "gradient_checkpointing": True}], ids=name
 )
-def test_a_start_that_all_prompts_share_is_computed_once_for_policy_and_reference(gang, tiny_model, learner):
+def test_a_start_that_all_prompts_share_is_computed_once_for_policy_and_reference(rank_group, tiny_model, learner):
     settings = make_settings(learner=learner, train=TRAIN, kl={"coef": 0.1})
-    ranks, plain = gang(learner["ranks"]), oracle.Oracle(tiny_model())
+    ranks, plain = rank_group(learner["ranks"]), oracle.Oracle(tiny_model())
     ranks.start(settings, tiny_model())
     for step in (1, 2):
-        assert_step_matches(ranks, plain, step, settings, stem=range(40, 140))
+        assert_step_matches(ranks, plain, step, settings, prefix=range(40, 140))
     if learner["ranks"] == 1:
-        examples = oracle.random_examples(plain.model, 1, stem=range(40, 140))
+        examples = oracle.random_examples(plain.model, 1, prefix=range(40, 140))
         assert ranks.count_passes(3, LR, settings, examples) == ([100 + (8 + 4) + (0 + 80) + (16 + 26)], True)
 
 
@@ -290,17 +290,17 @@ def test_a_start_that_all_prompts_share_is_computed_once_for_policy_and_referenc
         ("bloom", {}, False),
     ],
 )
-def test_other_architectures_match_packed_or_say_why_not(gang, tiny_model, architecture, config, packs):
+def test_other_architectures_match_packed_or_say_why_not(rank_group, tiny_model, architecture, config, packs):
     model, settings = tiny_model(architecture, **config), make_settings(train=TRAIN)
-    description = gang(1).start(settings, model)
+    description = rank_group(1).start(settings, model)
     assert ("one sequence in each pass" not in description) == packs
-    assert_step_matches(gang(1), oracle.Oracle(model), 1, settings)
+    assert_step_matches(rank_group(1), oracle.Oracle(model), 1, settings)
 
 
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("stage", [2, 3])
-def test_f23_the_export_gives_the_learners_numbers_and_states_its_tying(gang, tiny_model, tmp_path, tied, stage):
-    model, ranks = tiny_model(tie_word_embeddings=tied), gang(2)
+def test_f23_the_export_gives_the_learners_numbers_and_states_its_tying(rank_group, tiny_model, tmp_path, tied, stage):
+    model, ranks = tiny_model(tie_word_embeddings=tied), rank_group(2)
     settings = make_settings(learner={"ranks": 2, "zero_stage": stage})
     ranks.start(settings, model)
     start = ranks.logprobs(PROBE)

@@ -29,10 +29,10 @@ def either_library(request, monkeypatch):
     monkeypatch.setattr(products, "_BLOCK_ROWS", 130)
 
 
-def make_pack(stem, trees):
+def make_pack(prefix, trees):
     return [
-        [sequence([*range(50, 50 + stem), *[3 + t] * trunk, 9], [20 + b] * n) for b, n in enumerate(branches)]
-        for t, (trunk, branches) in enumerate(trees)
+        [sequence([*range(50, 50 + prefix), *[3 + t] * prompt_tokens, 9], [20 + b] * n) for b, n in enumerate(branches)]
+        for t, (prompt_tokens, branches) in enumerate(trees)
     ]
 
 
@@ -44,8 +44,8 @@ def with_gradients(function, *inputs):
 
 
 @given(st.sampled_from([0, 1, 35]), TREES, st.sampled_from([1, 2, 6]))
-def test_block_attention_equals_a_dense_mask(stem, trees, key_heads):
-    layout = collate(make_pack(stem, trees), CPU).layout
+def test_block_attention_equals_a_dense_mask(prefix, trees, key_heads):
+    layout = collate(make_pack(prefix, trees), CPU).layout
     owners = [index for index, node in enumerate(layout) for _ in range(node.length)]
     sees = torch.tensor([[b == a or b in layout[a].ancestors for b in owners] for a in owners]).tril()
 

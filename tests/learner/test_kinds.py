@@ -47,9 +47,9 @@ def prepare(case, tiny_model, **sections):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("case", CASES)
-def test_g9_the_loss_and_the_update_equal_plain_pytorchs(gang, tiny_model, tmp_path, case, layout):
+def test_g9_the_loss_and_the_update_equal_plain_pytorchs(rank_group, tiny_model, tmp_path, case, layout):
     settings, rows, model, other = prepare(case, tiny_model, learner=LAYOUTS[layout])
-    ranks, (sequences, examples) = gang(settings.learner.ranks), kinds.read_batch(settings, rows, tmp_path)
+    ranks, (sequences, examples) = rank_group(settings.learner.ranks), kinds.read_batch(settings, rows, tmp_path)
     assert ("one sequence in each pass" in ranks.start(settings, settings.model)) == (not settings.learner.packing)
     loss = getattr(kinds, f"{settings.kind}_loss")(settings, model, kinds.load(other), sequences)
 
@@ -73,7 +73,7 @@ def test_g9_the_loss_and_the_update_equal_plain_pytorchs(gang, tiny_model, tmp_p
         ("kto", "KTO", {"desirable_weight": 0.7, "undesirable_weight": 1.5}),
     ],
 )
-def test_from_the_same_rows_trl_has_the_same_loss_and_update(gang, tiny_model, tmp_path, case, name, options):
+def test_from_the_same_rows_trl_has_the_same_loss_and_update(rank_group, tiny_model, tmp_path, case, name, options):
     data = {"chat": False, "margin_key": "margin"}
     settings, rows, model, other = prepare(case, tiny_model, data=data, **{"dpo": {}} if case == "dpo" else {})
     if case == "reward model":  # TRL pads with the end token, and so reads the score before it.
@@ -93,23 +93,23 @@ def test_from_the_same_rows_trl_has_the_same_loss_and_update(gang, tiny_model, t
         rows = [next(row for row in rows if row["prompt"] == theirs["prompt"]) for theirs in trainer.train_dataset][
             ::-1
         ]
-    gang(1).start(settings, settings.model)
-    metrics = gang(1).train(1, LR, settings, kinds.read_batch(settings, rows, tmp_path)[1])
+    rank_group(1).start(settings, settings.model)
+    metrics = rank_group(1).train(1, LR, settings, kinds.read_batch(settings, rows, tmp_path)[1])
     assert metrics["loss"] == pytest.approx(loss.item(), 1e-4)
-    kinds.assert_same_update(gang(1).weights(), model, loss, settings.train, LR)
+    kinds.assert_same_update(rank_group(1).weights(), model, loss, settings.train, LR)
 
 
-def test_each_of_ktos_updates_has_a_baseline_of_its_own(gang, tiny_model, tmp_path):
+def test_each_of_ktos_updates_has_a_baseline_of_its_own(rank_group, tiny_model, tmp_path):
     settings, rows, model, other = prepare("kto", tiny_model, learner={"ranks": 2})
     settings = settings.replace("train", update_epochs=2)
     sequences, examples = kinds.read_batch(settings, rows, tmp_path)
-    gang(2).start(settings, settings.model)
-    gang(2).train(1, LR, settings, examples)
+    rank_group(2).start(settings, settings.model)
+    rank_group(2).train(1, LR, settings, examples)
     adam = torch.optim.AdamW(model.parameters(), LR, eps=0.1, weight_decay=0)
     kinds.kto_loss(settings, model, kinds.load(other), sequences).backward()
     adam.step()
     loss = kinds.kto_loss(settings, model, kinds.load(other), sequences)
-    kinds.assert_same_update(gang(2).weights(), model, loss, settings.train, LR, adam)
+    kinds.assert_same_update(rank_group(2).weights(), model, loss, settings.train, LR, adam)
 
 
 @pytest.mark.parametrize(
@@ -123,13 +123,13 @@ def test_each_of_ktos_updates_has_a_baseline_of_its_own(gang, tiny_model, tmp_pa
         ("roberta", "MaskedLM", {}, 2),
     ],
 )
-def test_a_new_head_or_an_adapter_is_trained_and_exported(gang, tiny_model, tmp_path, case, head, lora, stage):
+def test_a_new_head_or_an_adapter_is_trained_and_exported(rank_group, tiny_model, tmp_path, case, head, lora, stage):
     settings, rows, *_ = prepare(
         case, tiny_model, lora=lora, learner={"ranks": 2, "zero_stage": stage}, reference={}, dpo={}
     )
     start = Path(settings.model) if head == "MaskedLM" else tiny_model()
     settings = settings.replace("data", margin_key=None).replace("train", eps=1e-8)
-    ranks, (sequences, examples) = gang(2), kinds.read_batch(settings, rows, tmp_path)
+    ranks, (sequences, examples) = rank_group(2), kinds.read_batch(settings, rows, tmp_path)
     ranks.start(settings, start)
     losses = [ranks.train(step, 0.003, settings, examples)["loss"] for step in (1, 2, 3)]
     assert losses[2] < losses[0] and (head == "MaskedLM" or losses[0] == pytest.approx(math.log(2), abs=1e-5))

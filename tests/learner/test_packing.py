@@ -10,9 +10,13 @@ GROUPS = st.lists(st.tuples(st.integers(1, 20), st.lists(st.integers(1, 40), min
 
 
 @given(GROUPS, st.integers(1, 4), st.integers(0, 150), st.sampled_from([0, 30]), st.sampled_from([None, 50]))
-def test_every_example_is_packed_once_within_the_limit_and_ranks_make_equal_passes(groups, ranks, limit, stem, enough):
+def test_every_example_is_packed_once_within_the_limit_and_ranks_make_equal_passes(
+    groups, ranks, limit, prefix, enough
+):
     examples = [
-        sequence([99] * stem + [g] * prompt, [i] * n) for g, (prompt, ns) in enumerate(groups) for i, n in enumerate(ns)
+        sequence([99] * prefix + [g] * prompt, [i] * n)
+        for g, (prompt, ns) in enumerate(groups)
+        for i, n in enumerate(ns)
     ]
     shares = pack_for_ranks(examples, ranks, limit, enough)
     packs = [pack for share in shares for pack in share]
@@ -42,8 +46,8 @@ def test_a_stem_comes_once_and_never_takes_a_prompts_last_token():
 
 
 def test_small_passes_split_no_group_and_repeat_no_long_stem():
-    def sizes(stem):
-        examples = [sequence([99] * stem + [g, g], [1] * 30) for g in range(3) for _ in range(2)]
+    def sizes(prefix):
+        examples = [sequence([99] * prefix + [g, g], [1] * 30) for g in range(3) for _ in range(2)]
         return [[len(tree) for tree in pack] for pack in pack_for_ranks(examples, 1, 4096, enough_tokens=50)[0]]
 
     assert (sizes(5), sizes(100)) == ([[2], [2], [2]], [[2, 2, 2]])

@@ -57,7 +57,7 @@ def examples_for(model):
 
 @pytest.mark.parametrize("learner", LAYOUTS, ids=str)
 @pytest.mark.parametrize("advantage", ["gae", "reinforce++", "rloo"])
-def test_g9_advantages_by_token_and_the_critic(gang, tiny_model, advantage, learner):
+def test_g9_advantages_by_token_and_the_critic(rank_group, tiny_model, advantage, learner):
     is_ppo, folders = advantage == "gae", (tiny_model(), tiny_model(initializer_range=0.11), tiny_model(**SCORE))
     settings = make_settings(
         kind="ppo" if is_ppo else "grpo",
@@ -69,7 +69,7 @@ def test_g9_advantages_by_token_and_the_critic(gang, tiny_model, advantage, lear
         critic={"model": str(folders[2]), "lr": 0.001, "value_clip": 0.05, "offload": True} if is_ppo else {},
     )
     actor, reference, critic = kinds.load(folders[0]), kinds.load(folders[1]), kinds.load(folders[2], SCORE["head"])
-    ranks, examples = gang(settings.learner.ranks), examples_for(actor)
+    ranks, examples = rank_group(settings.learner.ranks), examples_for(actor)
     ranks.start(settings, folders[0])
     metrics = ranks.train(1, LR, settings, examples)
 
@@ -101,9 +101,9 @@ def test_g9_advantages_by_token_and_the_critic(gang, tiny_model, advantage, lear
         assert 0 < metrics[f"{prefix}clip_fraction"] < 1
 
 
-def test_the_critic_warms_up_alone_is_saved_and_skips_what_it_skipped(gang, tiny_model, tmp_path):
+def test_the_critic_warms_up_alone_is_saved_and_skips_what_it_skipped(rank_group, tiny_model, tmp_path):
     settings = make_settings(kind="ppo", train={"lr": LR}, critic={"warmup_steps": 1, "lr": 0.001}, lora={})
-    ranks, examples = gang(1), examples_for(kinds.load(tiny_model()))
+    ranks, examples = rank_group(1), examples_for(kinds.load(tiny_model()))
     ranks.start(settings, tiny_model())
     start, first = ranks.weights(), ranks.train(1, LR, settings, examples)
     assert (first["value"], first["updates"], first["critic_updates"]) == (0, 0, 1)
@@ -122,10 +122,10 @@ def test_the_critic_warms_up_alone_is_saved_and_skips_what_it_skipped(gang, tiny
 
 
 @pytest.mark.parametrize("learner", LAYOUTS, ids=str)
-def test_g9_gspo_is_its_papers_loss(gang, tiny_model, learner):
+def test_g9_gspo_is_its_papers_loss(rank_group, tiny_model, learner):
     loss = {"policy": "gspo", "importance": "none", "clip_low": 0.1, "clip_high": 0.1}
     settings = make_settings(learner=learner, loss=loss, train=TRAIN | {"update_epochs": 2})
-    ranks, model = gang(settings.learner.ranks), kinds.load(tiny_model())
+    ranks, model = rank_group(settings.learner.ranks), kinds.load(tiny_model())
     examples = oracle.random_examples(model, 1)
     ranks.start(settings, tiny_model())
     assert 0 < ranks.train(1, 0.003, settings, examples)["clip_fraction"] < 0.5
@@ -143,7 +143,7 @@ def test_g9_gspo_is_its_papers_loss(gang, tiny_model, learner):
     kinds.assert_same_update(ranks.weights(), model, gspo(), settings.train, 0.003, adam)
 
 
-def test_a_loss_of_the_users_own(gang, tiny_model, tmp_path):
+def test_a_loss_of_the_users_own(rank_group, tiny_model, tmp_path):
     (tmp_path / "own.py").write_text(
         "def loss(logprobs, advantages):\n    return -(advantages + 1) * logprobs\n"
         "def mean(logprobs):\n    return logprobs.mean()\n"
@@ -153,7 +153,7 @@ def test_a_loss_of_the_users_own(gang, tiny_model, tmp_path):
         settings = make_settings(train=TRAIN, loss={"policy": f"{tmp_path}/own.py:{name}", "importance": "none"})
         return settings.model_copy(update={"loss": with_own_code(settings.loss)})
 
-    ranks, model, settings = gang(1), kinds.load(tiny_model()), using("loss")
+    ranks, model, settings = rank_group(1), kinds.load(tiny_model()), using("loss")
     examples = oracle.random_examples(model, 1, tied=(0, 1))
     ranks.start(settings, tiny_model())
     ranks.train(1, LR, settings, examples)
@@ -167,25 +167,27 @@ def test_a_loss_of_the_users_own(gang, tiny_model, tmp_path):
     "ranks, stage, heads, key_heads",
     [(2, 0, 2, 2), (2, 2, 3, 1), (2, 3, 4, 2), pytest.param(4, 2, 2, 1, marks=pytest.mark.long)],
 )
-def test_g9_ranks_that_share_their_passes_get_one_ranks_gradient(gang, tiny_model, ranks, stage, heads, key_heads):
+def test_g9_ranks_that_share_their_passes_get_one_ranks_gradient(
+    rank_group, tiny_model, ranks, stage, heads, key_heads
+):
     folder = tiny_model(hidden_size=96, num_attention_heads=heads, num_key_value_heads=key_heads)
     learner, plain = {"ranks": ranks, "sequence_parallel": 2, "zero_stage": stage}, oracle.Oracle(folder)
-    gang(ranks).start(make_settings(learner=learner), folder)
+    rank_group(ranks).start(make_settings(learner=learner), folder)
     # In the last, passes have as little as one position, so a rank may have no token to train.
     for step, tokens in enumerate((4096, 70, 1), start=1):
         settings = make_settings(learner=learner | {"micro_batch_tokens": tokens}, train=TRAIN, kl={"coef": 0.1})
         examples = oracle.random_examples(
-            plain.model, step, groups=((1, 3), (1, 60), (7, 7, 12)), stem=[5] * (step % 2)
+            plain.model, step, groups=((1, 3), (1, 60), (7, 7, 12)), prefix=[5] * (step % 2)
         )
-        metrics = gang(ranks).train(step, LR, settings, examples)
+        metrics = rank_group(ranks).train(step, LR, settings, examples)
         expected = plain.step(settings, LR, mini_batches(examples, None, settings.seed, step))
         assert (metrics["loss"], metrics["grad_norm"]) == pytest.approx(expected, rel=1e-3, abs=1e-5)
     named = {name: each.detach().numpy() for name, each in plain.model.named_parameters()}
-    torch.testing.assert_close(gang(ranks).weights(), named, atol=2e-6, rtol=0)
+    torch.testing.assert_close(rank_group(ranks).weights(), named, atol=2e-6, rtol=0)
 
 
-def test_a_model_that_cannot_be_packed_cannot_be_split(gang, tiny_model):
+def test_a_model_that_cannot_be_packed_cannot_be_split(rank_group, tiny_model):
     with pytest.raises(RuntimeError, match="sequence_parallel cannot be 2, because this model's attention window"):
-        gang(2).start(
+        rank_group(2).start(
             make_settings(learner={"ranks": 2, "sequence_parallel": 2}), tiny_model("mistral", sliding_window=8)
         )

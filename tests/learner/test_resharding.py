@@ -46,7 +46,7 @@ def assert_same(found, expected):
 
 
 def assert_resumes(writer, reader, settings, model, folder, steps=2):
-    """Both gangs are started. The reader must take over exactly, and then keep up with the writer."""
+    """Both rank groups are started. The reader must take over exactly, and then keep up with the writer."""
     for step in range(1, steps + 1):
         train(writer, settings, model, step)
     writer.save(folder)
@@ -88,47 +88,47 @@ CASES = [
 
 
 @pytest.mark.parametrize("writers, readers, stage, options", CASES)
-def test_f26_training_goes_on_from_the_same_state(gang, tiny_model, tmp_path, writers, readers, stage, options):
+def test_f26_training_goes_on_from_the_same_state(rank_group, tiny_model, tmp_path, writers, readers, stage, options):
     model = tiny_model(**ODD, tie_word_embeddings="untied" not in options)
-    writer, reader, settings = gang(writers), gang(readers), settings_for(writers, stage, options)
+    writer, reader, settings = rank_group(writers), rank_group(readers), settings_for(writers, stage, options)
     writer.start(settings, model)
     reader.start(settings_for(readers, stage, options), model)
     assert_resumes(writer, reader, settings, model, tmp_path)
 
 
 @pytest.mark.parametrize("writers, readers, stage, options", [case(2, 1, 0, "bf16"), case(1, 2, 2), case(2, 1, 3)])
-def test_f26_a_checkpoint_from_before_any_update(gang, tiny_model, tmp_path, writers, readers, stage, options):
-    writer, reader, settings = gang(writers), gang(readers), settings_for(writers, stage, options)
+def test_f26_a_checkpoint_from_before_any_update(rank_group, tiny_model, tmp_path, writers, readers, stage, options):
+    writer, reader, settings = rank_group(writers), rank_group(readers), settings_for(writers, stage, options)
     writer.start(settings, tiny_model(**ODD))
     # With other weights, so that restoring nothing would show.
     reader.start(settings_for(readers, stage, options), tiny_model(**ODD, initializer_range=0.2))
     assert_resumes(writer, reader, settings, tiny_model(**ODD), tmp_path, steps=0)
 
 
-def test_f26_zero_3_groups_end_elsewhere_there_and_back(gang, tiny_model, tmp_path):
+def test_f26_zero_3_groups_end_elsewhere_there_and_back(rank_group, tiny_model, tmp_path):
     model, settings = tiny_model(**ODD), settings_for(1, 3)
-    groups = [gang(size).start_with_groups_of(1500, settings_for(size, 3), model) for size in (1, 2)]
+    groups = [rank_group(size).start_with_groups_of(1500, settings_for(size, 3), model) for size in (1, 2)]
     assert groups[0] > groups[1] > 1
-    assert_resumes(gang(1), gang(2), settings, model, tmp_path / "one")
+    assert_resumes(rank_group(1), rank_group(2), settings, model, tmp_path / "one")
 
     # Back into a learner that has trained, and so holds moments and gathered parameters that must be replaced.
-    train(gang(2), settings, model, 4)
-    gang(2).save(tmp_path / "two")
-    gang(1).restore(tmp_path / "two")
-    assert_same(gang(1).weights(), gang(2).weights())
-    assert_same(gang(1).optimizer_state(), gang(2).optimizer_state())
+    train(rank_group(2), settings, model, 4)
+    rank_group(2).save(tmp_path / "two")
+    rank_group(1).restore(tmp_path / "two")
+    assert_same(rank_group(1).weights(), rank_group(2).weights())
+    assert_same(rank_group(1).optimizer_state(), rank_group(2).optimizer_state())
 
 
-def test_f26_what_cannot_be_restored_is_refused_with_both_sizes(gang, tiny_model, tmp_path):
+def test_f26_what_cannot_be_restored_is_refused_with_both_sizes(rank_group, tiny_model, tmp_path):
     model, settings, folder = tiny_model(**ODD), settings_for(2, 2), tmp_path / "first"
-    gang(2).start(settings, model)
+    rank_group(2).start(settings, model)
     for step, each in enumerate((folder, tmp_path / "second"), start=1):
-        train(gang(2), settings, model, step)
-        gang(2).save(each)
+        train(rank_group(2), settings, model, step)
+        rank_group(2).save(each)
 
     def assert_refused(reason, stage=2, options=()):
-        gang(1).start(settings_for(1, stage, options), model)
-        message = gang(1).refusal_to_restore(folder)
+        rank_group(1).start(settings_for(1, stage, options), model)
+        message = rank_group(1).refusal_to_restore(folder)
         assert "written on 2 rank(s) and cannot be restored on 1" in message and reason in message
 
     assert_refused("this learner has ZeRO-0 in fp32", stage=0)
@@ -139,4 +139,4 @@ def test_f26_what_cannot_be_restored_is_refused_with_both_sizes(gang, tiny_model
     assert_refused("differ in their number of updates")
     (folder / shard).unlink()
     assert_refused(shard)
-    assert "no state" in gang(1).refusal_to_restore(tmp_path / "nothing")
+    assert "no state" in rank_group(1).refusal_to_restore(tmp_path / "nothing")

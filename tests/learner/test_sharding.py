@@ -57,9 +57,9 @@ def sizes(folder):
     ids=str,
 )
 def test_four_ranks_load_hash_and_export_within_their_shards_and_two_layers(
-    gang, tiny_model, tmp_path, dtype, lora, shard_bytes
+    rank_group, tiny_model, tmp_path, dtype, lora, shard_bytes
 ):
-    ranks, model = gang(4), tiny_model(**DEEP)
+    ranks, model = rank_group(4), tiny_model(**DEEP)
     numbers, layer = sizes(model)
     sections = {"learner": STAGE_3 | {"dtype": dtype}, "kl": {"coef": 0.1}, "lora": lora}
     ranks.start(make_settings(**sections), tiny_model())  # For the imports and the kernels.
@@ -78,9 +78,9 @@ def test_four_ranks_load_hash_and_export_within_their_shards_and_two_layers(
 
 
 @pytest.mark.parametrize("reference", [{}, {"offload": True}], ids=str)
-def test_with_a_sharded_reference_the_gradient_is_plain_pytorchs(gang, tiny_model, reference):
+def test_with_a_sharded_reference_the_gradient_is_plain_pytorchs(rank_group, tiny_model, reference):
     settings = make_settings(learner=STAGE_3, train=TRAIN, kl={"coef": 0.5}, reference=reference)
-    ranks, plain = gang(4), oracle.Oracle(tiny_model())
+    ranks, plain = rank_group(4), oracle.Oracle(tiny_model())
     ranks.start(settings, tiny_model())
     for step in (1, 2, 3):
         metrics = assert_step_matches(ranks, plain, step, settings)
@@ -88,21 +88,21 @@ def test_with_a_sharded_reference_the_gradient_is_plain_pytorchs(gang, tiny_mode
     assert ranks.held_numbers()["reference"] == sizes(tiny_model())[0] / 4
 
 
-def test_a_critic_stays_sharded(gang, tiny_model):
+def test_a_critic_stays_sharded(rank_group, tiny_model):
     deepspeed = {"zero_optimization": {"stage3_param_persistence_threshold": 0}}
-    gang(4).start(make_settings(kind="ppo", learner=STAGE_3 | {"deepspeed": deepspeed}), tiny_model())
+    rank_group(4).start(make_settings(kind="ppo", learner=STAGE_3 | {"deepspeed": deepspeed}), tiny_model())
     quarter = sizes(tiny_model())[0] / 4
-    assert gang(4).held_numbers() == {"policy": quarter, "reference": quarter, "critic": quarter + 128 / 4}
+    assert rank_group(4).held_numbers() == {"policy": quarter, "reference": quarter, "critic": quarter + 128 / 4}
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=str)
 def test_weights_that_are_released_and_prefetched_as_a_large_models_are_can_be_exported_after_a_probe(
-    gang, tiny_model, tmp_path, lora
+    rank_group, tiny_model, tmp_path, lora
 ):
     zero = {"stage3_max_reuse_distance": 0, "stage3_param_persistence_threshold": 1000}
     deepspeed = {"zero_optimization": zero | {"stage3_prefetch_bucket_size": 100_000}}
     settings = make_settings(learner=STAGE_3 | {"ranks": 2, "deepspeed": deepspeed}, train=TRAIN, lora=lora)
-    ranks, examples = gang(2), oracle.random_examples(oracle.load(tiny_model()), 1)
+    ranks, examples = rank_group(2), oracle.random_examples(oracle.load(tiny_model()), 1)
     ranks.start(settings, tiny_model())
     for step in (1, 2, 3):
         ranks.train(step, 0.01, settings, examples)
@@ -112,26 +112,26 @@ def test_weights_that_are_released_and_prefetched_as_a_large_models_are_can_be_e
     assert ranks.logprobs(PROBE) == pytest.approx(logprobs, abs=1e-3)
 
 
-def test_a_learner_that_takes_turns_holds_only_its_shards_after_a_probe(gang, tiny_model):
-    gang(2).start(make_settings(learner=STAGE_3 | {"ranks": 2}, rollout={"take_turns": True}), tiny_model())
-    gang(2).logprobs(PROBE)
-    assert gang(2).held_numbers() == {"policy": sizes(tiny_model())[0] / 2}
+def test_a_learner_that_takes_turns_holds_only_its_shards_after_a_probe(rank_group, tiny_model):
+    rank_group(2).start(make_settings(learner=STAGE_3 | {"ranks": 2}, rollout={"take_turns": True}), tiny_model())
+    rank_group(2).logprobs(PROBE)
+    assert rank_group(2).held_numbers() == {"policy": sizes(tiny_model())[0] / 2}
 
 
-def test_a_critic_with_an_adapter_can_be_offloaded(gang, tiny_model):
+def test_a_critic_with_an_adapter_can_be_offloaded(rank_group, tiny_model):
     learner, norms = STAGE_3 | {"ranks": 2}, []
     examples = oracle.random_examples(oracle.load(tiny_model()), 1)
     for offload in (False, True):
         settings = make_settings(kind="ppo", learner=learner, lora={"rank": 4}, critic={"offload": offload})
-        gang(2).start(settings, tiny_model())
-        norms.append([gang(2).train(step, 0.01, settings, examples)["critic_grad_norm"] for step in (1, 2)])
+        rank_group(2).start(settings, tiny_model())
+        norms.append([rank_group(2).train(step, 0.01, settings, examples)["critic_grad_norm"] for step in (1, 2)])
     assert norms[0] == norms[1] and min(norms[0]) > 0
 
 
-def test_a_second_copy_within_each_node_follows_every_update_and_restore(gang, tiny_model, tmp_path):
+def test_a_second_copy_within_each_node_follows_every_update_and_restore(rank_group, tiny_model, tmp_path):
     learner = STAGE_3 | {"shard_within_node": True, "gradient_checkpointing": True}
     settings = make_settings(learner=learner, train=TRAIN | {"mini_batch_size": 2}, kl={"coef": 0.5})
-    ranks, plain = gang(4), oracle.Oracle(tiny_model())
+    ranks, plain = rank_group(4), oracle.Oracle(tiny_model())
     assert ranks.start_on_nodes_of(2, settings, tiny_model()) == 384 * 128 / 2
     for step in (1, 2):
         assert_step_matches(ranks, plain, step, settings)
@@ -144,11 +144,11 @@ def test_a_second_copy_within_each_node_follows_every_update_and_restore(gang, t
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_deepspeeds_options_change_neither_the_gradient_nor_what_a_checkpoint_restores(
-    gang, tiny_model, tmp_path, stage
+    rank_group, tiny_model, tmp_path, stage
 ):
     learner = {"ranks": 2, "zero_stage": stage, "micro_batch_tokens": 30}
     tuned, usual = (make_settings(learner=learner | own, train=TRAIN) for own in ({"deepspeed": TUNING}, {}))
-    ranks, plain = gang(2), oracle.Oracle(tiny_model())
+    ranks, plain = rank_group(2), oracle.Oracle(tiny_model())
     ranks.start(tuned, tiny_model())
     assert_step_matches(ranks, plain, 1, tuned)
     ranks.save(tmp_path)
@@ -178,9 +178,9 @@ def test_an_option_that_would_break_a_guarantee_is_refused_by_name(options, mess
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_a_value_that_deepspeed_refuses_is_named(gang, tiny_model, stage):
+def test_a_value_that_deepspeed_refuses_is_named(rank_group, tiny_model, stage):
     learner = {"zero_stage": stage, "deepspeed": {"zero_optimization": {"reduce_bucket_size": -1}}}
-    refusal = gang(1).refusal_to_start(make_settings(learner=learner), tiny_model())
+    refusal = rank_group(1).refusal_to_start(make_settings(learner=learner), tiny_model())
     assert "learner.deepspeed: DeepSpeed refuses reduce_bucket_size=-1" in refusal
 
 
@@ -188,31 +188,31 @@ def test_a_value_that_deepspeed_refuses_is_named(gang, tiny_model, stage):
     "architecture, config, kind",
     [("qwen3_moe", MOE, "sft"), ("gpt2", {}, "sft"), ("bert", {}, "mlm"), ("llama", {"num_hidden_layers": 11}, "prm")],
 )
-def test_a_sharded_load_gives_the_weights_and_hash_of_a_whole_one(gang, tiny_model, architecture, config, kind):
+def test_a_sharded_load_gives_the_weights_and_hash_of_a_whole_one(rank_group, tiny_model, architecture, config, kind):
     found = []
     for stage in (0, 3):
-        gang(2).start(
+        rank_group(2).start(
             make_settings(kind=kind, learner={"ranks": 2, "zero_stage": stage}), tiny_model(architecture, **config)
         )
-        found.append((*gang(2).hashes(), flat(gang(2).weights())))
+        found.append((*rank_group(2).hashes(), flat(rank_group(2).weights())))
     assert len({*found[0][:2], *found[1][:2]}) == 1
     assert np.array_equal(found[0][2], found[1][2])
 
 
-def test_an_evaluation_at_stage_3_needs_no_optimiser(gang, tiny_model):
+def test_an_evaluation_at_stage_3_needs_no_optimiser(rank_group, tiny_model):
     data, examples = {"eval": "/test.jsonl"}, oracle.random_examples(oracle.load(tiny_model()), 1)
     losses = []
     for stage in (0, 3):
         learner = {"ranks": 2, "zero_stage": stage}
-        gang(2).start(make_settings(kind="sft", data=data, train={"steps": 0}, learner=learner), tiny_model())
-        losses.append(sum(group.loss for group in gang(2).evaluate(examples)))
+        rank_group(2).start(make_settings(kind="sft", data=data, train={"steps": 0}, learner=learner), tiny_model())
+        losses.append(sum(group.loss for group in rank_group(2).evaluate(examples)))
     assert losses[1] == pytest.approx(losses[0], rel=1e-5)
 
 
-def test_model_overrides_reach_the_policy_the_reference_and_the_export(gang, tiny_model, tmp_path):
+def test_model_overrides_reach_the_policy_the_reference_and_the_export(rank_group, tiny_model, tmp_path):
     overrides = {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 10_000.0}}
     settings = make_settings(model_overrides=overrides, train=TRAIN, kl={"coef": 0.5})
-    ranks, plain = gang(1), oracle.Oracle(tiny_model(**overrides))
+    ranks, plain = rank_group(1), oracle.Oracle(tiny_model(**overrides))
     ranks.start(settings, tiny_model())
     for step in (1, 2):
         assert_step_matches(ranks, plain, step, settings)

@@ -54,8 +54,8 @@ def probe_logprobs(model):
     ],
     ids=name,
 )
-def test_f8_sft_matches_transformers_packed_or_not(gang, tiny_model, learner):
-    settings, ranks = make_settings(kind="sft", learner=learner, train=TRAIN), gang(learner["ranks"])
+def test_f8_sft_matches_transformers_packed_or_not(rank_group, tiny_model, learner):
+    settings, ranks = make_settings(kind="sft", learner=learner, train=TRAIN), rank_group(learner["ranks"])
     ranks.start(settings, tiny_model())
     plain = oracle.Oracle(tiny_model())
     optimizer = plain_optimizer(plain.model)
@@ -73,14 +73,14 @@ def test_f8_sft_matches_transformers_packed_or_not(gang, tiny_model, learner):
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_the_moe_loss_is_the_architectures_own_and_reaches_the_update(gang, tiny_model, tmp_path, stage):
+def test_the_moe_loss_is_the_architectures_own_and_reaches_the_update(rank_group, tiny_model, tmp_path, stage):
     model, (examples, preview) = tiny_model("qwen3_moe", **MOE), batch(1)
     settings = make_settings(
         kind="sft", learner={"ranks": 2, "zero_stage": stage}, train=TRAIN, loss={"moe_aux_coef": 2}
     )
-    gang(2).start(settings, model)
-    metrics = gang(2).train(1, LR, settings, examples[2:3])
-    gang(2).export(tmp_path / "model")
+    rank_group(2).start(settings, model)
+    metrics = rank_group(2).train(1, LR, settings, examples[2:3])
+    rank_group(2).export(tmp_path / "model")
 
     plain = oracle.Oracle(model)
     before = oracle_weights(plain)
@@ -112,9 +112,9 @@ def peft_model(base, adapter, lora):
     ],
     ids=name,
 )
-def test_grpo_on_an_adapter_matches_peft_with_the_base_as_reference(gang, tiny_model, tmp_path, lora, learner):
+def test_grpo_on_an_adapter_matches_peft_with_the_base_as_reference(rank_group, tiny_model, tmp_path, lora, learner):
     learner = learner | {"ranks": 2, "micro_batch_tokens": 40}
-    settings, ranks = make_settings(lora=lora, learner=learner, train=TRAIN, kl={"coef": 0.5}), gang(2)
+    settings, ranks = make_settings(lora=lora, learner=learner, train=TRAIN, kl={"coef": 0.5}), rank_group(2)
     ranks.start(settings, tiny_model())
     ranks.export(tmp_path / "start")
     plain = oracle.Oracle(tmp_path / "start")  # Its reference is the base, quantised if need be.
@@ -136,9 +136,9 @@ def test_grpo_on_an_adapter_matches_peft_with_the_base_as_reference(gang, tiny_m
 
 @pytest.mark.parametrize("lora", [None, LORA, QLORA], ids=["full", "lora", "qlora"])
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "gpt2", "qwen3_moe"])
-def test_f24_each_export_gives_the_learners_numbers(gang, tiny_model, tmp_path, architecture, lora):
+def test_f24_each_export_gives_the_learners_numbers(rank_group, tiny_model, tmp_path, architecture, lora):
     model = tiny_model(architecture, **(MOE if "moe" in architecture else {}))
-    settings, ranks = make_settings(kind="sft", lora=lora), gang(1)
+    settings, ranks = make_settings(kind="sft", lora=lora), rank_group(1)
     ranks.start(settings, model)
     start = ranks.logprobs(PROBE)
     for step in (1, 2):
@@ -167,8 +167,10 @@ def test_f24_each_export_gives_the_learners_numbers(gang, tiny_model, tmp_path, 
     ],
     ids=lambda value: name(value or {}),
 )
-def test_any_checkpoint_resumes_bit_for_bit_and_converts_to_the_live_export(gang, tiny_model, tmp_path, lora, learner):
-    settings, ranks = make_settings(kind="sft", lora=lora, learner=learner | {"ranks": 2}), gang(2)
+def test_any_checkpoint_resumes_bit_for_bit_and_converts_to_the_live_export(
+    rank_group, tiny_model, tmp_path, lora, learner
+):
+    settings, ranks = make_settings(kind="sft", lora=lora, learner=learner | {"ranks": 2}), rank_group(2)
     ranks.start(settings, tiny_model())
     ranks.train(1, 0.01, settings, batch(1)[0])
     ranks.seal(tmp_path / "checkpoint", settings, tiny_model())
@@ -190,12 +192,12 @@ def test_any_checkpoint_resumes_bit_for_bit_and_converts_to_the_live_export(gang
 
 
 @pytest.mark.parametrize("lr, dtype", [(1e-5, torch.float32), (1e-2, torch.bfloat16)])
-def test_f24_a_small_adapter_is_not_rounded_away_in_a_bf16_export(gang, tiny_model, tmp_path, lr, dtype):
+def test_f24_a_small_adapter_is_not_rounded_away_in_a_bf16_export(rank_group, tiny_model, tmp_path, lr, dtype):
     settings = make_settings(kind="sft", lora=LORA, learner={"dtype": "bf16"})
-    gang(1).start(settings, tiny_model())
-    gang(1).export(tmp_path / "start")
-    gang(1).train(1, lr, settings, batch(1)[0])
-    gang(1).export(tmp_path / "end")
+    rank_group(1).start(settings, tiny_model())
+    rank_group(1).export(tmp_path / "start")
+    rank_group(1).train(1, lr, settings, batch(1)[0])
+    rank_group(1).export(tmp_path / "end")
     exact = peft_model(tmp_path / "start", tmp_path / "end" / "adapter", LORA).merge_and_unload()
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "end")
     start, expected, found = (

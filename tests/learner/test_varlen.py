@@ -34,8 +34,8 @@ def _stand_in():
 
 @settings(max_examples=40)
 @given(st.sampled_from([0, 1, 35]), TREES, st.sampled_from([1, 2, 6]))
-def test_values_and_gradients_equal_those_of_each_sequence_alone(stem, trees, key_heads):
-    layout = collate(make_pack(stem, trees), CPU).layout
+def test_values_and_gradients_equal_those_of_each_sequence_alone(prefix, trees, key_heads):
+    layout = collate(make_pack(prefix, trees), CPU).layout
     edges = [0, *itertools.accumulate(node.length for node in layout)]
 
     def one_by_one(*qkv):

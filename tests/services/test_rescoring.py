@@ -4,7 +4,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from oarlock.cli import likelihood
+from oarlock.cli.models import likelihood
 from oarlock_common.errors import InputError
 
 FILES = {

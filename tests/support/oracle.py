@@ -73,14 +73,14 @@ def aggregate(sequences, settings):
     }[settings.loss.aggregation]
 
 
-def random_examples(model, seed, groups=((1, 3), (20, 60), (7, 7, 12)), temperature=1.0, noise=0.3, stem=(), tied=()):
+def random_examples(model, seed, groups=((1, 3), (20, 60), (7, 7, 12)), temperature=1.0, noise=0.3, prefix=(), tied=()):
     """Groups with these completion lengths, from a sampler that differs from `model` by `noise`.
 
-    Every prompt starts with `stem`. The examples whose numbers are in `tied` have no advantage.
+    Every prompt starts with `prefix`. The examples whose numbers are in `tied` have no advantage.
     """
     rng, examples = random.Random(seed), []
     for group, lengths in enumerate(groups):
-        prompt = [*stem, *(rng.randrange(2, 300) for _ in range((9, 1, 17)[group % 3]))]
+        prompt = [*prefix, *(rng.randrange(2, 300) for _ in range((9, 1, 17)[group % 3]))]
         for length in lengths:
             completion = [rng.randrange(2, 384) for _ in range(length)]
             logprobs = scores(model, prompt, completion, temperature)[0].tolist()

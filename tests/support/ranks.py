@@ -80,7 +80,7 @@ class _Rank:
 
     def peak_growth(self, method, *arguments):
         """Returns, for each rank, the bytes by which its resident memory rose at most during one of these methods."""
-        from oarlock_learner.distributed.tally import from_all_ranks
+        from oarlock_learner.distributed.metrics import from_all_ranks
 
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 64 << 10)  # A freed tensor then stops counting, and leaves no hole in the heap.
@@ -97,7 +97,7 @@ class _Rank:
         """Returns how many numbers of each model's weights this rank holds between steps, whole or as shards."""
         models = self.engine.models
         policies = {"policy": models.actor.policy, "reference": vars(models.reference).get("policy")}
-        policies["critic"] = models.critic and models.critic.trainee.policy
+        policies["critic"] = models.critic and models.critic.trainable.policy
         return {
             name: sum(max(each.numel(), getattr(each, "ds_tensor", each).numel()) for each in policy.parameters())
             for name, policy in policies.items()
@@ -140,7 +140,7 @@ class _Rank:
         return passes, "policy" in vars(self.engine.models.reference)
 
     def critic_weights(self):
-        layers = self.engine.models.critic.trainee.weights.merged_layers()
+        layers = self.engine.models.critic.trainable.weights.merged_layers()
         return {name: each.float().numpy().copy() for layer in layers for name, each in layer.items()}
 
     def weights(self):
@@ -184,7 +184,7 @@ class _Rank:
         self.engine.restore(folder)
 
     def refusal_to_restore(self, folder):
-        """The error's message. Raising it would cost the next test a new gang."""
+        """The error's message. Raising it would cost the next test a new rank group."""
         try:
             self.restore(folder)
         except OarlockError as error:

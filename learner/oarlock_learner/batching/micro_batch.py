@@ -1,9 +1,9 @@
 """A pack as tensors.
 
-A tree is laid out as its trunk (the prompt without its last token) and then a branch for each completion
+A tree is laid out as its prompt (without the last token) and then a branch for each completion
 (the prompt's last token, and the completion without its own). Each position of a branch predicts one
-completion token, and no position of a trunk does. Where all the trunks start alike, as with a system prompt or
-worked examples, that stem comes first and only once.
+completion token, and no position of a prompt does. Where all the prompts start alike, as with a system prompt or
+worked examples, that shared prefix comes first and only once.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oarlock_learner.batching.packing import Pack, stem_length, trained_count, tree_tokens
+from oarlock_learner.batching.packing import Pack, shared_prefix_length, trained_count, tree_tokens
 from oarlock_learner.batching.transfers import to_device
 from oarlock_protos.v1.learner_pb2 import Example
 
@@ -68,16 +68,16 @@ def _trained(example: Example, values: Sequence[float] | np.ndarray) -> np.ndarr
     return array[np.asarray(example.trained)] if example.trained and len(array) else array
 
 
-def _layout(trees: Pack, stem: int) -> Layout:
-    nodes, root = ([Node(stem)], (0,)) if stem else ([], ())
+def _layout(trees: Pack, prefix: int) -> Layout:
+    nodes, root = ([Node(prefix)], (0,)) if prefix else ([], ())
     for tree in trees:
         if len(tree) == 1:  # Nothing more is shared, so it needs no fork.
-            nodes.append(Node(tree_tokens(tree) - stem, root))
+            nodes.append(Node(tree_tokens(tree) - prefix, root))
             continue
         above: tuple[int, ...] = root
-        if trunk := len(tree[0].prompt_ids) - 1 - stem:
+        if prompt_tokens := len(tree[0].prompt_ids) - 1 - prefix:
             above = (*root, len(nodes))
-            nodes.append(Node(trunk, root))
+            nodes.append(Node(prompt_tokens, root))
         nodes += [Node(len(example.completion_ids), above) for example in tree]
     return nodes
 
@@ -87,17 +87,17 @@ def collate(pack: Pack, device: torch.device, shares: bool = True, filler_size: 
     trees = pack or [[sequence([0, 0], [0, 0])]] * filler_size
     examples = [example for tree in trees for example in tree]
     trees = trees if shares else [[example] for example in examples]
-    stem = stem_length(trees) if shares else 0
-    ids = [np.asarray(examples[0].prompt_ids)[:stem]]
-    positions = [np.arange(stem)]
+    prefix = shared_prefix_length(trees) if shares else 0
+    ids = [np.asarray(examples[0].prompt_ids)[:prefix]]
+    positions = [np.arange(prefix)]
     trained = []
-    end = stem
+    end = prefix
     for tree in trees:
         prompt = np.asarray(tree[0].prompt_ids)
         fork = len(prompt) - 1
-        ids.append(prompt[stem:fork])
-        positions.append(np.arange(stem, fork))
-        end += fork - stem
+        ids.append(prompt[prefix:fork])
+        positions.append(np.arange(prefix, fork))
+        end += fork - prefix
         for example in tree:
             branch = np.arange(len(example.completion_ids))
             ids += [prompt[fork:], np.asarray(example.completion_ids)[:-1]]
@@ -112,7 +112,7 @@ def collate(pack: Pack, device: torch.device, shares: bool = True, filler_size: 
     return MicroBatch(
         input_ids=joined(ids),
         position_ids=joined(positions),
-        layout=_layout(trees, stem),
+        layout=_layout(trees, prefix),
         trained_positions=joined(trained),
         targets=joined([np.asarray(e.targets) if e.targets else _trained(e, e.completion_ids) for e in examples]),
         lengths=joined([lengths]),

@@ -14,7 +14,7 @@ Tree = list[Example]
 # The trees of one forward pass.
 Pack = list[Tree]
 
-_STEMS_A_PACK = 4
+_PREFIXES_A_PACK = 4
 
 
 def trained_count(example: Example) -> int:
@@ -37,7 +37,7 @@ def tree_tokens(tree: Tree) -> int:
     return len(tree[0].prompt_ids) - 1 + sum(len(example.completion_ids) for example in tree)
 
 
-def stem_length(trees: Sequence[Tree]) -> int:
+def shared_prefix_length(trees: Sequence[Tree]) -> int:
     """How many tokens all the prompts start with. The last of a prompt belongs to its branches, so it is never one."""
     columns = zip(*(tree[0].prompt_ids[:-1] for tree in trees), strict=False) if len(trees) > 1 else ()
     return sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, columns))
@@ -48,20 +48,21 @@ def pack_for_ranks(
 ) -> list[list[Pack]]:
     """Each rank's packs, of at most `max_tokens` unless one example alone is longer, or `in_pairs` one group.
 
-    With `enough_tokens`, a pack's stem counts once, and trees are put together only up to so many tokens besides, or
-    further if that saves repeating a long stem. Without, it counts for each tree: attention may copy its keys for each.
+    With `enough_tokens`, a pack's shared prefix counts once, and trees are put together only up to so many tokens
+    besides, or further if that saves repeating a long prefix. Without, it counts for each tree, since attention may
+    copy its keys for each.
     ZeRO needs every rank to make as many passes as the others, so short ranks get empty packs.
     """
     trees = _trees(examples, math.inf if in_pairs else max_tokens)
     groups = itertools.groupby(trees, key=lambda tree: tree[0].group)
     units = [list(group) for _, group in groups] if in_pairs else [[tree] for tree in trees]
-    stem = stem_length(trees) if enough_tokens else 0
-    capacity = min(max_tokens - stem, max(enough_tokens or max_tokens, _STEMS_A_PACK * stem))
+    prefix = shared_prefix_length(trees) if enough_tokens else 0
+    capacity = min(max_tokens - prefix, max(enough_tokens or max_tokens, _PREFIXES_A_PACK * prefix))
     shares: list[list[Pack]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     room: list[list[int]] = [[] for _ in range(ranks)]
     for unit in sorted(units, key=lambda unit: sum(map(tree_tokens, unit)), reverse=True):
-        rank, tokens = loads.index(min(loads)), sum(tree_tokens(tree) - stem for tree in unit)
+        rank, tokens = loads.index(min(loads)), sum(tree_tokens(tree) - prefix for tree in unit)
         loads[rank] += tokens
         index = next((i for i, free in enumerate(room[rank]) if tokens <= free), len(room[rank]))
         if index == len(room[rank]):

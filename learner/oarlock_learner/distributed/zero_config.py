@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from oarlock_common.config.learner_settings import LearnerSettings
 from oarlock_common.errors import InputError
-from oarlock_learner.distributed.tally import from_all_ranks
+from oarlock_learner.distributed.metrics import from_all_ranks
 
 
 def deepspeed_config(learner: LearnerSettings) -> dict[str, Any]:

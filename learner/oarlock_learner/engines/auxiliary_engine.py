@@ -7,8 +7,8 @@ from oarlock_common.config.settings import JobSettings
 from oarlock_learner.batching.packing import trained_count
 from oarlock_learner.training.auxiliary_models import Critic, Reference
 from oarlock_learner.training.per_token import PerToken
-from oarlock_learner.training.steps.credit import assign_credit, judged
-from oarlock_learner.training.zero_trainer import join_gang
+from oarlock_learner.training.steps.token_advantages import judged, token_advantages
+from oarlock_learner.training.zero_trainer import join_process_group
 from oarlock_learner.weight_sync.sender import HostTensor, hash_tensors
 from oarlock_protos.v1.learner_pb2 import Annotation, Example
 
@@ -24,7 +24,7 @@ class CompanionEngine:
     def __init__(self, settings: JobSettings, model_dir: str, probe_ids: Sequence[int], name: str) -> None:
         ranks, sharing = settings.companion_ranks[name], settings.learner.sequence_parallel
         settings = settings.replace("learner", ranks=ranks, sequence_parallel=1 if ranks % sharing else sharing)
-        device, self.description = join_gang(settings), f"the {name} on {ranks} rank(s) of its own"
+        device, self.description = join_process_group(settings), f"the {name} on {ranks} rank(s) of its own"
         self.critic = Critic(settings, model_dir, probe_ids, device) if name == "critic" else None
         self._reference = Reference(settings, model_dir, probe_ids, device, of=None)
         if not self.critic:
@@ -43,7 +43,7 @@ class CompanionEngine:
             return {}
         old, reference, values = (PerToken.given(examples, f) for f in ("logprobs", "reference_logprobs", "values"))
         assert values
-        returns = assign_credit(settings, examples, old, reference, values).returns
+        returns = token_advantages(settings, examples, old, reference, values).returns
         return self.critic.train(step, lr, skip, settings, examples, values, returns)
 
     def snapshot(self) -> list[HostTensor]:

@@ -18,8 +18,8 @@ from oarlock_learner.model.weights import as_host_tensors
 from oarlock_learner.training.auxiliary_models import Critic, Reference
 from oarlock_learner.training.steps import reinforcement, supervised
 from oarlock_learner.training.steps.step import Models, Step
-from oarlock_learner.training.trainee import Trainee
-from oarlock_learner.training.zero_trainer import join_gang
+from oarlock_learner.training.trainable_model import TrainableModel
+from oarlock_learner.training.zero_trainer import join_process_group
 from oarlock_learner.weight_sync.nccl_sender import NcclSender
 from oarlock_learner.weight_sync.sender import HostTensor
 from oarlock_protos.v1.learner_pb2 import Annotation, Example, GroupLoss
@@ -27,13 +27,13 @@ from oarlock_protos.v1.learner_pb2 import Annotation, Example, GroupLoss
 
 class DeepSpeedEngine:
     def __init__(self, settings: JobSettings, model_dir: str, probe_ids: Sequence[int]) -> None:
-        device = join_gang(settings)
+        device = join_process_group(settings)
         if settings.rollout.weight_transfer == "nccl" and (device.type != "cuda" or not installed_version("vllm")):
             raise InputError("rollout.weight_transfer=nccl needs a learner on NVIDIA GPUs, with vllm. Set it to host.")
         self.broadcast = NcclSender(device).send
         self._settings, self._model_dir = settings, model_dir
         actor, here = (
-            Trainee(settings, model_dir, probe_ids, device),
+            TrainableModel(settings, model_dir, probe_ids, device),
             settings.companions.keys() - settings.companion_ranks,
         )
         self.policy, self.trainer, self._weights = actor.policy, actor.trainer, actor.weights
@@ -46,13 +46,13 @@ class DeepSpeedEngine:
 
     @contextlib.contextmanager
     def _with_optimiser(self) -> Iterator[None]:
-        self.trainer.come_back()
+        self.trainer.reload()
         yield
         self._end_turn()
 
     def _end_turn(self) -> None:
         if self._settings.samples_answers and self._settings.rollout.take_turns:
-            self.trainer.step_aside()
+            self.trainer.offload()
         elif self._settings.learner.memory_share:  # A replica on this GPU needs free memory for its weight sync.
             get_accelerator().empty_cache()
 

@@ -8,16 +8,16 @@ from pathlib import Path
 from oarlock_common.formats import checkpoints
 from oarlock_common.tasks import all_of
 from oarlock_learner.service.members import Member
-from oarlock_learner.service.rank_group import Gang
+from oarlock_learner.service.rank_group import RankGroup
 from oarlock_protos.v1.learner_pb2 import HashFilesReply, HashFilesRequest
 
 
-def owner(name: str, gang: Gang, world_size: int) -> Member | None:
+def owner(name: str, rank_group: RankGroup, world_size: int) -> Member | None:
     """The service that wrote a file or will load it, and so has it in its page cache. None is the first node."""
-    if companion := gang.companions.get(Path(name).parts[0]):
+    if companion := rank_group.companions.get(Path(name).parts[0]):
         return companion
     rank = int(found[1]) % world_size if (found := re.search(r"pp_rank_(\d+)_", name)) else 0
-    return next((member for member in gang.members if rank in member.ranks), None)
+    return next((member for member in rank_group.members if rank in member.ranks), None)
 
 
 async def hash_here(request: HashFilesRequest) -> HashFilesReply:
@@ -27,14 +27,18 @@ async def hash_here(request: HashFilesRequest) -> HashFilesReply:
 
 
 async def hash_everywhere(
-    gang: Gang, world_size: int, folder: Path, names: Sequence[str], sync: bool
+    rank_group: RankGroup, world_size: int, folder: Path, names: Sequence[str], sync: bool
 ) -> dict[str, str]:
     """Each file's hash, by name."""
 
     async def share(member: Member | None) -> HashFilesReply:
-        own = [name for name in names if owner(name, gang, world_size) is member]
+        own = [name for name in names if owner(name, rank_group, world_size) is member]
         request = HashFilesRequest(folder=str(folder), names=own, sync=sync)
         return await (member.call(member.HashFiles(request)) if member else hash_here(request))
 
-    writers = [None, *gang.members, *(member for name, member in gang.companions.items() if name == "critic")]
+    writers = [
+        None,
+        *rank_group.members,
+        *(member for name, member in rank_group.companions.items() if name == "critic"),
+    ]
     return {name: digest for reply in await all_of(map(share, writers)) for name, digest in reply.hashes.items()}

@@ -12,7 +12,7 @@ from oarlock_common.serving.service import ServiceOptions
 from oarlock_common.serving.worker import WorkerService
 from oarlock_learner import progress
 from oarlock_learner.service.checkpoint_shares import hash_here
-from oarlock_learner.service.rank_group import Call, Gang
+from oarlock_learner.service.rank_group import Call, RankGroup
 from oarlock_learner.service.server import check_model
 from oarlock_protos.v1 import learner_pb2 as pb
 from oarlock_protos.v1.learner_pb2_grpc import LearnerServicer
@@ -25,7 +25,7 @@ class MemberService(WorkerService, LearnerServicer):
         super().__init__(options)
         self.info.devices.extend(devices.detect())
         self.info.leader = options.leader
-        self._gang: Gang | None = None
+        self._rank_group: RankGroup | None = None
 
     def _claim(self) -> int:
         """Terms and claims are the first node's to check. This goes on through a restart of the orchestrator."""
@@ -39,9 +39,9 @@ class MemberService(WorkerService, LearnerServicer):
 
     async def _start(self, request: pb.LoadLearnerRequest) -> pb.LoadLearnerReply:
         self._stall_s = JobSettings.model_validate_json(request.job.settings_json).timeouts.stall_s
-        self._gang = Gang()
+        self._rank_group = RankGroup()
         await asyncio.to_thread(check_model, request.job)
-        return await self._gang.load(request, request.place, self.info.devices[0].kind, self.options.host)
+        return await self._rank_group.load(request, request.place, self.info.devices[0].kind, self.options.host)
 
     @rpc.handler
     async def Step(self, stream: AsyncIterator[pb.StepChunk]) -> pb.StepReply:
@@ -71,8 +71,8 @@ class MemberService(WorkerService, LearnerServicer):
     @rpc.handler
     async def Progress(self, request: pb.ProgressRequest) -> pb.ProgressReply:
         self._claim()
-        if self._gang:
-            return await self._gang.progress(request)
+        if self._rank_group:
+            return await self._rank_group.progress(request)
         return pb.ProgressReply(done={self.info.instance: progress.pieces_done()})  # It may be hashing a checkpoint.
 
     @rpc.handler
@@ -82,14 +82,14 @@ class MemberService(WorkerService, LearnerServicer):
 
     async def _relay(self, call: Call) -> Any:
         self.require_job(self.info.job)
-        assert self._gang
-        return await self._gang.all_ranks(call)
+        assert self._rank_group
+        return await self._rank_group.all_ranks(call)
 
     async def watch(self) -> None:
-        assert self._gang
-        await self._gang.watch(self._stall_s)
+        assert self._rank_group
+        await self._rank_group.watch(self._stall_s)
 
     async def release(self) -> None:
-        gang, self._gang = self._gang, None
-        if gang:
-            await gang.stop()
+        rank_group, self._rank_group = self._rank_group, None
+        if rank_group:
+            await rank_group.stop()

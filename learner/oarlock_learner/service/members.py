@@ -26,7 +26,7 @@ _SILENT_PINGS = 15
 
 
 class Member:
-    """To the gang it is one more rank. It is its own stub, and relays each call to all of its node's ranks."""
+    """To the rank group it is one more rank. It is its own stub, and relays each call to all of its node's ranks."""
 
     def __init__(self, info: ServiceInfo, job_id: str, place: GangPlace, credentials: Credentials | None) -> None:
         self.stub, self._name, self._job_id, self._place = self, info.id, job_id, place

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import OutOfMemoryError, SupersededError, describe
-from oarlock_common.fault_points import reached
+from oarlock_common.fault_points import fault_point
 from oarlock_common.serving import rpc
 from oarlock_common.serving.engine_process import engine_class, serve_parent
 from oarlock_common.serving.service import run_process
@@ -162,7 +162,7 @@ class Rank(LearnerServicer):
 
     @rpc.handler
     async def Save(self, request: pb.WriteRequest) -> pb.WriteReply:
-        await self._on_engine_thread(lambda: reached("saving", rank=int(os.environ["RANK"])))
+        await self._on_engine_thread(lambda: fault_point("saving", rank=int(os.environ["RANK"])))
         await self._on_engine_thread(self._engine.save, Path(request.folder))
         if self._current:
             return pb.WriteReply(weights_hash=self._current.manifest.version.hash)

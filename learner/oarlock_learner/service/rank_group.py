@@ -44,13 +44,13 @@ def ranks_by_node(ranks: int, nodes: int, own: Sequence[Device]) -> list[int]:
     return [min(len(own), ranks - first) for first in range(0, ranks, len(own))]
 
 
-class Gang:
+class RankGroup:
     """This node's ranks, and on a learner's first node also its other nodes."""
 
     def __init__(self) -> None:
         self._ranks: list[EngineProcess] = []
         self.members: list[Member] = []  # The other nodes.
-        self.companions: dict[str, Member] = {}  # Those with services of their own. They end with the gang.
+        self.companions: dict[str, Member] = {}  # Those with services of their own. They end with the rank group.
         self.busy = asyncio.Lock()  # Held for work in which all ranks take part.
         # On one node the ranks meet through a file, and need no port.
         self._meeting = tempfile.TemporaryDirectory(prefix="oarlock-gang-")

@@ -21,7 +21,7 @@ from oarlock_common.serving.worker import WorkerService
 from oarlock_learner.batching.packing import trained_count
 from oarlock_learner.service import auxiliary_calls, members, watchdog
 from oarlock_learner.service.checkpoint_shares import hash_everywhere
-from oarlock_learner.service.rank_group import Gang, ranks_by_node
+from oarlock_learner.service.rank_group import RankGroup, ranks_by_node
 from oarlock_protos.v1 import learner_pb2 as pb
 from oarlock_protos.v1.common_pb2 import Job, NcclGroup, WeightsManifest
 from oarlock_protos.v1.learner_pb2_grpc import LearnerServicer
@@ -60,7 +60,7 @@ class LearnerService(WorkerService, LearnerServicer):
     def __init__(self, options: ServiceOptions) -> None:
         super().__init__(options)
         self.info.devices.extend(devices.detect())
-        self._gang: Gang | None = None
+        self._rank_group: RankGroup | None = None
         self._accepted: _Accepted | None = None
         self._saving: _Saving | None = None
         self._request = pb.LoadLearnerRequest()
@@ -89,25 +89,25 @@ class LearnerService(WorkerService, LearnerServicer):
         own, *others = members.places(counts, self.options.host)
         apart = {name: pb.GangPlace(ranks=ranks, world_size=ranks) for name, ranks in settings.companion_ranks.items()}
         found = await members.gather(self, request.job.id, [*others, *apart.values()], settings.timeouts.register_s)
-        self._gang = gang = Gang()
-        gang.members = found[: len(others)]
-        gang.companions = dict(zip(apart, found[len(others) :], strict=True))
-        loading = self._check_and_load(gang, request, own)
-        self._loaded = await watchdog.guard(loading, gang.progress, settings.timeouts.progress_s, "loading")
+        self._rank_group = rank_group = RankGroup()
+        rank_group.members = found[: len(others)]
+        rank_group.companions = dict(zip(apart, found[len(others) :], strict=True))
+        loading = self._check_and_load(rank_group, request, own)
+        self._loaded = await watchdog.guard(loading, rank_group.progress, settings.timeouts.progress_s, "loading")
         self._hold(self._loaded.weights)
         return self._state()
 
     async def _check_and_load(
-        self, gang: Gang, request: pb.LoadLearnerRequest, own: pb.GangPlace
+        self, rank_group: RankGroup, request: pb.LoadLearnerRequest, own: pb.GangPlace
     ) -> pb.LoadLearnerReply:
         await asyncio.to_thread(check_model, request.job)
         if request.checkpoint_dir:
             folder = Path(request.checkpoint_dir)
             names = await asyncio.to_thread(checkpoints.listed_files, folder)
-            hashes = await hash_everywhere(gang, own.world_size, folder, names, sync=False)
+            hashes = await hash_everywhere(rank_group, own.world_size, folder, names, sync=False)
             await asyncio.to_thread(checkpoints.verify, folder, self._settings.learner, hashes)
         return await auxiliary_calls.load(
-            gang, request, gang.load(request, own, self.info.devices[0].kind, self.options.host)
+            rank_group, request, rank_group.load(request, own, self.info.devices[0].kind, self.options.host)
         )
 
     def _state(self) -> pb.LoadLearnerReply:
@@ -125,19 +125,21 @@ class LearnerService(WorkerService, LearnerServicer):
             if accepted.batch_hash != header.batch_hash:
                 raise RefusedError(f"Step {header.step} was taken with another batch; step {header.step + 1} is next.")
         elif header.step == expected:
-            training = self._on_ranks("step", header.job_id, header.step - 1, lambda gang: self._train(gang, chunks))
+            training = self._on_ranks(
+                "step", header.job_id, header.step - 1, lambda rank_group: self._train(rank_group, chunks)
+            )
             self._accepted = accepted = _Accepted(header.step, header.batch_hash, training)
         else:
             raise RefusedError(f"Step {header.step} is out of order; step {expected} is next.")
         return await asyncio.shield(accepted.reply)
 
-    async def _train(self, gang: Gang, chunks: list[pb.StepChunk]) -> pb.StepReply:
+    async def _train(self, rank_group: RankGroup, chunks: list[pb.StepChunk]) -> pb.StepReply:
         header = chunks[0].header
-        reply = await auxiliary_calls.step(gang, chunks)
+        reply = await auxiliary_calls.step(rank_group, chunks)
         # So that a replay can round as this step did.
         tokens = JobSettings.model_validate_json(header.settings_json).learner.micro_batch_tokens
         reply.metrics["micro_batch_tokens"] = tokens
-        if gang is self._gang:
+        if rank_group is self._rank_group:
             self._hold(reply.weights)
         self._samples.inc(header.example_count)
         self._tokens.inc(sum(trained_count(example) for chunk in chunks for example in chunk.examples))
@@ -148,8 +150,8 @@ class LearnerService(WorkerService, LearnerServicer):
     async def Evaluate(self, stream: AsyncIterator[pb.StepChunk]) -> pb.EvaluateReply:
         header, chunks = await self._receive(stream)
 
-        async def evaluate(gang: Gang) -> pb.EvaluateReply:
-            return await auxiliary_calls.evaluate(gang, chunks)
+        async def evaluate(rank_group: RankGroup) -> pb.EvaluateReply:
+            return await auxiliary_calls.evaluate(rank_group, chunks)
 
         return await asyncio.shield(self._on_ranks("evaluate", header.job_id, header.step, evaluate))
 
@@ -162,14 +164,14 @@ class LearnerService(WorkerService, LearnerServicer):
 
     @rpc.handler
     async def Publish(self, request: pb.PublishRequest) -> pb.PublishReply:
-        async def publish(gang: Gang) -> pb.PublishReply:
-            return await gang.first_rank(lambda stub: stub.Publish(request))
+        async def publish(rank_group: RankGroup) -> pb.PublishReply:
+            return await rank_group.first_rank(lambda stub: stub.Publish(request))
 
         if request.HasField("nccl"):  # A collective on the engine's thread, which hangs if the replica dies.
             reply = await asyncio.shield(self._on_ranks("publish", request.job_id, request.version.step, publish))
         else:
             with self._seconds.labels("publish").time():
-                reply = await publish(self._gang_for(request.job_id))
+                reply = await publish(self._rank_group_for(request.job_id))
         self._weight_bytes.inc(reply.sent_bytes)
         return reply
 
@@ -183,12 +185,12 @@ class LearnerService(WorkerService, LearnerServicer):
 
     @rpc.handler
     async def Save(self, request: pb.WriteRequest) -> pb.WriteReply:
-        async def save(gang: Gang) -> pb.WriteReply:
+        async def save(rank_group: RankGroup) -> pb.WriteReply:
             loaded = self._request
             with written_aside(Path(request.folder)) as aside:
-                reply = await auxiliary_calls.save(gang, pb.WriteRequest(folder=str(aside)))
+                reply = await auxiliary_calls.save(rank_group, pb.WriteRequest(folder=str(aside)))
                 names = await asyncio.to_thread(checkpoints.files_in, aside)
-                hashes = await hash_everywhere(gang, self._settings.learner.ranks, aside, names, sync=True)
+                hashes = await hash_everywhere(rank_group, self._settings.learner.ranks, aside, names, sync=True)
                 await asyncio.to_thread(checkpoints.seal, aside, request.step, reply.weights_hash, loaded, hashes)
             return reply
 
@@ -199,29 +201,33 @@ class LearnerService(WorkerService, LearnerServicer):
 
     @rpc.handler
     async def Export(self, request: pb.WriteRequest) -> pb.WriteReply:
-        async def export(gang: Gang) -> pb.WriteReply:
+        async def export(rank_group: RankGroup) -> pb.WriteReply:
             with written_aside(Path(request.folder)) as aside:
-                await gang.all_ranks(lambda stub: stub.Export(pb.WriteRequest(folder=str(aside))))
+                await rank_group.all_ranks(lambda stub: stub.Export(pb.WriteRequest(folder=str(aside))))
                 await asyncio.to_thread(sync_all, aside)  # On the event loop, it could outlast the lease.
             return pb.WriteReply()
 
         return await asyncio.shield(self._on_ranks("export", request.job_id, request.step, export))
 
-    def _on_ranks(self, phase: str, job_id: str, step: int, work: Callable[[Gang], Awaitable[T]]) -> asyncio.Task[T]:
+    def _on_ranks(
+        self, phase: str, job_id: str, step: int, work: Callable[[RankGroup], Awaitable[T]]
+    ) -> asyncio.Task[T]:
         """Starts work on the weights of `step`. It outlasts its caller, or the ranks could fall out of step."""
-        gang = self._gang_for(job_id)
+        rank_group = self._rank_group_for(job_id)
         name = f"step {step + 1}" if phase == "step" else f"`{phase}` after step {step}"
         progress_s = self._settings.timeouts.progress_s
 
         async def run() -> T:
-            async with gang.busy:
-                if gang is not self._gang or step != self._weights.version.step:
+            async with rank_group.busy:
+                if rank_group is not self._rank_group or step != self._weights.version.step:
                     raise RefusedError(f"It holds the weights of step {self._weights.version.step}, not {step}.")
                 try:
                     with self._seconds.labels(phase).time():
-                        return await watchdog.guard(work(gang), gang.progress, progress_s, name, phase in _WRITES)
+                        return await watchdog.guard(
+                            work(rank_group), rank_group.progress, progress_s, name, phase in _WRITES
+                        )
                 except Exception as error:
-                    if gang is self._gang:  # Part of the work may have been done, on some of the ranks.
+                    if rank_group is self._rank_group:  # Part of the work may have been done, on some of the ranks.
                         self.fail(error)
                     elif self.info.problem:  # They were ended for that.
                         raise UnavailableError(self.info.problem) from None
@@ -237,20 +243,20 @@ class LearnerService(WorkerService, LearnerServicer):
         self.info.version = str(weights.version.step)
         self._step.set(weights.version.step)
 
-    def _gang_for(self, job_id: str) -> Gang:
+    def _rank_group_for(self, job_id: str) -> RankGroup:
         self.require_job(job_id)
-        assert self._gang
-        return self._gang
+        assert self._rank_group
+        return self._rank_group
 
     async def watch(self) -> None:
-        assert self._gang
-        await self._gang.watch(self._settings.timeouts.stall_s)
+        assert self._rank_group
+        await self._rank_group.watch(self._settings.timeouts.stall_s)
 
     async def release(self) -> None:
-        gang, self._gang, self._accepted = self._gang, None, None
+        rank_group, self._rank_group, self._accepted = self._rank_group, None, None
         self._saving = None
-        if gang:
-            await gang.stop()
+        if rank_group:
+            await rank_group.stop()
 
 
 def check_model(job: Job) -> None:

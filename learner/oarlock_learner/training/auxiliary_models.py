@@ -19,7 +19,7 @@ from oarlock_learner.model.loading import load_policy
 from oarlock_learner.model.policy import Policy, Values
 from oarlock_learner.training.objectives.ppo import value_loss
 from oarlock_learner.training.per_token import PerToken
-from oarlock_learner.training.trainee import Trainee
+from oarlock_learner.training.trainable_model import TrainableModel
 from oarlock_learner.training.updates import Objective, Update, micro_batches, plan_updates, run_updates
 from oarlock_learner.training.zero_trainer import start_engine
 from oarlock_protos.v1.learner_pb2 import Example
@@ -31,7 +31,12 @@ class Reference:
     """The frozen model of a KL term: sharded under ZeRO-3, else whole. Under LoRA, the trained one with no adapter."""
 
     def __init__(
-        self, settings: JobSettings, model_dir: str, probe_ids: Sequence[int], device: torch.device, of: Trainee | None
+        self,
+        settings: JobSettings,
+        model_dir: str,
+        probe_ids: Sequence[int],
+        device: torch.device,
+        of: TrainableModel | None,
     ) -> None:
         self._settings, self._probe_ids, self._device = _for_model(settings, settings.reference), probe_ids, device
         self._model_dir, self._twin = settings.reference.model or model_dir, None if settings.reference.model else of
@@ -46,7 +51,7 @@ class Reference:
         load = partial(load_policy, self._settings, self._model_dir, self._probe_ids, self._device, "causal")
         if learner.stage < 3 or learner.ranks == 1:
             policy = load().requires_grad_(False)
-            self._step_aside(policy)
+            self._release(policy)
             return policy
         config = frozen_config(learner, self._offload)
         policy = load(Sharder(config)).requires_grad_(False)
@@ -71,9 +76,9 @@ class Reference:
             return
         policy = self.policy
         yield self._engine or policy.to(self._device)
-        self._step_aside(policy)
+        self._release(policy)
 
-    def _step_aside(self, policy: Policy) -> None:
+    def _release(self, policy: Policy) -> None:
         if self._engine:
             self._engine.empty_partition_cache()
         elif self._offload:
@@ -89,24 +94,24 @@ def _for_model(settings: JobSettings, auxiliary: CompanionSettings) -> JobSettin
 class Critic:
     def __init__(self, settings: JobSettings, model_dir: str, probe_ids: Sequence[int], device: torch.device) -> None:
         self._offload = settings.critic.offload or settings.rollout.take_turns
-        self.trainee = Trainee(
+        self.trainable = TrainableModel(
             _for_model(settings, settings.critic), settings.critic.model or model_dir, probe_ids, device, "score"
         )
-        self._trainer = self.trainee.trainer
+        self._trainer = self.trainable.trainer
         with self._at_work():
             pass
 
     @contextlib.contextmanager
     def _at_work(self) -> Iterator[None]:
-        self._trainer.come_back()
+        self._trainer.reload()
         yield
         if self._offload:
-            self._trainer.step_aside(with_weights=True)
+            self._trainer.offload(with_weights=True)
 
     def values(self, settings: JobSettings, examples: Sequence[Example]) -> PerToken:
         """Of the state before each trained token."""
         with self._at_work():
-            return self.trainee.scores(settings, examples)
+            return self.trainable.scores(settings, examples)
 
     def train(
         self,

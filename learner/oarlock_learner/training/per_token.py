@@ -9,7 +9,7 @@ from torch import Tensor
 from oarlock_learner.batching.micro_batch import MicroBatch, PlannedBatch
 from oarlock_learner.batching.packing import trained_count
 from oarlock_learner.batching.transfers import to_device
-from oarlock_learner.distributed.tally import from_all_ranks
+from oarlock_learner.distributed.metrics import from_all_ranks
 from oarlock_protos.v1.learner_pb2 import Example
 
 

@@ -10,10 +10,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from oarlock_common.config.settings import JobSettings
-from oarlock_common.fault_points import reached
+from oarlock_common.fault_points import fault_point
 from oarlock_learner.batching.micro_batch import MicroBatch, PlannedBatch
 from oarlock_learner.batching.packing import mini_batches, pack_for_ranks, trained_count
-from oarlock_learner.distributed.tally import Figure, Tally, from_all_ranks
+from oarlock_learner.distributed.metrics import Figure, MetricAccumulator, from_all_ranks
 from oarlock_learner.model.policy import Policy
 from oarlock_learner.training.objectives.aggregation import UpdateSize, token_weights
 from oarlock_learner.training.zero_trainer import ZeroTrainer
@@ -95,7 +95,7 @@ def run_updates(
     train_entropy: bool = False,
 ) -> dict[str, float]:
     """`objective_of` is called as each update begins, on every rank."""
-    tally, norms, balance_coef = Tally(), [], settings.loss.moe_aux_coef
+    accumulator, norms, balance_coef = MetricAccumulator(), [], settings.loss.moe_aux_coef
     for update in updates * settings.train.update_epochs:
         objective = objective_of(update)
         for planned in update.batches:
@@ -106,16 +106,16 @@ def run_updates(
                 loss = loss + balance_coef * len(batch.targets) / update.size.tokens * balance_loss
                 figures = {**figures, "moe_aux_loss": balance_loss.expand(len(batch.targets))}
             if is_reported(trainer.policy, batch):
-                tally.add(loss=loss, **figures)
-            reached("backward", rank=trainer.rank)
+                accumulator.add(loss=loss, **figures)
+            fault_point("backward", rank=trainer.rank)
             trainer.backward(loss)
         norms.append(trainer.update())
-        reached("updated", rank=trainer.rank, model=trainer.policy)
+        fault_point("updated", rank=trainer.rank, model=trainer.policy)
     applied = [norm for norm in norms if norm is not None]
-    tally = tally.over_all_ranks()
+    accumulator = accumulator.over_all_ranks()
     return {
-        **tally.means(),
-        "loss": tally.sums["loss"] / max(1, len(norms)),
+        **accumulator.means(),
+        "loss": accumulator.sums["loss"] / max(1, len(norms)),
         "grad_norm": sum(applied) / len(applied) if applied else float("nan") if norms else 0.0,
         "updates": len(applied),
         "skipped_updates": len(norms) - len(applied),

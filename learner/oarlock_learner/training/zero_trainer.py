@@ -30,7 +30,7 @@ TAG = "state"
 _OFFLOADED = [OffloadStateTypeEnum.optim_states, OffloadStateTypeEnum.hp_params]
 
 
-def join_gang(settings: JobSettings) -> torch.device:
+def join_process_group(settings: JobSettings) -> torch.device:
     """Starts the process group, and returns this rank's device."""
     accelerator, local_rank = get_accelerator(), int(os.environ["LOCAL_RANK"])
     device = torch.device(accelerator.device_name(local_rank))
@@ -95,7 +95,7 @@ class ZeroTrainer:
         self.policy, self.device = policy, device
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         self.update_time = Stopwatch(self.clock)
-        self._can_offload, self._is_aside = not learner.offload_optimizer, False
+        self._can_offload, self._is_offloaded = not learner.offload_optimizer, False
         self._partitioned = learner.stage == 3
         self._has_frozen = any(not parameter.requires_grad for parameter in policy.parameters())
         unwrapped = learner.stage == 0 and learner.dtype != "bf16"
@@ -125,10 +125,10 @@ class ZeroTrainer:
             get_accelerator().synchronize()
         return time.monotonic()
 
-    def step_aside(self, with_weights: bool = False) -> None:
+    def offload(self, with_weights: bool = False) -> None:
         """Leaves on the device at most the model's weights, which are enough for passes with no gradient."""
         self._release_gathered()
-        if self._can_offload and not self._is_aside:
+        if self._can_offload and not self._is_offloaded:
             if self._deepspeed_offloads:
                 # At stage 3, it moves only its own Adam's state, and the fp32 weights with that.
                 # And it takes every weight that it moves for a trained one.
@@ -136,7 +136,7 @@ class ZeroTrainer:
                 states = _OFFLOADED * (not self._partitioned) + [OffloadStateTypeEnum.lp_params] * with_weights
                 self._engine.offload_states(include=states, pin_memory=False)
             self._move_moments(torch.device("cpu"))
-            self._is_aside = True
+            self._is_offloaded = True
         get_accelerator().empty_cache()
 
     def _release_gathered(self) -> None:
@@ -144,12 +144,12 @@ class ZeroTrainer:
         if self._partitioned:
             self._engine.optimizer.empty_partition_cache()
 
-    def come_back(self) -> None:
-        if self._is_aside:
+    def reload(self) -> None:
+        if self._is_offloaded:
             if self._deepspeed_offloads:
                 self._engine.reload_states()
             self._move_moments(self.device)
-            self._is_aside = False
+            self._is_offloaded = False
 
     @property
     def _deepspeed_offloads(self) -> bool:

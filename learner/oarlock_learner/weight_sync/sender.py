@@ -8,7 +8,7 @@ import zmq
 import zmq.asyncio
 
 from oarlock_common.errors import UnavailableError
-from oarlock_common.fault_points import reached
+from oarlock_common.fault_points import fault_point
 from oarlock_common.serving import trust
 from oarlock_common.weight_sync import patches, weights
 from oarlock_common.weight_sync.weight_channel import secure_sender
@@ -65,7 +65,7 @@ async def send(
             body: list[bytes | memoryview] = [patch, len(bucket).to_bytes(8)] if patch else [bucket]
             await socket.send_multipart([transfer_id.encode(), offset.to_bytes(8), *body], copy=False)
             offset, sent = offset + len(bucket), sent + sum(map(len, body))
-            reached("bucket_sent", sent=sent)
+            fault_point("bucket_sent", sent=sent)
         linger_ms = stall_ms  # The last buckets are still queued.
     except zmq.Again:
         raise UnavailableError(f"The weight channel to {endpoint} stalled after {sent} bytes.") from None

@@ -76,7 +76,7 @@ class WorkerProcess:
                 self._waited_s = 0
         except (asyncio.IncompleteReadError, ConnectionError):
             assert self._child
-            raise OarlockError(await self._child.obituary()) from None
+            raise OarlockError(await self._child.exit_reason()) from None
 
     async def _watch(self, allowed_s: Callable[[], float]) -> NoReturn:
         """Time is counted in ticks, so that a pause of the whole service is not taken for the worker's."""
@@ -86,7 +86,7 @@ class WorkerProcess:
             await asyncio.sleep(_TICK_S)
             self._waited_s += min(time.monotonic() - before, 4 * _TICK_S)
             if had_ended:  # Its own children may be holding the socket open.
-                raise OarlockError(await self._child.obituary())
+                raise OarlockError(await self._child.exit_reason())
             if self._waited_s > allowed_s() + 4 * _TICK_S:
                 raise OarlockError(f"timed out after {allowed_s():g} s")
             if self._has_outgrown_its_limit():

@@ -13,20 +13,17 @@ def build_app() -> typer.Typer:
     from oarlock.cli import (
         cluster,
         doctor,
-        evaluate,
-        export,
         importing,
         jobs,
-        likelihood,
         page,
         plan,
         preview,
         records,
         run,
-        serve,
         service,
         status,
     )
+    from oarlock.cli.models import evaluate, export, likelihood, serve
     from oarlock.cli.rewards import reward
 
     app = typer.Typer(

@@ -31,7 +31,7 @@ class Record:
 
 
 @dataclass
-class Census:
+class DatasetStats:
     """Counts of what becomes of rows."""
 
     rows: int = 0
@@ -97,16 +97,16 @@ class Dataset:
     """Indexed over the usable rows among those checked, and then over all later rows."""
 
     def __init__(self, name: str, reader: RowReader) -> None:
-        self.name, self.reader, self.census = name, reader, Census()
+        self.name, self.reader, self.stats = name, reader, DatasetStats()
         self.dropped: dict[int, str] = {}
         self.prompt_lengths: list[int] = []
         self.argument_names: set[str] = set()
         self.sources: set[str] = set()
         self._usable: list[int] = []
         digest, tokens = xxhash.xxh3_128(), 0
-        while self.census.rows < min(reader.count, CHECKED_ROWS) and tokens < CHECKED_TOKENS:
-            record = reader.read(self.census.rows)
-            self.census.add(record)
+        while self.stats.rows < min(reader.count, CHECKED_ROWS) and tokens < CHECKED_TOKENS:
+            record = reader.read(self.stats.rows)
+            self.stats.add(record)
             if record.dropped:
                 self.dropped[record.row] = record.note
                 continue
@@ -117,17 +117,17 @@ class Dataset:
             tokens += sum(len(sequence.ids) for sequence in record.encoded.sequences)
             digest.update(row_text(record.encoded).encode())
         if not self._usable:
-            raise InputError(f"{name} has no usable row: {' '.join(self.census.losses())}")
-        if self.census.rows < reader.count:
+            raise InputError(f"{name} has no usable row: {' '.join(self.stats.losses())}")
+        if self.stats.rows < reader.count:
             reader.check_later_sources()
             digest.update(f"{reader.rows.fingerprint} {reader.count}".encode())
         # Of what training sees, so moving a file leaves it as it is.
         self.fingerprint = digest.hexdigest()
 
     def __len__(self) -> int:
-        return len(self._usable) + self.reader.count - self.census.rows
+        return len(self._usable) + self.reader.count - self.stats.rows
 
     def take(self, indices: Iterable[int]) -> list[Record]:
         """Rows beyond those checked may turn out to be dropped."""
-        usable, checked = self._usable, self.census.rows
+        usable, checked = self._usable, self.stats.rows
         return [self.reader.read(usable[i] if i < len(usable) else checked + i - len(usable)) for i in indices]

@@ -67,7 +67,7 @@ class LocalWorkers:
                 self._orphans_end = time.monotonic() + ORPHAN_S + 0.5
             news = await slot.bury()
             if slot.is_hopeless and self._options.job:
-                raise OarlockError(f"{await child.obituary()}, each time before it could serve. See {self._logs}.")
+                raise OarlockError(f"{await child.exit_reason()}, each time before it could serve. See {self._logs}.")
             if wanted and not slot.draining:
                 log.warning("%s", news)
         elif child and surplus and not slot.draining:

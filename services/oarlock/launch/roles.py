@@ -31,7 +31,7 @@ async def run_in_foreground(
     child = await Child.start(name, command, environment, **options)
     try:
         if (status := await first_of(signals.wait(), child.wait())) < 0:
-            raise OarlockError(f"{await child.obituary()}.")
+            raise OarlockError(f"{await child.exit_reason()}.")
         return status
     finally:
         await child.stop(grace_s=15)

@@ -54,7 +54,7 @@ class Slot:
         self.short_lives = self.short_lives + 1 if time.monotonic() - self.started < SETTLED_S else 0
         wait_s = min(_LONGEST_WAIT_S, _FIRST_WAIT_S * (2 ** min(self.short_lives, 10) - 1))
         self.not_before = time.monotonic() + wait_s
-        return f"{await child.obituary()}. It is started again{f' in {wait_s:g} s' if wait_s else ''}."
+        return f"{await child.exit_reason()}. It is started again{f' in {wait_s:g} s' if wait_s else ''}."
 
     async def end(self) -> None:
         if child := self.child:

@@ -94,7 +94,7 @@ class Supervisor:
                 return self._signals.status
             news = await slot.bury()
             if slot.is_hopeless:
-                raise OarlockError(f"{await child.obituary()}, each time before it could serve.")
+                raise OarlockError(f"{await child.exit_reason()}, each time before it could serve.")
             log.warning("%s", news)
             await asyncio.sleep(slot.not_before - time.monotonic())
 

@@ -70,7 +70,7 @@ def _weights(settings: JobSettings, whole: float, node_ranks: int) -> float:
     return whole / learner.ranks + (whole / node_ranks if learner.shard_within_node else 0)
 
 
-def _trainee(settings: JobSettings, shape: Shape, name: str, node_ranks: int) -> Usage:
+def _trainable(settings: JobSettings, shape: Shape, name: str, node_ranks: int) -> Usage:
     """The state that a trained model keeps from one pass to the next."""
     learner, item = settings.learner, item_bytes(settings.learner.dtype)
     trained = trained_parameters(settings, shape, name)
@@ -162,7 +162,7 @@ def rank_usage(settings: JobSettings, shapes: Shapes, service: str, node_ranks: 
             (host if is_offloaded else device).append(held)
             idle += 0 if is_offloaded else held[name]
             continue
-        state = _trainee(settings, shape, name, node_ranks)
+        state = _trainable(settings, shape, name, node_ranks)
         is_critic = name == "critic"
         device.append({name: state.device_bytes} if is_critic else state.device)
         work.append(_training(settings, shape, name, on_cpu))

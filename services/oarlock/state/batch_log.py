@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from oarlock.runs.run_folder import step_name, step_of
 from oarlock_common.errors import OarlockError
-from oarlock_common.fault_points import reached
+from oarlock_common.fault_points import fault_point
 from oarlock_common.files import hash_file, written_aside
 from oarlock_protos.v1.learner_pb2 import Example
 
@@ -104,7 +104,7 @@ class BatchLog:
             pq.write_table(
                 pa.Table.from_pylist([vars(sample) for sample in samples], SCHEMA), aside, compression="zstd"
             )
-            reached("writing_batch", step=step)
+            fault_point("writing_batch", step=step)
         self.written_bytes += self.path(step).stat().st_size
         return hash_file(self.path(step))
 

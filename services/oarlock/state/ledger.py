@@ -12,7 +12,7 @@ from oarlock.data.order import Cursor
 from oarlock.runs import reward_history
 from oarlock.runs.run_folder import LEDGER_FORMAT
 from oarlock_common.errors import InputError
-from oarlock_common.fault_points import reached
+from oarlock_common.fault_points import fault_point
 from oarlock_protos.v1.reward_pb2 import Scorer
 
 _SCHEMA = f"""
@@ -172,7 +172,7 @@ class Ledger:
         return intent
 
     def commit(self, step: int, weights_hash: str, metrics: Metrics) -> None:
-        reached("committing", step=step)
+        fault_point("committing", step=step)
         query = "UPDATE steps SET weights_hash = ?, metrics = ? WHERE step = ? AND metrics IS NULL"
         if not self._write(query, weights_hash, json.dumps(metrics, allow_nan=False), step):
             raise RuntimeError(f"Step {step} has no open intent.")

@@ -12,7 +12,7 @@ from oarlock.state.batch_log import BatchLog
 from oarlock.state.group_store import GroupStore
 from oarlock.state.ledger import Ledger, Metrics
 from oarlock_common.config.settings import JobSettings
-from oarlock_common.fault_points import reached
+from oarlock_common.fault_points import fault_point
 from oarlock_common.files import write_text, writing
 from oarlock_protos.v1.reward_pb2 import Scorer
 
@@ -47,7 +47,7 @@ class RunStore:
     def commit(self, step: int, weights_hash: str, metrics: Metrics) -> Metrics:
         metrics = _finite(metrics)
         self.ledger.commit(step, weights_hash, metrics)
-        reached("committed", step=step)
+        fault_point("committed", step=step)
         with writing(self.folder.metrics), self.folder.metrics.open("a", encoding="utf-8") as file:
             file.write(_lines([metrics]))
         self.groups.prune(step)

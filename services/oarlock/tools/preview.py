@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.text import Text
 
-from oarlock.data.dataset import Census, Record
+from oarlock.data.dataset import DatasetStats, Record
 from oarlock.data.reading import reader_of
 from oarlock.data.rows import open_data
 from oarlock.data.tokens import Tokenised, Tokens
@@ -29,23 +29,23 @@ class Preview:
         self._settings = settings = defaults.for_model(settings, model)
         self._tokens = Tokens(model, settings.data)
         self._reader = reader_of(data, settings, self._tokens, settings.data.limit)
-        self._rows, self._census = min(self._reader.count, rows or self._reader.count), Census()
+        self._rows, self._stats = min(self._reader.count, rows or self._reader.count), DatasetStats()
 
     def _examples(self) -> Iterator[tuple[Record, Tokenised]]:
         for record in map(self._reader.read, range(self._rows)):
-            self._census.add(record)
+            self._stats.add(record)
             sequences = [] if record.dropped else self._reader.encoder.shown(record.row, record.encoded)
             yield from ((record, sequence) for sequence in sequences)
         if self._rows < self._reader.count:
             self._reader.check_later_sources()
-        if self._census.dropped.total() == self._rows:
-            raise InputError(f"data.train has no usable row: {' '.join(self._census.losses())}")
+        if self._stats.dropped.total() == self._rows:
+            raise InputError(f"data.train has no usable row: {' '.join(self._stats.losses())}")
 
     def print_json(self) -> None:
         for record, sequence in self._examples():
             shown = {"row": record.row, "input_ids": sequence.ids, "trained": sequence.trained}
             print(json.dumps(shown | _labels(sequence)))
-        for line in self._census.losses():
+        for line in self._stats.losses():
             print(line, file=sys.stderr)
 
     def print_text(self, shown: int) -> None:
@@ -70,7 +70,7 @@ class Preview:
             if self._settings.samples_answers
             else f"trained tokens: {_spread(trained)}"
         )
-        console.print("\n".join(self._census.losses()) or "No row is cut or dropped.")
+        console.print("\n".join(self._stats.losses()) or "No row is cut or dropped.")
 
     def _coloured(self, sequence: Tokenised, brackets: bool) -> Text:
         text = Text()

@@ -69,7 +69,7 @@ class Child:
         await self._ended.wait()
         return self._watcher.result()
 
-    async def obituary(self) -> str:
+    async def exit_reason(self) -> str:
         """Waits for the child to end, and says how it did."""
         status = await self.wait()
         if status >= 0:

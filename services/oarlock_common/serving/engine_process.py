@@ -58,7 +58,7 @@ class EngineProcess:
         raise DeadlineError(self._frozen_for)
 
     async def _died(self) -> NoReturn:
-        news = await self.child.obituary()
+        news = await self.child.exit_reason()
         raise UnavailableError(self._frozen_for or f"{news}.")
 
     async def _frozen(self, stall_s: float) -> None:

@@ -90,7 +90,7 @@ def bearer(credentials: Credentials | None) -> Metadata:
     return (("authorization", credentials.authorization),) if credentials else ()
 
 
-class _Doorman(grpc.aio.ServerInterceptor):
+class _AuthInterceptor(grpc.aio.ServerInterceptor):
     """Checks the token of every call, before any of its messages is read."""
 
     def __init__(self, credentials: Credentials) -> None:
@@ -127,7 +127,9 @@ class Server:
 
 async def start_server(service: str, servicer: object, address: str, credentials: Credentials | None = None) -> Server:
     """Serves `servicer` as, say, "Learner", with health and reflection."""
-    server = grpc.aio.server(options=_SERVER_OPTIONS, interceptors=[_Doorman(credentials)] if credentials else None)
+    server = grpc.aio.server(
+        options=_SERVER_OPTIONS, interceptors=[_AuthInterceptor(credentials)] if credentials else None
+    )
     stubs = sys.modules[f"oarlock_protos.v1.{service.lower()}_pb2_grpc"]
     getattr(stubs, f"add_{service}Servicer_to_server")(servicer, server)
     name, checks = f"oarlock.v1.{service}", health.aio.HealthServicer()

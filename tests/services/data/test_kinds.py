@@ -57,7 +57,7 @@ def test_pairs_with_no_prompt_part_where_they_differ(read):
 def test_a_pair_with_nothing_to_compare_is_dropped(read, kind):
     sides = [("a", "b"), ("a", "a"), ("a", " "), ("a", []), ("7" * 200, "7" * 200 + "8")]
     data = read([{"prompt": "q", "chosen": a, "rejected": b} for a, b in sides], kind)
-    assert data.census.dropped == {"sides alike": 2, "empty response": 2}
+    assert data.stats.dropped == {"sides alike": 2, "empty response": 2}
 
 
 def test_kto_gives_each_prompt_the_next_rows_response_too(read):
@@ -79,7 +79,7 @@ def test_steps_are_judged_at_their_ends(read):
     ends = [data.tokens.spell(sequence.ids[: place + 1]) for place, read in enumerate(sequence.trained) if read]
     assert (ends, sequence.labels) == (["<s>What? twelve ки", "<s>What? twelve ки\n7 ки"], [1, 0])
     cut = read([{"prompt": "q", "completions": ["a", "7" * 200], "labels": [False, True]}], "prm")
-    assert (first_row(cut), drawn(cut)[0][0].labels, cut.census.cut) == (["<s>qa«\n»"], [0], 1)
+    assert (first_row(cut), drawn(cut)[0][0].labels, cut.stats.cut) == (["<s>qa«\n»"], [0], 1)
 
 
 @pytest.mark.parametrize(

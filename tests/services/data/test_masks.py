@@ -165,7 +165,7 @@ def test_f1_a_real_template_gives_its_own_tokens_and_keeps_a_leading_newline(rea
 def test_f19_cut_and_dropped_rows_are_counted_and_a_cut_answer_has_no_end_token(read):
     rows = [{"prompt": p, "response": r} for p, r in [("a", "b"), ("a", "x" * 50), ("x" * 50, "b"), ("a", " ")]]
     found = read(rows, "sft", max_length=32)
-    assert [line.partition(". The first")[0] for line in found.census.losses()] == [
+    assert [line.partition(". The first")[0] for line in found.stats.losses()] == [
         "1 of 4 rows cut",
         "1 of 4 rows dropped (prompt too long)",
         "1 of 4 rows dropped (empty response)",
@@ -205,7 +205,7 @@ def test_f20_tool_calls_are_the_same_in_every_form_and_refused_by_a_template_wit
 
 def test_an_empty_cell_in_the_first_row_does_not_choose_another_column(read):
     found = read([{"prompt": "a", "response": r, "answer": "no"} for r in (None, "Lima")], "sft")
-    assert found.census.dropped == {"empty response": 1} and shown(found)[0].endswith("«Lima</s>»")
+    assert found.stats.dropped == {"empty response": 1} and shown(found)[0].endswith("«Lima</s>»")
 
 
 def test_a_template_that_places_alpacas_input_gets_it_once(read):

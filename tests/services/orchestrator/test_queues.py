@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from oarlock.orchestrator.workers.colocation import Turns
+from oarlock.orchestrator.workers.colocation import Colocation
 from oarlock.orchestrator.workers.dispatch import Demand, Dispatcher, Replica
 from oarlock.orchestrator.workers.generation import Generation, UnsampledError
 from oarlock.orchestrator.workers.learner import Learner, LearnerFailure
@@ -33,7 +33,7 @@ class Fleet:
     def __init__(self, *services, **sections):
         self.dispatcher = Dispatcher(lambda: time.monotonic())
         self.generation = Generation(
-            self.dispatcher, Turns(False, None), RolloutMeter(), job_settings(**sections), None
+            self.dispatcher, Colocation(False, None), RolloutMeter(), job_settings(**sections), None
         )
         for service in services:
             self.add(service)

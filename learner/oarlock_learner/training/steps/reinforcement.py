@@ -11,12 +11,12 @@ from oarlock_common.config.objective_settings import LossSettings
 from oarlock_common.config.own_functions import own_function
 from oarlock_common.errors import InputError
 from oarlock_learner.batching.micro_batch import MicroBatch
-from oarlock_learner.distributed.tally import Figure, Masked
+from oarlock_learner.distributed.metrics import Figure, Masked
 from oarlock_learner.model.policy import TokenScores
 from oarlock_learner.training.objectives import grpo
 from oarlock_learner.training.per_token import PerToken
-from oarlock_learner.training.steps.credit import assign_credit, judged
 from oarlock_learner.training.steps.step import Models, Step
+from oarlock_learner.training.steps.token_advantages import judged, token_advantages
 from oarlock_learner.training.updates import Objective, Update, plan_updates, run_updates
 from oarlock_protos.v1.learner_pb2 import Example
 
@@ -43,13 +43,15 @@ def train_step(models: Models, step: Step) -> dict[str, float]:
             return old.of(batch)
         return first_logprobs.setdefault(id(batch.examples[0]), now) if settings.train.update_epochs > 1 else now
 
-    credit = None
+    estimates = None
     if by_token and updates:
         values = models.critic.values(settings, examples) if models.critic else PerToken.given(examples, "values")
-        credit = assign_credit(settings, examples, old, reference, values)
-        metrics |= credit.figures
+        estimates = token_advantages(settings, examples, old, reference, values)
+        metrics |= estimates.figures
         if models.critic and values:
-            metrics |= models.critic.train(step.number, step.lr, step.skip, settings, examples, values, credit.returns)
+            metrics |= models.critic.train(
+                step.number, step.lr, step.skip, settings, examples, values, estimates.returns
+            )
 
     def objective(update: Update, batch: MicroBatch, scores: TokenScores) -> tuple[Tensor, dict[str, Figure]]:
         before = old_logprobs(update, batch, scores.logprobs.detach())
@@ -59,7 +61,7 @@ def train_step(models: Models, step: Step) -> dict[str, float]:
             old_logprobs=before,
             sampler_logprobs=batch.sampler_logprobs,
             reference_logprobs=reference.of(batch) if reference and not kl.in_reward else None,
-            advantages=credit.advantages.of(batch) if credit else batch.advantages,
+            advantages=estimates.advantages.of(batch) if estimates else batch.advantages,
             lengths=batch.lengths,
             loss=settings.loss,
             kl=kl,

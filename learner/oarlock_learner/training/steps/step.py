@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from oarlock_common.config.settings import JobSettings
 from oarlock_learner.training.auxiliary_models import Critic, Reference
-from oarlock_learner.training.trainee import Trainee
+from oarlock_learner.training.trainable_model import TrainableModel
 from oarlock_protos.v1.learner_pb2 import Example
 
 
@@ -20,6 +20,6 @@ class Step:
 
 @dataclass(frozen=True)
 class Models:
-    actor: Trainee
+    actor: TrainableModel
     reference: Reference
     critic: Critic | None  # None also where it has a service of its own.

@@ -9,9 +9,9 @@ from torch import Tensor
 from oarlock_common.config.settings import JobSettings
 from oarlock_learner.batching.micro_batch import MicroBatch
 from oarlock_learner.batching.packing import trained_count
-from oarlock_learner.distributed.tally import Figure, from_all_ranks
+from oarlock_learner.distributed.metrics import Figure, from_all_ranks
 from oarlock_learner.training.per_token import PerToken
-from oarlock_learner.training.steps.criteria import CRITERIA, Criterion, Setting
+from oarlock_learner.training.steps.losses import LOSS_FUNCTIONS, LossContext, LossFunction
 from oarlock_learner.training.steps.step import Models, Step
 from oarlock_learner.training.updates import Objective, Update, is_reported, micro_batches, plan_updates, run_updates
 from oarlock_protos.v1.learner_pb2 import Example, GroupLoss
@@ -21,29 +21,31 @@ def _is_trained(example: Example) -> bool:
     return trained_count(example) > 0 and example.side != "mismatched"
 
 
-class _Criteria:
+class _LossFunctions:
     def __init__(self, models: Models, settings: JobSettings, examples: Sequence[Example]) -> None:
         self._settings, self._actor, self._reference = settings, models.actor, PerToken([], [])
         self._mismatched = [example for example in examples if example.side == "mismatched"]
         if "reference" in settings.companions and examples:
             self._reference = models.reference.logprobs(settings, examples)
 
-    def of(self, examples: Sequence[Example]) -> Criterion:
+    def of(self, examples: Sequence[Example]) -> LossFunction:
         """For some of the rows, under the weights as they are now. A collective."""
         groups = {example.group for example in examples}
         mismatched = [example for example in self._mismatched if example.group in groups]
-        return CRITERIA[self._settings.kind](Setting(self._settings, self._actor, self._reference, mismatched))
+        return LOSS_FUNCTIONS[self._settings.kind](
+            LossContext(self._settings, self._actor, self._reference, mismatched)
+        )
 
 
 def train_step(models: Models, step: Step) -> dict[str, float]:
     settings, trainer = step.settings, models.actor.trainer
-    criteria = _Criteria(models, settings, step.examples)
+    loss_functions = _LossFunctions(models, settings, step.examples)
 
     def objective_of(update: Update) -> Objective:
-        criterion = criteria.of(update.examples)
+        loss_function = loss_functions.of(update.examples)
 
         def objective(batch: MicroBatch, scores: Any) -> tuple[Tensor, dict[str, Figure]]:
-            terms = criterion(batch, scores)
+            terms = loss_function(batch, scores)
             loss = terms.losses.sum() / update.size.rows if terms.by_row else update.over_tokens(batch, terms.losses)
             return loss, {**terms.figures, settings.traits.accuracy: terms.correct}
 
@@ -59,13 +61,13 @@ def evaluate(models: Models, settings: JobSettings, examples: Sequence[Example])
     trained = list(filter(_is_trained, examples))
     if not trained:
         return []
-    criterion = _Criteria(models, settings, examples).of(trained)
+    loss_function = _LossFunctions(models, settings, examples).of(trained)
     passes = []  # Read only after the last, so that the device is never left waiting for the next.
     for planned in micro_batches(trainer.policy, trainer.device, settings, trained):
         batch = planned()
         scores = trainer.forward(batch)
         if is_reported(trainer.policy, batch):
-            passes.append((batch.examples, criterion(batch, scores)))
+            passes.append((batch.examples, loss_function(batch, scores)))
     sums = []
     for scored, terms in passes:
         groups = [example.group for example in scored]

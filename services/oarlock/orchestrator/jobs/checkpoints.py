@@ -10,7 +10,7 @@ from oarlock.runs.run_folder import step_of
 from oarlock.state.store import RunStore
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import DamagedError, OarlockError
-from oarlock_common.fault_points import reached
+from oarlock_common.fault_points import fault_point
 from oarlock_common.files import remove, size_of, writing
 from oarlock_common.tasks import to_the_end
 from oarlock_protos.v1.common_pb2 import Job
@@ -99,5 +99,5 @@ class Checkpoints:
                 remove_leftover(path)
             elif step_of(path) not in (None, *kept):
                 remove(path)
-                reached("pruning")
+                fault_point("pruning")
         self._store.batches.prune(oldest_recent)

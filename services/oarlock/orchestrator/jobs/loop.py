@@ -16,7 +16,7 @@ from oarlock.state.store import RunStore
 from oarlock_common.config.run_settings import CheckpointSettings
 from oarlock_common.config.settings import EvalSettings
 from oarlock_common.errors import OarlockError
-from oarlock_common.fault_points import reached
+from oarlock_common.fault_points import fault_point
 from oarlock_common.tasks import to_the_end
 from oarlock_protos.v1.common_pb2 import WeightsManifest
 from oarlock_protos.v1.learner_pb2 import LoadLearnerReply, StepReply
@@ -110,10 +110,10 @@ class StepLoop:
         return self._ledger.record_intent(step, batch_hash, lr, batch.cursor, batch.rows, batch.dropped, metrics)
 
     async def _train_and_commit(self, intent: Intent) -> WeightsManifest:
-        reached("logged", step=intent.step)
+        fault_point("logged", step=intent.step)
         with self._activity.phase("learner", f"the learner, on step {intent.step}"):
             reply = await self._train(intent)
-        reached("trained", step=intent.step)
+        fault_point("trained", step=intent.step)
         self._commit(intent, reply)
         return reply.weights
 

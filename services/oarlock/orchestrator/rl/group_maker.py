@@ -14,7 +14,7 @@ from oarlock.orchestrator.workers.generation import UnsampledError
 from oarlock.orchestrator.workers.replicas import ReplicaPool
 from oarlock.orchestrator.workers.rewards import RewardPool
 from oarlock_common.errors import OarlockError
-from oarlock_common.fault_points import reached
+from oarlock_common.fault_points import fault_point
 from oarlock_common.tasks import all_of
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class GroupMaker:
             log.warning("%s It is skipped.", reason := f"Row {record.row} (from 0) {error}")
             return Outcome(record, given_up=reason)
         await self.scoring.score(group)
-        reached("group_stored", step=order.needed_until, row=record.row)
+        fault_point("group_stored", step=order.needed_until, row=record.row)
         return Outcome(record, group)
 
     async def _replay(self, group: Group) -> None:

@@ -137,7 +137,7 @@ class SampledSource(BatchSource):
         self, step: int, epoch: int, end: Cursor, version: str, outcomes: list[Outcome], trained: list[Group]
     ) -> Batch:
         train, records = self._context.inputs.train, [outcome.record for outcome in outcomes]
-        self.usable(records, train.name, train.census)
+        self.usable(records, train.name, train.stats)
         groups = [outcome.group for outcome in outcomes if outcome.group]
         lost = {each.record.row: each.given_up or each.record.note for each in outcomes if not each.group}
         replaced = {group.record.row: _TIED for group in set(groups) - set(trained)}
@@ -201,7 +201,7 @@ class SampledSource(BatchSource):
         held_out, options, seed = self._context.inputs.held_out, self._settings.eval, self._settings.seed
         assert held_out
         records = self.usable(
-            await asyncio.to_thread(held_out.take, range(len(held_out))), held_out.name, held_out.census
+            await asyncio.to_thread(held_out.take, range(len(held_out))), held_out.name, held_out.stats
         )
         order, each = Order(step + 1, options.temperature, min_version=step), range(options.samples)
         pending = (self._maker.make(order, r, [derive_seed(seed, "eval", r.row, i) for i in each]) for r in records)

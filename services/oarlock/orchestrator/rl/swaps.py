@@ -11,7 +11,7 @@ from oarlock.orchestrator.rl.scoring import Scoring
 from oarlock.orchestrator.sources.base import Context
 from oarlock.orchestrator.workers.rewards import Reward, RewardPool
 from oarlock_common.errors import InputError
-from oarlock_common.fault_points import reached
+from oarlock_common.fault_points import fault_point
 from oarlock_common.tasks import all_of, first_of
 from oarlock_protos.v1.orchestrator_pb2 import ChangeRewardReply
 from oarlock_protos.v1.reward_pb2 import Scorer, Verdict
@@ -83,9 +83,9 @@ class Swaps:
         )
 
     def _commit(self, action: str, new: Reward | None) -> None:
-        reached("swapping", action=action)
+        fault_point("swapping", action=action)
         self._history.record(action, self._sealed, new.scorer if new else Scorer())
-        reached("swapped", action=action)
+        fault_point("swapped", action=action)
         what, version = "shadow" if action == "shadow" else "reward", new.version if new else "none"
         log.info("From step %d on, the %s is %s.", self._sealed + 1, what, version)
         active = new if new and action != "shadow" else self._pool.active

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
-from oarlock.data.dataset import Census, Record
+from oarlock.data.dataset import DatasetStats, Record
 from oarlock.data.order import Cursor, DataOrder
 from oarlock.orchestrator.monitoring.activity import Activity
 from oarlock.orchestrator.monitoring.metrics import JobMetrics
@@ -98,7 +98,7 @@ class BatchSource:
     async def close(self) -> None:
         """Ends the work on batches that will not be asked for."""
 
-    def usable(self, records: list[Record], name: str, reported_at_start: Census) -> list[Record]:
+    def usable(self, records: list[Record], name: str, reported_at_start: DatasetStats) -> list[Record]:
         """Says so the first time that a row is lost for a new reason. The metrics count the rest."""
         for record in records:
             reason = record.dropped or "cut"

@@ -107,9 +107,9 @@ def _with_companions(settings: JobSettings, tokens: Tokens) -> tuple[JobSettings
 def _reported(dataset: Dataset, settings: JobSettings) -> Dataset:
     name, reader = dataset.name, dataset.reader
     layouts = " or ".join(dict.fromkeys(map(str, reader.layouts.values())))
-    later = f"; the first {dataset.census.rows} are checked now" if dataset.census.rows < reader.count else ""
+    later = f"; the first {dataset.stats.rows} are checked now" if dataset.stats.rows < reader.count else ""
     log.info("%s: %d rows, reading %s%s", name, reader.count, layouts, later)
-    for line in dataset.census.losses():
+    for line in dataset.stats.losses():
         log.warning("%s: %s", name, line)
     longest = (settings.data.max_length or 0) - settings.rollout.max_new_tokens
     if settings.samples_answers and (squeezed := sum(length > longest for length in dataset.prompt_lengths)):

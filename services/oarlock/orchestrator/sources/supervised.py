@@ -45,7 +45,7 @@ class SupervisedSource(BatchSource):
     async def _batch(self, epoch: int, indices: list[int], end: Cursor) -> Batch:
         train = self._context.inputs.train
         records = await asyncio.to_thread(train.take, indices)
-        usable = self.usable(records, train.name, train.census)
+        usable = self.usable(records, train.name, train.stats)
         samples = await asyncio.to_thread(_samples, train, usable, epoch)
         dropped = {record.row: record.note for record in records if record.dropped}
         trained = [sample for sample in samples if sample.side != "mismatched"]
@@ -71,7 +71,7 @@ class SupervisedSource(BatchSource):
         total = _Sums()
         for start in range(0, len(held_out), _EVAL_ROWS_A_CALL):
             records = await asyncio.to_thread(held_out.take, range(len(held_out))[start : start + _EVAL_ROWS_A_CALL])
-            records = self.usable(records, held_out.name, held_out.census)
+            records = self.usable(records, held_out.name, held_out.stats)
             examples = [sample.example() for sample in _samples(held_out, records, epoch=-1)]
             for group in await self._context.learner.evaluate(step, examples):
                 record = records[group.group]

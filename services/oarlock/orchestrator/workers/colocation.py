@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 
-class Turns:
+class Colocation:
     """Replicas work side by side, and the learner alone. Once the learner has asked, no replica starts anything."""
 
     def __init__(self, enabled: bool, put_replicas_to_sleep: Callable[[], Awaitable[None]]) -> None:

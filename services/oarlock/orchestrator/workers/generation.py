@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from oarlock.orchestrator.workers.colocation import Turns
+from oarlock.orchestrator.workers.colocation import Colocation
 from oarlock.orchestrator.workers.dispatch import Dispatcher, Replica, Work
 from oarlock.orchestrator.workers.rollout_meter import RolloutMeter
 from oarlock_common.config.settings import JobSettings
@@ -22,14 +22,14 @@ class Generation:
     def __init__(
         self,
         dispatcher: Dispatcher,
-        turns: Turns,
+        colocation: Colocation,
         meter: RolloutMeter,
         settings: JobSettings,
         sync_weights: Callable[[Replica], None],
     ) -> None:
         """`sync_weights` is called with a replica that turns out to hold no weights."""
         self._dispatcher = dispatcher
-        self._turns = turns
+        self._colocation = colocation
         self._meter = meter
         self._timeouts = settings.timeouts
         self._attempts = settings.recovery.attempts
@@ -73,7 +73,7 @@ class Generation:
 
     async def _try(self, replica: Replica, work: Work, request: pb.GenerateRequest) -> pb.GenerateReply:
         try:
-            async with self._turns.replica(), asyncio.timeout(self._timeouts.generate_s) as work.patience:
+            async with self._colocation.replica(), asyncio.timeout(self._timeouts.generate_s) as work.patience:
                 work.started = self._dispatcher.clock()  # The learner's turn may have lasted a whole step.
                 with self._meter.generating():
                     reply = await replica.remote.call("Generate", request, None)

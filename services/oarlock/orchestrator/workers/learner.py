@@ -17,7 +17,7 @@ from oarlock.state.ledger import Intent
 from oarlock_common.config.run_settings import TimeoutSettings
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import DamagedError, InputError, OarlockError, SupersededError, UnavailableError
-from oarlock_common.fault_points import reached
+from oarlock_common.fault_points import fault_point
 from oarlock_common.files import move_into_place, remove, writing
 from oarlock_protos.v1 import learner_pb2 as pb
 from oarlock_protos.v1.common_pb2 import Job, NcclGroup, WeightsVersion
@@ -176,7 +176,7 @@ class Learner:
         await self._call(method, request, self._timeouts.save_s, f"writing {folder}")
         with writing(folder):
             move_into_place(own, folder)
-        reached("renamed", name=folder.name)
+        fault_point("renamed", name=folder.name)
         for leftover in folder.parent.glob(".*"):
             if re.fullmatch(rf"\.\.?{re.escape(folder.name)}\.[0-9a-f]{{12}}(\.partial)?", leftover.name):
                 await asyncio.to_thread(remove_leftover, leftover)

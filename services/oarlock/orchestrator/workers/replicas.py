@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from oarlock.orchestrator.monitoring.activity import Activity
 from oarlock.orchestrator.monitoring.metrics import JobMetrics
-from oarlock.orchestrator.workers.colocation import Turns
+from oarlock.orchestrator.workers.colocation import Colocation
 from oarlock.orchestrator.workers.dispatch import Dispatcher, Replica
 from oarlock.orchestrator.workers.generation import Generation
 from oarlock.orchestrator.workers.learner import Learner, LearnerFailure
@@ -54,9 +54,9 @@ class ReplicaPool(Pool):
         self._push_s = 0.5  # The quickest recent push.
         self._to_restart: set[str] = set()  # Services whose engine is alive but not to be trusted.
         self._verifications = verifications
-        self._turns = Turns(settings.rollout.take_turns, self._sleep)
-        self._generation = Generation(dispatcher, self._turns, self.meter, settings, self._sync_weights)
-        learner.turn = self._turns.learner
+        self._colocation = Colocation(settings.rollout.take_turns, self._sleep)
+        self._generation = Generation(dispatcher, self._colocation, self.meter, settings, self._sync_weights)
+        learner.turn = self._colocation.learner
         metrics.queue_depth.set_function(dispatcher.depth)
         metrics.replicas.set_function(lambda: sum(replica.version >= 0 for replica in dispatcher.replicas))
 
@@ -107,7 +107,7 @@ class ReplicaPool(Pool):
 
     async def _load_and_follow(self, remote: Remote) -> NoReturn:
         request = pb.LoadRolloutRequest(job=self.job, restart=remote.name in self._to_restart)
-        async with self._turns.replica(), self._registry.turn_to_load(remote):
+        async with self._colocation.replica(), self._registry.turn_to_load(remote):
             loaded = await remote.call("Load", request, self._timeouts.start_s)
         self._to_restart.discard(remote.name)
         log.info("%s: %s", remote.name, loaded.description)
@@ -134,7 +134,7 @@ class ReplicaPool(Pool):
                 await nap(news, _ASK_LEARNER_AGAIN_S)
                 continue
             try:
-                async with self._turns.replica():
+                async with self._colocation.replica():
                     await self._update(replica, pusher, weights := self._latest or weights)
             except LearnerFailure as failure:
                 if type(failure.cause) not in (SupersededError, RefusedError, UnavailableError):

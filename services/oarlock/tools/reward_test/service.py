@@ -29,8 +29,8 @@ async def reward_service() -> AsyncIterator[Any]:
     try:
         async with rpc.channel(f"127.0.0.1:{port}") as channel:
             ready = rpc.call(channel.channel_ready(), child.name, _START_S)
-            if obituary := await first_of(ready, child.obituary()):
-                raise OarlockError(f"{obituary}.")
+            if exit_reason := await first_of(ready, child.exit_reason()):
+                raise OarlockError(f"{exit_reason}.")
             yield RewardStub(channel)
     finally:
         await child.stop()

@@ -14,7 +14,7 @@ from oarlock_learner.training.per_token import PerToken
 from oarlock_protos.v1.learner_pb2 import Example
 
 
-class Credit(NamedTuple):
+class TokenAdvantages(NamedTuple):
     advantages: PerToken
     returns: PerToken
     figures: dict[str, float]
@@ -24,13 +24,13 @@ def judged(examples: Sequence[Example]) -> list[Example]:
     return [example for example in examples if trained_count(example) and not example.no_verdict]
 
 
-def assign_credit(
+def token_advantages(
     settings: JobSettings,
     examples: Sequence[Example],
     logprobs: PerToken | None,
     reference: PerToken | None,
     values: PerToken | None,
-) -> Credit:
+) -> TokenAdvantages:
     """The log-probabilities are needed with a KL in the reward, and the values for PPO."""
     loss, kl, figures = settings.loss, settings.kl, {}
     rewards = [torch.zeros(trained_count(example), dtype=torch.float64) for example in examples]
@@ -51,4 +51,4 @@ def assign_credit(
         figures["explained_variance"] = float(1 - errors.var(correction=0) / targets.var(correction=0))
     if loss.advantage in WHITENED:
         advantages = ppo.whiten(advantages)
-    return Credit(PerToken(examples, advantages), PerToken(examples, returns), figures)
+    return TokenAdvantages(PerToken(examples, advantages), PerToken(examples, returns), figures)

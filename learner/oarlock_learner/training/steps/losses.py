@@ -10,12 +10,12 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from oarlock_common.config.settings import JobSettings
 from oarlock_learner.batching.micro_batch import MicroBatch
-from oarlock_learner.distributed.tally import Figure, Masked
+from oarlock_learner.distributed.metrics import Figure, Masked
 from oarlock_learner.model.policy import TokenScores, Values
 from oarlock_learner.training.objectives import preferences
 from oarlock_learner.training.objectives.reductions import sequence_sums
 from oarlock_learner.training.per_token import PerToken
-from oarlock_learner.training.trainee import Trainee
+from oarlock_learner.training.trainable_model import TrainableModel
 from oarlock_protos.v1.learner_pb2 import Example
 
 
@@ -26,16 +26,16 @@ class Terms(NamedTuple):
     by_row: bool = False
 
 
-class Setting(NamedTuple):
-    """What a criterion may need, as an update or an evaluation begins."""
+class LossContext(NamedTuple):
+    """What a loss function may need, as an update or an evaluation begins."""
 
     settings: JobSettings
-    actor: Trainee
+    actor: TrainableModel
     reference: PerToken  # Empty for a kind that has none.
     mismatched: Sequence[Example]  # Of these rows.
 
 
-Criterion = Callable[[MicroBatch, Any], Terms]
+LossFunction = Callable[[MicroBatch, Any], Terms]
 
 
 def _cross_entropy(batch: MicroBatch, scores: TokenScores) -> Terms:
@@ -59,9 +59,9 @@ def _scored_pairs(batch: MicroBatch, found: Values) -> Terms:
     return _pair_terms(preferences.pairwise(found.values[0::2], found.values[1::2], margins), found.values)
 
 
-def _dpo(setting: Setting, batch: MicroBatch, scores: TokenScores) -> Terms:
-    options, lengths = setting.settings.dpo, batch.lengths
-    ratios = sequence_sums(scores.logprobs - setting.reference.of(batch), lengths) / (
+def _dpo(context: LossContext, batch: MicroBatch, scores: TokenScores) -> Terms:
+    options, lengths = context.settings.dpo, batch.lengths
+    ratios = sequence_sums(scores.logprobs - context.reference.of(batch), lengths) / (
         lengths if options.per_token else 1
     )
     chosen_nll = -(sequence_sums(scores.logprobs, lengths) / lengths)[0::2]
@@ -69,12 +69,12 @@ def _dpo(setting: Setting, batch: MicroBatch, scores: TokenScores) -> Terms:
     return _pair_terms(losses, options.beta * ratios)
 
 
-def _kto(setting: Setting) -> Criterion:
-    options, reference = setting.settings.kto, setting.reference
-    now = setting.actor.scores(setting.settings, setting.mismatched)
-    baseline = max(0.0, float(torch.stack([(now[each] - reference[each]).sum() for each in setting.mismatched]).mean()))
+def _kto(context: LossContext) -> LossFunction:
+    options, reference = context.settings.kto, context.reference
+    now = context.actor.scores(context.settings, context.mismatched)
+    baseline = max(0.0, float(torch.stack([(now[each] - reference[each]).sum() for each in context.mismatched]).mean()))
 
-    def criterion(batch: MicroBatch, scores: TokenScores) -> Terms:
+    def loss_function(batch: MicroBatch, scores: TokenScores) -> Terms:
         ratios = sequence_sums(scores.logprobs - reference.of(batch), batch.lengths)
         good = batch.tensor(example.side == "desirable" for example in batch.examples).bool()
         rewards = options.beta * ratios
@@ -87,15 +87,15 @@ def _kto(setting: Setting) -> Criterion:
             preferences.kto(ratios, good, baseline, options), (ratios > baseline) == good, figures, by_row=True
         )
 
-    return criterion
+    return loss_function
 
 
-CRITERIA: dict[str, Callable[[Setting], Criterion]] = {
+LOSS_FUNCTIONS: dict[str, Callable[[LossContext], LossFunction]] = {
     "sft": lambda _: _cross_entropy,
     "pretrain": lambda _: _cross_entropy,
     "mlm": lambda _: _cross_entropy,
     "prm": lambda _: _step_labels,
     "reward_model": lambda _: _scored_pairs,
-    "dpo": lambda setting: functools.partial(_dpo, setting),
+    "dpo": lambda context: functools.partial(_dpo, context),
     "kto": _kto,
 }

@@ -17,7 +17,7 @@ from oarlock_learner.training.zero_trainer import ZeroTrainer
 from oarlock_protos.v1.learner_pb2 import Example
 
 
-class Trainee:
+class TrainableModel:
     def __init__(
         self,
         settings: JobSettings,

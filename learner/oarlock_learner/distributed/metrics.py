@@ -24,7 +24,7 @@ class Masked(NamedTuple):
 Figure = Tensor | Masked
 
 
-class Tally:
+class MetricAccumulator:
     def __init__(self) -> None:
         # Both may hold tensors until gathered, so that a GPU is not waited for.
         self.sums: dict[str, Any] = defaultdict(float)
@@ -36,8 +36,8 @@ class Tally:
             self.sums[name] += values.detach().double().sum()
             self.counts[name] += figure.mask.sum() if isinstance(figure, Masked) else values.numel()
 
-    def over_all_ranks(self) -> "Tally":
-        total = Tally()
+    def over_all_ranks(self) -> "MetricAccumulator":
+        total = MetricAccumulator()
         own = [(name, float(self.sums[name]), int(count)) for name, count in self.counts.items()]
         for name, value, count in from_all_ranks(own):
             total.sums[name] += value
