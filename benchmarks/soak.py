@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from oarlock.runs.run_folder import RunFolder
+from oarlock.records.run_folder import RunFolder
 from oarlock.tools.audit.run import audit
 from tests.support.jobs import REWARD, Job, write_jsonl
 from tests.support.models import build_model

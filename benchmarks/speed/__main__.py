@@ -79,7 +79,7 @@ def report(work: Workload, results: list[Result], flop: float, rate: float) -> N
     outside = 1 - (mean(ours, "generation") + mean(ours, "passes")) / seconds
     print(f"Needed arithmetic: {flop / 1e12:.2f} TFLOP, or {flop / rate:.2f} s.")
     print(
-        f"Outside generation and passes: {outside:.1%}, of which the optimiser is {mean(ours, 'update') / seconds:.1%} "
+        f"Outside generation and passes: {outside:.1%}, of which the optimizer is {mean(ours, 'update') / seconds:.1%} "
         f"and the push {mean(ours, 'push_seconds') / seconds:.1%}."
     )
     if best := min(results[1:], key=lambda result: mean(result, "seconds"), default=None):

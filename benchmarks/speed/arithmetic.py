@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from benchmarks.speed.workloads import Workload
 from oarlock.hub.models import resolve_model
-from oarlock.runs.run_folder import RunFolder
+from oarlock.records.run_folder import RunFolder
 
 Sample = tuple[Sequence[int], int]  # A prompt, and the length of its completion.
 

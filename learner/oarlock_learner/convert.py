@@ -43,13 +43,13 @@ def convert(folder: Path, output: Path, model_dir: str | None = None) -> None:
             f"{source} does not hold the weights that the adapter was trained on. Give those with --model."
         )
     # 4-bit weights must be made by the same kernels as in training. Anything else needs no accelerator.
-    quantised = settings.lora and settings.lora.quantize != "none"
-    device = torch.device(get_accelerator().device_name(0) if quantised else "cpu")
+    quantized = settings.lora and settings.lora.quantize != "none"
+    device = torch.device(get_accelerator().device_name(0) if quantized else "cpu")
     alone = settings.replace("learner", attention="auto", sequence_parallel=1)
     with writing(output):
         output.parent.mkdir(parents=True, exist_ok=True)
         place = on_disk(output.parent)
-        policy = load_policy(alone, str(source), saved.probe_token_ids, device, place=None if quantised else place)
+        policy = load_policy(alone, str(source), saved.probe_token_ids, device, place=None if quantized else place)
     adapter = Adapter(policy.model, settings) if settings.lora else None
     state = _trained_state(folder, settings.learner.stage)
     for name, tensor in policy.state_dict(keep_vars=True).items():

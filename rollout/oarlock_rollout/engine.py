@@ -6,7 +6,7 @@ from typing import Protocol
 from oarlock_common.config.settings import JobSettings
 from oarlock_protos.v1.common_pb2 import NcclGroup, TensorSpec
 from oarlock_protos.v1.rollout_pb2 import GenerateRequest
-from oarlock_rollout.answer import Answer
+from oarlock_rollout.partial_completion import PartialCompletion
 
 
 class Inspector(Protocol):
@@ -30,7 +30,7 @@ class Engine(Protocol):
 
     def __init__(self, settings: JobSettings, model_dir: str) -> None: ...
 
-    async def generate(self, request: GenerateRequest, answers: Sequence[Answer]) -> None:
+    async def generate(self, request: GenerateRequest, partials: Sequence[PartialCompletion]) -> None:
         """Adds tokens to each answer as they come, until all are finished. It may be cancelled at any time."""
 
     async def load_weights(self, path: str, tensors: Sequence[TensorSpec]) -> None:

@@ -17,8 +17,8 @@ from oarlock_common.weight_sync import probes
 from oarlock_protos.v1 import rollout_pb2 as pb
 from oarlock_protos.v1.common_pb2 import WeightsManifest, WeightsVersion
 from oarlock_protos.v1.rollout_pb2_grpc import RolloutServicer
-from oarlock_rollout.answer import Answer
 from oarlock_rollout.engine import Engine, Inspector
+from oarlock_rollout.partial_completion import PartialCompletion
 from oarlock_rollout.receiver import WeightReceiver, in_learners_memory
 
 _TICK_S = 1.0
@@ -57,19 +57,21 @@ class Replica(RolloutServicer):
     async def Generate(self, request: pb.GenerateRequest) -> pb.GenerateReply:
         if not request.prompt_ids or not request.seeds or request.max_new_tokens < 1:
             raise InputError("Generate needs a prompt, at least one seed and a positive max_new_tokens.")
-        answers = [Answer(seed, self._note_progress) for seed in request.seeds]
+        partials = [PartialCompletion(seed, self._note_progress) for seed in request.seeds]
         verifications = {}
-        while unfinished := [answer for answer in answers if not answer.finished]:
+        while unfinished := [partial for partial in partials if not partial.finished]:
             verified = await self._sample_until_weights_change(request, unfinished)
             verifications[verified.version.step, verified.version.hash] = verified
-        weights = sorted({version for answer in answers for version in answer.sampled_by})
+        weights = sorted({version for partial in partials for version in partial.sampled_by})
         return pb.GenerateReply(
-            completions=[answer.completion for answer in answers],
+            completions=[partial.completion for partial in partials],
             weights=[WeightsVersion(step=step, hash=digest) for step, digest in weights],
             verifications=[verifications[version] for version in weights],
         )
 
-    async def _sample_until_weights_change(self, request: pb.GenerateRequest, answers: list[Answer]) -> pb.Verification:
+    async def _sample_until_weights_change(
+        self, request: pb.GenerateRequest, partials: list[PartialCompletion]
+    ) -> pb.Verification:
         """An engine's request never spans two versions, so there is no doubt about any token's."""
         async with self._gate:
             verified = self._verified
@@ -77,9 +79,9 @@ class Replica(RolloutServicer):
                 raise RefusedError(f"It has no verified weights of step {request.min_version} or later.")
             if self._asleep:
                 await to_the_end(self._wake_and_check(verified))
-            for answer in answers:
-                answer.version = verified.version
-            task = asyncio.create_task(self._engine.generate(request, answers))
+            for partial in partials:
+                partial.version = verified.version
+            task = asyncio.create_task(self._engine.generate(request, partials))
             self._sampling.add(task)
             task.add_done_callback(self._sampling.discard)
         try:
@@ -139,7 +141,7 @@ class Replica(RolloutServicer):
             compared = await self._check_held(path, manifest)
             if not manifest.adapter_config_json:
                 self._base_hash = manifest.version.hash
-            if not manifest.probe_token_ids:  # A quantised base, which is probed with the adapter that follows it.
+            if not manifest.probe_token_ids:  # A quantized base, which is probed with the adapter that follows it.
                 return pb.ReceiveWeightsReply()
             reply = await self._probe(manifest, request.probe_limit or self._widest_limit)
             reply.verification.compared = compared

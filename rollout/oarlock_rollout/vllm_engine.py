@@ -17,7 +17,7 @@ from oarlock_common.weight_sync.shared_file import path_of
 from oarlock_protos.v1.common_pb2 import NcclGroup, TensorSpec
 from oarlock_protos.v1.rollout_pb2 import GenerateRequest
 from oarlock_rollout import environment
-from oarlock_rollout.answer import Answer
+from oarlock_rollout.partial_completion import PartialCompletion
 from oarlock_rollout.staged import Specs, plain_specs, staged_tensors
 from oarlock_rollout.vllm_config import engine_config
 from oarlock_rollout.vllm_inspector import VllmInspector
@@ -56,23 +56,23 @@ class VllmEngine:
     def _adapter_id(self) -> int:
         return self._adapter.lora_int_id if self._adapter else 0
 
-    async def generate(self, request: GenerateRequest, answers: Sequence[Answer]) -> None:
+    async def generate(self, request: GenerateRequest, partials: Sequence[PartialCompletion]) -> None:
         # One request for each, as vLLM itself makes for `n`. They find the prompt in the prefix cache.
-        await all_of(self._continue(request, answer) for answer in answers)
+        await all_of(self._continue(request, partial) for partial in partials)
 
-    async def _continue(self, request: GenerateRequest, answer: Answer) -> None:
+    async def _continue(self, request: GenerateRequest, partial: PartialCompletion) -> None:
         """Samples the rest of a completion. If it is cancelled, the completion still gets every token sampled.
 
         vLLM holds tokens back between deliveries, but never past a completion's end. Dropping them would give only the
         unfinished completions a second chance to end, and so favour short ones.
         """
         name = uuid.uuid4().hex
-        length = len(answer.token_ids)
-        reading = asyncio.create_task(self._read(request, answer, name))
+        length = len(partial.token_ids)
+        reading = asyncio.create_task(self._read(request, partial, name))
         try:
             await asyncio.shield(reading)
         except asyncio.CancelledError:
-            if len(answer.token_ids) > length:  # The first token is never held back.
+            if len(partial.token_ids) > length:  # The first token is never held back.
                 await self._llm.abort(name)
                 await asyncio.wait([reading])
             raise
@@ -80,13 +80,13 @@ class VllmEngine:
             reading.cancel()
             await asyncio.gather(reading, return_exceptions=True)
 
-    async def _read(self, request: GenerateRequest, answer: Answer, name: str) -> None:
+    async def _read(self, request: GenerateRequest, partial: PartialCompletion, name: str) -> None:
         outputs = self._stream(
-            [*request.prompt_ids, *answer.token_ids],
+            [*request.prompt_ids, *partial.token_ids],
             name,
-            seed=answer.next_seed,
+            seed=partial.next_seed,
             temperature=request.temperature,
-            max_tokens=request.max_new_tokens - len(answer.token_ids),
+            max_tokens=request.max_new_tokens - len(partial.token_ids),
             stop_token_ids=list(request.stop_token_ids),
             logprobs=0,
             flat_logprobs=True,  # Lists of numbers, in place of a dict and an object for each token.
@@ -98,8 +98,8 @@ class VllmEngine:
                 if new.token_ids:
                     if new.logprobs.token_ids != list(new.token_ids):
                         raise OarlockError("vLLM gave log-probabilities of other tokens than those that it sampled.")
-                    answer.add(new.token_ids, new.logprobs.logprobs, ending)
-                if new.finish_reason and not answer.finished:
+                    partial.add(new.token_ids, new.logprobs.logprobs, ending)
+                if new.finish_reason and not partial.finished:
                     raise OarlockError(f"vLLM ended an answer early, with the reason {new.finish_reason!r}.")
 
     async def sleep(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 # A package stands for the modules in it too.
 MOVED = {
-    "oarlock.agreement": "oarlock.runs.agreement",
+    "oarlock.agreement": "oarlock.records.agreement",
     "oarlock.audit": "oarlock.tools.audit",
     "oarlock.cli.comparison": "oarlock.cli.rewards.comparison",
     "oarlock.cli.evaluate": "oarlock.cli.models.evaluate",
@@ -30,7 +30,7 @@ MOVED = {
     "oarlock.orchestrator.activity": "oarlock.orchestrator.monitoring.activity",
     "oarlock.orchestrator.advantages": "oarlock.orchestrator.rl.advantages",
     "oarlock.orchestrator.batch_log": "oarlock.state.batch_log",
-    "oarlock.orchestrator.bottleneck": "oarlock.runs.bottleneck",
+    "oarlock.orchestrator.bottleneck": "oarlock.records.bottleneck",
     "oarlock.orchestrator.checkpoints": "oarlock.orchestrator.jobs.checkpoints",
     "oarlock.orchestrator.defaults": "oarlock.jobs.defaults",
     "oarlock.orchestrator.disk": "oarlock.orchestrator.jobs.disk",
@@ -75,8 +75,8 @@ MOVED = {
     "oarlock.own_code": "oarlock.jobs.own_code",
     "oarlock.preview": "oarlock.tools.preview",
     "oarlock.python_files": "oarlock.jobs.python_files",
-    "oarlock.reward_history": "oarlock.runs.reward_history",
-    "oarlock.run_folder": "oarlock.runs.run_folder",
+    "oarlock.reward_history": "oarlock.records.reward_history",
+    "oarlock.run_folder": "oarlock.records.run_folder",
     "oarlock.scorers": "oarlock.jobs.scorers",
     "oarlock.text_files": "oarlock.jobs.text_files",
     "oarlock.trial": "oarlock.tools.reward_test",
@@ -142,6 +142,7 @@ MOVED = {
     "oarlock_learner.updates": "oarlock_learner.training.updates",
     "oarlock_learner.weights": "oarlock_learner.model.weights",
     "oarlock_learner.zero": "oarlock_learner.training.zero_trainer",
+    "oarlock_rollout.answer": "oarlock_rollout.partial_completion",
 }
 
 

@@ -11,7 +11,7 @@ import urllib.parse
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from oarlock.runs.run_folder import RunFolder
+from oarlock.records.run_folder import RunFolder
 from oarlock.web import history
 from tests.support.jobs import write_jsonl
 from tests.support.processes import WAIT_S, wait_until

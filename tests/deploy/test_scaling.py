@@ -6,7 +6,7 @@ import pytest
 
 from oarlock.launch.autoscale import Autoscaler, next_count
 from oarlock.orchestrator.workers.registry import Registry
-from oarlock.runs.bottleneck import limit
+from oarlock.records.bottleneck import limit
 from oarlock_common.errors import InputError
 from oarlock_learner.service.rank_group import ranks_by_node
 from oarlock_protos.v1.orchestrator_pb2 import Device, JobStatus, ServiceInfo, StatusReply, Term

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from examples.sums import make_data
-from oarlock.runs.run_folder import RunFolder
+from oarlock.records.run_folder import RunFolder
 from oarlock.tools.audit.run import audit
 from tests.support import kinds
 from tests.support.jobs import write_jsonl

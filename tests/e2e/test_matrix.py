@@ -46,5 +46,5 @@ def test_f21_f22_grpo(real_job, tiny_model, architecture, method):
     assert_sampler_and_learner_agree(job)
     assert gap_from(oracle.load(job.output / "model"), job.samples(3), 1.0) < 1e-3
     assert gap_from(oracle.load(model), job.samples(3), 1.0) > 0.05
-    # Quantisation alone moves the numbers, so this shows that the replica had the learner's base from the start.
+    # Quantization alone moves the numbers, so this shows that the replica had the learner's base from the start.
     assert (gap_from(oracle.load(model), job.samples(1), 1.0) > 0.01) == (method == "qlora")

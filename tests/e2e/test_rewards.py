@@ -12,7 +12,7 @@ import torch
 import yaml
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from oarlock.runs.run_folder import RunFolder
+from oarlock.records.run_folder import RunFolder
 from oarlock.tools.audit.run import audit
 from tests.support import oracle
 from tests.support.processes import ROOT

@@ -4,7 +4,7 @@ import statistics
 
 import pytest
 
-from oarlock.runs.run_folder import RunFolder, open_ledger
+from oarlock.records.run_folder import RunFolder, open_ledger
 from oarlock.tools.audit.records import read_records
 from tests.support.soundness import assert_records_sound
 

@@ -68,7 +68,7 @@ def assert_resumes(writer, reader, settings, model, folder, steps=2):
     assert hashes(folder) == files
 
 
-# Stage 1 in bf16 without offload has an optimiser class of its own in DeepSpeed, and so has stage 0 in bf16.
+# Stage 1 in bf16 without offload has an optimizer class of its own in DeepSpeed, and so has stage 0 in bf16.
 CASES = [
     case(1, 2, 0),
     case(2, 1, 0, "bf16", "untied"),

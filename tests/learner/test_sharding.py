@@ -199,7 +199,7 @@ def test_a_sharded_load_gives_the_weights_and_hash_of_a_whole_one(rank_group, ti
     assert np.array_equal(found[0][2], found[1][2])
 
 
-def test_an_evaluation_at_stage_3_needs_no_optimiser(rank_group, tiny_model):
+def test_an_evaluation_at_stage_3_needs_no_optimizer(rank_group, tiny_model):
     data, examples = {"eval": "/test.jsonl"}, oracle.random_examples(oracle.load(tiny_model()), 1)
     losses = []
     for stage in (0, 3):

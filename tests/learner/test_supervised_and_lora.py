@@ -117,7 +117,7 @@ def test_grpo_on_an_adapter_matches_peft_with_the_base_as_reference(rank_group, 
     settings, ranks = make_settings(lora=lora, learner=learner, train=TRAIN, kl={"coef": 0.5}), rank_group(2)
     ranks.start(settings, tiny_model())
     ranks.export(tmp_path / "start")
-    plain = oracle.Oracle(tmp_path / "start")  # Its reference is the base, quantised if need be.
+    plain = oracle.Oracle(tmp_path / "start")  # Its reference is the base, quantized if need be.
     plain.model = peft_model(tiny_model(), tmp_path / "start" / "adapter", lora)
     plain.optimizer = plain_optimizer(plain.model)
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from oarlock.runs.run_folder import RunFolder
+from oarlock.records.run_folder import RunFolder
 from oarlock.tools.audit.records import Breach
 from oarlock.tools.audit.run import audit
 from oarlock_common.files import hash_file

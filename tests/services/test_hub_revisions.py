@@ -19,7 +19,7 @@ from oarlock.data.order import Cursor
 from oarlock.jobs.job_file import build_job
 from oarlock.orchestrator.sources.inputs import read_inputs
 from oarlock.state.ledger import Ledger
-from oarlock.runs.run_folder import RunFolder
+from oarlock.records.run_folder import RunFolder
 from oarlock.jobs.scorers import scorer_of
 
 job = {"kind": "sft", "model": "org/model", "output_dir": "run", "data": {"train": "org/rows"}}

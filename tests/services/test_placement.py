@@ -20,8 +20,8 @@ def test_too_few_gpus_is_refused_by_setting():
 def test_companions_get_gpus_of_their_own(monkeypatch):
     monkeypatch.setattr(devices, "detect", lambda: [Device(id=name, kind="cuda") for name in "abcde"])
     monkeypatch.setattr(devices, "visibility", "".join)
-    layout = Layout({"learner": 1}, 2, 1, companion_gpus=[1, 1])
+    layout = Layout({"learner": 1}, 2, 1, auxiliary_gpus=[1, 1])
     assert [layout.environment("learner", index) for index in range(3)] == ["ab", "c", "d"]
     assert layout.environment("rollout", 0) == "e"
     with pytest.raises(InputError, match="want 6 GPUs"):
-        Layout({"learner": 1}, 2, 1, companion_gpus=[4])
+        Layout({"learner": 1}, 2, 1, auxiliary_gpus=[4])

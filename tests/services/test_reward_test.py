@@ -5,7 +5,7 @@ import statistics
 
 import pytest
 
-from oarlock.runs.agreement import Agreement, Pair
+from oarlock.records.agreement import Agreement, Pair
 from tests.support.jobs import write_jsonl
 
 

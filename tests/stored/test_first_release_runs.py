@@ -16,7 +16,7 @@ from oarlock.client import Client
 from oarlock.jobs.job_file import load_job
 from oarlock.jobs.scorers import scorer_of
 from oarlock.orchestrator.sources.inputs import read_inputs
-from oarlock.runs.run_folder import RunFolder
+from oarlock.records.run_folder import RunFolder
 from oarlock.state import first_release
 from oarlock.state.job_queue import JobQueue
 from oarlock.state.resume import check_resume, stored_settings, with_stored_defaults
@@ -122,7 +122,7 @@ def test_a_clusters_queue_opens_with_its_jobs(unpack):
 
 
 def assert_goes_on_as_the_first_release_did(run, expected, names, tolerance):
-    """Later steps depend on the replayed one, and so on the checkpoint's weights and optimiser state."""
+    """Later steps depend on the replayed one, and so on the checkpoint's weights and optimizer state."""
     found = read_jsonl(run.metrics)
     assert [line["step"] for line in found] == [1, 2, 3, 4, 5]
     for ours, theirs in zip(found, expected, strict=False):

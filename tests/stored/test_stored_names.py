@@ -19,10 +19,10 @@ from oarlock.data.order import Cursor, DataOrder
 from oarlock.data.readers import cache
 from oarlock.data.reading import reader_of
 from oarlock.data.rows import open_data
-from oarlock.data.tokens import Labelled, Tokenised, Tokens
+from oarlock.data.tokens import Labeled, Tokenized, Tokens
 from oarlock.hub.models import resolve_model
 from oarlock.jobs.scorers import pinned, read_scorer
-from oarlock.runs.agreement import Agreement, Pair
+from oarlock.records.agreement import Agreement, Pair
 from oarlock.state import batch_log
 from oarlock.state.eval_setup import eval_setup
 from oarlock_common.config.reward_settings import RewardSettings
@@ -85,14 +85,14 @@ def fingerprint(folder, kind, form):
 def test_the_fingerprint_of_the_data_whatever_the_caches_version(unpack, monkeypatch, kind, form):
     monkeypatch.setattr(dataset, "CHECKED_ROWS", 1)
     monkeypatch.setattr(cache, "_VERSION", 99)
-    monkeypatch.setattr(Tokenised, "__repr__", lambda _: "Renamed()")
+    monkeypatch.setattr(Tokenized, "__repr__", lambda _: "Renamed()")
     assert fingerprint(unpack("sft"), kind, form) == FINGERPRINTS[kind, form]
 
 
 def test_the_fingerprint_covers_the_rows_that_it_did_and_knows_every_field_of_a_sequence():
     assert (dataset.CHECKED_ROWS, dataset.CHECKED_TOKENS) == (10_000, 2_000_000)
     # A new field that changes what is trained belongs in data/fingerprint.py, for the rows that use it.
-    names = [field.name for field in dataclasses.fields(Labelled)]
+    names = [field.name for field in dataclasses.fields(Labeled)]
     assert names == ["ids", "trained", "side", "margin", "in_place", "targets", "labels"]
 
 

@@ -21,7 +21,7 @@ def test_every_released_command_key_call_field_series_and_python_name_is_still_t
     "program",
     [
         "from oarlock.job_file import load_job as old; from oarlock.jobs.job_file import load_job as new",
-        "from oarlock import run_folder as old; from oarlock.runs import run_folder as new",
+        "from oarlock import run_folder as old; from oarlock.records import run_folder as new",
         "import oarlock.audit.records as old; import oarlock.tools.audit.records as new",
         "import oarlock_learner.sender as old; import oarlock_learner.weight_sync.sender as new",
     ],

@@ -22,7 +22,7 @@ from oarlock.orchestrator.sources.base import Batch, BatchSource
 from oarlock.orchestrator.workers import learner, pool, replicas
 from oarlock.orchestrator.workers.registry import Registry
 from oarlock.orchestrator.workers.verification import Verifications
-from oarlock.runs.run_folder import RunFolder
+from oarlock.records.run_folder import RunFolder
 from oarlock.state.batch_log import Sample
 from oarlock.state.store import RunStore
 from oarlock.tools.audit.run import audit
@@ -223,11 +223,11 @@ class SimulatedReplica:
         return SimpleNamespace(completions=completions, verifications=[])
 
 
-class _Pusher:
+class _WeightSyncer:
     def __init__(self, *arguments, **options):
         pass
 
-    async def push(self, weights):
+    async def sync(self, weights):
         await asyncio.sleep(MINUTE)
         return 0
 
@@ -291,7 +291,7 @@ class SimulatedJob:
         with contextlib.ExitStack() as held:
             for module in (learner, pool, replicas):
                 held.enter_context(mock.patch.object(module, "TICK_S", TICK_S))
-            held.enter_context(mock.patch.object(replicas, "Pusher", _Pusher))
+            held.enter_context(mock.patch.object(replicas, "WeightSyncer", _WeightSyncer))
             store = held.enter_context(contextlib.closing(RunStore(self.folder)))
             self.ledger, settings = store.ledger, self._settings
             store.begin(settings, dict.fromkeys(("data", "order", "eval"), "") | {"rows": "999"}, {}, Scorer())

@@ -8,7 +8,7 @@ import yaml
 from safetensors.torch import load_file
 
 from oarlock.orchestrator.workers.learner import step_chunks
-from oarlock.runs.run_folder import RunFolder
+from oarlock.records.run_folder import RunFolder
 from oarlock.state.batch_log import FOR_THE_LEARNER
 from oarlock.tools.audit.run import audit
 from oarlock_common.config.settings import JobSettings

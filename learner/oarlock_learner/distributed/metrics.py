@@ -21,7 +21,7 @@ class Masked(NamedTuple):
     mask: Tensor  # Of the same shape, true where a value counts.
 
 
-Figure = Tensor | Masked
+Metric = Tensor | Masked
 
 
 class MetricAccumulator:
@@ -30,8 +30,8 @@ class MetricAccumulator:
         self.sums: dict[str, Any] = defaultdict(float)
         self.counts: dict[str, Any] = defaultdict(int)
 
-    def add(self, **figures: Figure) -> None:
-        for name, figure in figures.items():
+    def add(self, **metrics: Metric) -> None:
+        for name, figure in metrics.items():
             values = figure.values.where(figure.mask, 0) if isinstance(figure, Masked) else figure
             self.sums[name] += values.detach().double().sum()
             self.counts[name] += figure.mask.sum() if isinstance(figure, Masked) else values.numel()

@@ -67,7 +67,7 @@ def load_sharded(engine: Any, files: Path, saved: dict[str, Any], rank: int, ran
 
 
 def _own_shard(engine: Any, shards: list[dict[str, Any]], shapes: Shapes, rank: int, ranks: int) -> dict[str, Any]:
-    """Shares no tensor with `shards`, because the optimiser keeps those that it is given."""
+    """Shares no tensor with `shards`, because the optimizer keeps those that it is given."""
     if engine.zero_optimization_partition_weights():
         weights_key, adam_key = "fp32_flat_groups", "optimizer_state_dict"
         our_shapes = engine._get_zero_param_shapes()

@@ -25,7 +25,7 @@ def deepspeed_config(learner: LearnerSettings) -> dict[str, Any]:
         "managed_gradient_accumulation": False,
         "gradient_accumulation_steps": 1,
         "train_micro_batch_size_per_gpu": 1,
-        "gradient_clipping": 0.0,  # Set on the optimiser, for each step.
+        "gradient_clipping": 0.0,  # Set on the optimizer, for each step.
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler.
         "bf16": {"enabled": learner.dtype == "bf16"},
         "communication_data_type": "fp32",  # The sum over ranks.
@@ -36,7 +36,7 @@ def deepspeed_config(learner: LearnerSettings) -> dict[str, Any]:
 
 
 def frozen_config(learner: LearnerSettings, offload: bool) -> dict[str, Any]:
-    """Returns the ZeRO-3 config of a model with no optimiser. With `offload`, its shards lie in host memory."""
+    """Returns the ZeRO-3 config of a model with no optimizer. With `offload`, its shards lie in host memory."""
     config = deepspeed_config(learner.model_copy(update={"offload_optimizer": False, "shard_within_node": False}))
     if offload:
         is_cuda = os.environ.get("DS_ACCELERATOR") == "cuda"

@@ -20,9 +20,9 @@ def annotations(
     return [Annotation(**{field: found[example].tolist() if trained_count(example) else []}) for example in given]
 
 
-class CompanionEngine:
+class AuxiliaryEngine:
     def __init__(self, settings: JobSettings, model_dir: str, probe_ids: Sequence[int], name: str) -> None:
-        ranks, sharing = settings.companion_ranks[name], settings.learner.sequence_parallel
+        ranks, sharing = settings.auxiliary_ranks[name], settings.learner.sequence_parallel
         settings = settings.replace("learner", ranks=ranks, sequence_parallel=1 if ranks % sharing else sharing)
         device, self.description = join_process_group(settings), f"the {name} on {ranks} rank(s) of its own"
         self.critic = Critic(settings, model_dir, probe_ids, device) if name == "critic" else None

@@ -34,7 +34,7 @@ class DeepSpeedEngine:
         self._settings, self._model_dir = settings, model_dir
         actor, here = (
             TrainableModel(settings, model_dir, probe_ids, device),
-            settings.companions.keys() - settings.companion_ranks,
+            settings.auxiliary_models.keys() - settings.auxiliary_ranks,
         )
         self.policy, self.trainer, self._weights = actor.policy, actor.trainer, actor.weights
         self.adapter_config_json = actor.adapter.config_json if actor.adapter else ""
@@ -45,7 +45,7 @@ class DeepSpeedEngine:
             self.models.reference.policy.eval()  # Now, so that a lack of memory shows before any generation.
 
     @contextlib.contextmanager
-    def _with_optimiser(self) -> Iterator[None]:
+    def _with_optimizer(self) -> Iterator[None]:
         self.trainer.reload()
         yield
         self._end_turn()
@@ -73,7 +73,7 @@ class DeepSpeedEngine:
     ) -> dict[str, float]:
         torch.manual_seed(derive_seed(settings.seed, "learner", step, self.trainer.rank))
         self.trainer.configure(lr, settings.train, skip)
-        with self._with_optimiser():
+        with self._with_optimizer():
             start = self.trainer.clock()
             train_step = (reinforcement if settings.samples_answers else supervised).train_step
             metrics = train_step(self.models, Step(step, lr, skip, settings, examples))
@@ -85,7 +85,7 @@ class DeepSpeedEngine:
 
     def annotate(self, examples: Sequence[Example], settings: JobSettings) -> list[Annotation]:
         own = annotations("logprobs", self.models.actor.scores, settings, examples)
-        if "reference" in settings.companions and "reference" not in self._settings.companion_ranks:
+        if "reference" in settings.auxiliary_models and "reference" not in self._settings.auxiliary_ranks:
             found = annotations("reference_logprobs", self.models.reference.logprobs, settings, examples)
             for annotation, more in zip(own, found, strict=True):
                 annotation.MergeFrom(more)
@@ -109,13 +109,13 @@ class DeepSpeedEngine:
         return logprobs
 
     def save(self, folder: Path) -> None:
-        with self._with_optimiser():
+        with self._with_optimizer():
             self.trainer.save(folder)
         if self.models.critic:
             self.models.critic.save(folder)
 
     def restore(self, folder: Path) -> None:
-        with self._with_optimiser():
+        with self._with_optimizer():
             self.trainer.restore(folder)
         if self.models.critic:
             self.models.critic.restore(folder)

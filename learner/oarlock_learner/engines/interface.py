@@ -36,7 +36,7 @@ class Engine(Protocol):
         """On rank 0, the hash of what `snapshot` would give. It never holds all of that."""
 
     def quantised_base(self) -> list[HostTensor]:
-        """Likewise, the weights under the adapter, in full precision. Empty unless they are quantised."""
+        """Likewise, the weights under the adapter, in full precision. Empty unless they are quantized."""
 
     def broadcast(self, tensors: Sequence[HostTensor], group: NcclGroup) -> None:
         """On rank 0 alone, from another thread than the rest."""

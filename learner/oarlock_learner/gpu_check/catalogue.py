@@ -55,7 +55,7 @@ CHECKS = [
     *(_update(f"ZeRO-{stage}", learner={"zero_stage": stage}) for stage in range(3)),
     _update("ZeRO-3, gradient checkpointing", learner={"zero_stage": 3, "gradient_checkpointing": True}),
     _update("fp32", learner={"dtype": "fp32"}),
-    _update("optimiser on the host", learner={"offload_optimizer": True}),
+    _update("optimizer on the host", learner={"offload_optimizer": True}),
     _update("offloaded and reloaded between steps", rollout={"take_turns": True}, reference={"offload": True}),
     _update("saved and restored between steps", restart=True),
     _update("LoRA, gradient checkpointing", USUAL_MODEL, lora=_LORA, learner={"gradient_checkpointing": True}),

@@ -23,7 +23,7 @@ from oarlock_protos.v1.learner_pb2 import Example
 Tensors = dict[str, Tensor]
 
 # With an epsilon far above any gradient, Adam moves a weight by its mean gradient times lr / epsilon. So long a move
-# can be read back from weights in bf16, and it shows the gradient as the optimiser got it, and the optimiser's state.
+# can be read back from weights in bf16, and it shows the gradient as the optimizer got it, and the optimizer's state.
 _EPSILON = 1e4
 _MAGNIFICATION = 1e6
 _BETA = 0.9

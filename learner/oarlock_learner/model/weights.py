@@ -103,7 +103,7 @@ class Weights:
     def _plain(self, name: str, tensor: Tensor) -> Tensor:
         if getattr(tensor, "quant_state", None) is None:
             return tensor
-        return _dequantised(self.model.get_submodule(name.removesuffix(".weight"))).to(self.model.dtype)
+        return _dequantized(self.model.get_submodule(name.removesuffix(".weight"))).to(self.model.dtype)
 
     def _as_saved(self, tensors: Tensors) -> Tensors:
         return revert_weight_conversion(self.model, tensors)
@@ -124,7 +124,7 @@ def _outline(tensor: Tensor) -> Tensor:
     return torch.empty(getattr(tensor, "ds_shape", tensor.shape), dtype=tensor.dtype, device="meta")
 
 
-def _dequantised(layer: Any) -> Tensor:
+def _dequantized(layer: Any) -> Tensor:
     from bitsandbytes.functional import dequantize_4bit
 
     weight = dequantize_4bit(layer.weight.data, layer.weight.quant_state)

@@ -15,12 +15,12 @@ from oarlock_protos.v1 import learner_pb2 as pb
 async def load(
     rank_group: RankGroup, request: pb.LoadLearnerRequest, own: Awaitable[pb.LoadLearnerReply]
 ) -> pb.LoadLearnerReply:
-    def for_companion(name: str) -> pb.LoadLearnerRequest:
+    def for_auxiliary(name: str) -> pb.LoadLearnerRequest:
         named = pb.LoadLearnerRequest(companion=name)
         named.MergeFrom(request)
         return named
 
-    others = (member.call(member.Load(for_companion(name))) for name, member in rank_group.companions.items())
+    others = (member.call(member.Load(for_auxiliary(name))) for name, member in rank_group.auxiliary_models.items())
     reply, *replies = await all_of([own, *others])
     reply.description = "; ".join(each.description for each in (reply, *replies))
     return reply
@@ -29,7 +29,7 @@ async def load(
 async def step(rank_group: RankGroup, chunks: list[pb.StepChunk]) -> pb.StepReply:
     kl = JobSettings.model_validate_json(chunks[0].header.settings_json).kl
     await _annotate(
-        rank_group, chunks, by_the_rank_group="critic" in rank_group.companions and kl.in_reward and kl.coef > 0
+        rank_group, chunks, by_the_rank_group="critic" in rank_group.auxiliary_models and kl.in_reward and kl.coef > 0
     )
     reply, *replies = await _with_critic(rank_group, lambda stub: stub.Step(iter(chunks)))
     for other in replies:
@@ -47,19 +47,19 @@ async def save(rank_group: RankGroup, request: pb.WriteRequest) -> pb.WriteReply
 
 
 async def _with_critic(rank_group: RankGroup, call: Call) -> list[Any]:
-    critic = rank_group.companions.get("critic")
+    critic = rank_group.auxiliary_models.get("critic")
     return await all_of([rank_group.all_ranks(call), *([critic.call(call(critic))] if critic else [])])
 
 
 async def _annotate(rank_group: RankGroup, chunks: list[pb.StepChunk], by_the_rank_group: bool) -> None:
     """Fills in each example's `known`. It goes chunk by chunk, so that no reply is too large for one message."""
-    for chunk in chunks if rank_group.companions else ():
+    for chunk in chunks if rank_group.auxiliary_models else ():
         asked = pb.StepChunk(header=chunks[0].header, examples=chunk.examples)
 
         def call(stub: Any, asked: pb.StepChunk = asked) -> Awaitable[pb.AnnotateReply]:
             return stub.Annotate(iter([asked]))
 
-        pending = [member.call(call(member)) for member in rank_group.companions.values()]
+        pending = [member.call(call(member)) for member in rank_group.auxiliary_models.values()]
         for reply in await all_of([*pending, *([rank_group.all_ranks(call)] if by_the_rank_group else [])]):
             for example, annotation in zip(chunk.examples, reply.annotations, strict=True):
                 example.known.MergeFrom(annotation)

@@ -14,7 +14,7 @@ from oarlock_protos.v1.learner_pb2 import HashFilesReply, HashFilesRequest
 
 def owner(name: str, rank_group: RankGroup, world_size: int) -> Member | None:
     """The service that wrote a file or will load it, and so has it in its page cache. None is the first node."""
-    if companion := rank_group.companions.get(Path(name).parts[0]):
+    if companion := rank_group.auxiliary_models.get(Path(name).parts[0]):
         return companion
     rank = int(found[1]) % world_size if (found := re.search(r"pp_rank_(\d+)_", name)) else 0
     return next((member for member in rank_group.members if rank in member.ranks), None)
@@ -39,6 +39,6 @@ async def hash_everywhere(
     writers = [
         None,
         *rank_group.members,
-        *(member for name, member in rank_group.companions.items() if name == "critic"),
+        *(member for name, member in rank_group.auxiliary_models.items() if name == "critic"),
     ]
     return {name: digest for reply in await all_of(map(share, writers)) for name, digest in reply.hashes.items()}

@@ -71,7 +71,7 @@ class Rank(LearnerServicer):
         request = self._request
         if request.companion:
             engine = engine_class(
-                "OARLOCK_COMPANION_ENGINE", "oarlock_learner.engines.auxiliary_engine:CompanionEngine"
+                "OARLOCK_COMPANION_ENGINE", "oarlock_learner.engines.auxiliary_engine:AuxiliaryEngine"
             )
             engine = functools.partial(engine, name=request.companion)
         else:

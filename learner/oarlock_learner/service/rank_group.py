@@ -50,7 +50,7 @@ class RankGroup:
     def __init__(self) -> None:
         self._ranks: list[EngineProcess] = []
         self.members: list[Member] = []  # The other nodes.
-        self.companions: dict[str, Member] = {}  # Those with services of their own. They end with the rank group.
+        self.auxiliary_models: dict[str, Member] = {}  # Those with services of their own. They end with the rank group.
         self.busy = asyncio.Lock()  # Held for work in which all ranks take part.
         # On one node the ranks meet through a file, and need no port.
         self._meeting = tempfile.TemporaryDirectory(prefix="oarlock-gang-")
@@ -98,7 +98,7 @@ class RankGroup:
         return await self._parts[0].call(call(self._parts[0].stub))
 
     def _everyone(self) -> list[EngineProcess | Member]:
-        return [*self._parts, *self.companions.values()]
+        return [*self._parts, *self.auxiliary_models.values()]
 
     async def progress(self, request: ProgressRequest) -> ProgressReply:
         """Of this service and of everything under it. A process that does not answer soon is left out."""

@@ -87,11 +87,11 @@ class LearnerService(WorkerService, LearnerServicer):
         counts = ranks_by_node(settings.learner.ranks, self.options.nodes, self.info.devices)
         self._request, self._settings = request, settings
         own, *others = members.places(counts, self.options.host)
-        apart = {name: pb.GangPlace(ranks=ranks, world_size=ranks) for name, ranks in settings.companion_ranks.items()}
+        apart = {name: pb.GangPlace(ranks=ranks, world_size=ranks) for name, ranks in settings.auxiliary_ranks.items()}
         found = await members.gather(self, request.job.id, [*others, *apart.values()], settings.timeouts.register_s)
         self._rank_group = rank_group = RankGroup()
         rank_group.members = found[: len(others)]
-        rank_group.companions = dict(zip(apart, found[len(others) :], strict=True))
+        rank_group.auxiliary_models = dict(zip(apart, found[len(others) :], strict=True))
         loading = self._check_and_load(rank_group, request, own)
         self._loaded = await watchdog.guard(loading, rank_group.progress, settings.timeouts.progress_s, "loading")
         self._hold(self._loaded.weights)

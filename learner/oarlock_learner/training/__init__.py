@@ -1,1 +1,1 @@
-"""A training step: its losses, its updates, and the DeepSpeed optimiser."""
+"""A training step: its losses, its updates, and the DeepSpeed optimizer."""

@@ -10,7 +10,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
-from oarlock_common.config.objective_settings import CompanionSettings
+from oarlock_common.config.objective_settings import AuxiliarySettings
 from oarlock_common.config.settings import JobSettings
 from oarlock_learner.batching.micro_batch import MicroBatch
 from oarlock_learner.distributed.sharding import Sharder
@@ -86,7 +86,7 @@ class Reference:
             get_accelerator().empty_cache()
 
 
-def _for_model(settings: JobSettings, auxiliary: CompanionSettings) -> JobSettings:
+def _for_model(settings: JobSettings, auxiliary: AuxiliarySettings) -> JobSettings:
     """Returns the settings under which an auxiliary model loads: `model_overrides` are for the job's own model."""
     return settings.model_copy(update={"model_overrides": {}}) if auxiliary.model else settings
 
@@ -138,8 +138,8 @@ class Critic:
             updates = plan_updates(self._trainer, step, settings, examples)
             metrics = run_updates(self._trainer, settings, updates, objective_of)
         skipped = [int(name.partition("/")[2]) for name in metrics if name.startswith("skipped_update/")]
-        figures = {f"critic_{name}": value for name, value in metrics.items() if "/" not in name}
-        return figures | {f"skipped_update/{-1 - index}": 1 for index in skipped}
+        own = {f"critic_{name}": value for name, value in metrics.items() if "/" not in name}
+        return own | {f"skipped_update/{-1 - index}": 1 for index in skipped}
 
     def save(self, checkpoint: Path) -> None:
         with self._at_work():

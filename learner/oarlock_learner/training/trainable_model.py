@@ -1,4 +1,4 @@
-"""A model that is being trained, with its adapter and its optimiser."""
+"""A model that is being trained, with its adapter and its optimizer."""
 
 from collections.abc import Sequence
 

@@ -13,7 +13,7 @@ from oarlock_common.config.settings import JobSettings
 from oarlock_common.fault_points import fault_point
 from oarlock_learner.batching.micro_batch import MicroBatch, PlannedBatch
 from oarlock_learner.batching.packing import mini_batches, pack_for_ranks, trained_count
-from oarlock_learner.distributed.metrics import Figure, MetricAccumulator, from_all_ranks
+from oarlock_learner.distributed.metrics import Metric, MetricAccumulator, from_all_ranks
 from oarlock_learner.model.policy import Policy
 from oarlock_learner.training.objectives.aggregation import UpdateSize, token_weights
 from oarlock_learner.training.zero_trainer import ZeroTrainer
@@ -38,7 +38,7 @@ class Update:
 
 
 # Takes a micro-batch and the model's scores. Gives its part of the update's loss, and figures whose means are reported.
-Objective = Callable[[MicroBatch, Any], tuple[Tensor, Mapping[str, Figure]]]
+Objective = Callable[[MicroBatch, Any], tuple[Tensor, Mapping[str, Metric]]]
 
 
 def micro_batches(
@@ -101,12 +101,12 @@ def run_updates(
         for planned in update.batches:
             batch = planned()
             scores = trainer.forward(batch, temperature, train_entropy=train_entropy, balance=balance_coef > 0)
-            loss, figures = (_nothing(scores), {}) if batch.is_filler else objective(batch, scores)
+            loss, metrics = (_nothing(scores), {}) if batch.is_filler else objective(batch, scores)
             if (balance_loss := getattr(scores, "balance_loss", None)) is not None and not batch.is_filler:
                 loss = loss + balance_coef * len(batch.targets) / update.size.tokens * balance_loss
-                figures = {**figures, "moe_aux_loss": balance_loss.expand(len(batch.targets))}
+                metrics = {**metrics, "moe_aux_loss": balance_loss.expand(len(batch.targets))}
             if is_reported(trainer.policy, batch):
-                accumulator.add(loss=loss, **figures)
+                accumulator.add(loss=loss, **metrics)
             fault_point("backward", rank=trainer.rank)
             trainer.backward(loss)
         norms.append(trainer.update())

@@ -1,4 +1,4 @@
-"""A policy and its optimiser under DeepSpeed, behaving alike at every ZeRO stage and in both precisions."""
+"""A policy and its optimizer under DeepSpeed, behaving alike at every ZeRO stage and in both precisions."""
 
 import datetime
 import os
@@ -65,7 +65,7 @@ def _store(url: str, rank: int, size: int, timeout: datetime.timedelta) -> dist.
 
 
 def start_engine(model: Policy, config: dict[str, Any], optimizer: torch.optim.Optimizer | None = None) -> Any:
-    """Returns DeepSpeed's engine for the model. Without an optimiser, it only runs forward passes."""
+    """Returns DeepSpeed's engine for the model. Without an optimizer, it only runs forward passes."""
     with options_checked():
         return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
@@ -101,7 +101,7 @@ class ZeroTrainer:
         unwrapped = learner.stage == 0 and learner.dtype != "bf16"
         trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
         optimizer = (CheckedAdamW if unwrapped else torch.optim.AdamW)(trained, lr=0, fused=True)
-        if settings.train.steps == 0 and learner.stage in (0, 3):  # An evaluation needs no optimiser's state.
+        if settings.train.steps == 0 and learner.stage in (0, 3):  # An evaluation needs no optimizer's state.
             self._engine = start_engine(policy, deepspeed_config(learner))
             self._can_offload = False
             return

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry
 
 from oarlock.cli.records import Run
 from oarlock.launch.roles import require_libraries
-from oarlock.runs.run_folder import RunFolder, open_ledger
+from oarlock.records.run_folder import RunFolder, open_ledger
 from oarlock_common.serving.metrics_server import MetricsServer
 from oarlock_protos.v1.orchestrator_pb2 import JobStatus, StatusReply
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from oarlock.launch.roles import require_libraries
-from oarlock.runs.run_folder import RunFolder
+from oarlock.records.run_folder import RunFolder
 
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 
@@ -31,7 +31,7 @@ def fork(
     output: Annotated[Path, typer.Argument(metavar="NEW_RUN", help="The run folder to create.")],
     step: Annotated[int | None, typer.Option(min=1, help="Of the checkpoint. Default: the newest.")] = None,
 ) -> None:
-    """Start a new run from a checkpoint, with its optimiser, its place in the data and its history."""
+    """Start a new run from a checkpoint, with its optimizer, its place in the data and its history."""
     require_libraries("orchestrator")
     from oarlock.tools.fork import fork_run
 

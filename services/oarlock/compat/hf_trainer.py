@@ -30,7 +30,7 @@ from oarlock.compat.rules import (
 )
 from oarlock.compat.translation import Translation
 from oarlock.jobs.job_file import read_tree
-from oarlock.runs.run_folder import RunFolder
+from oarlock.records.run_folder import RunFolder
 
 _SCHEDULES = one_of("linear", "cosine", "constant", "constant_with_warmup", "cosine_with_min_lr")
 _WHEN = one_of("no", "steps", "epoch")
@@ -62,7 +62,7 @@ def table(lr: float) -> Table:
         "adam_epsilon": To("train.eps", number),
         "max_grad_norm": To("train.max_grad_norm", number, 1),
         "optim": Refused(
-            "the optimiser is AdamW. To save memory, add learner.offload_optimizer to the job file", _ADAMW
+            "the optimizer is AdamW. To save memory, add learner.offload_optimizer to the job file", _ADAMW
         ),
         "label_smoothing_factor neftune_noise_alpha": Refused("there is no such term. Remove it", (0,)),
         "train_sampling_strategy": To("data.shuffle", one_of(random=True, sequential=False)),
@@ -148,7 +148,7 @@ def _use_deepspeed_file(job: Translation) -> None:
     own += [each for part in ("optimizer", "scheduler") for each in (config.get(part) or {}).get("params", {}).values()]
     if any(each != "auto" for each in own):
         job.refuse(
-            "deepspeed", 'its file sets the optimiser, the schedule or the clip. Make those "auto", and use flags'
+            "deepspeed", 'its file sets the optimizer, the schedule or the clip. Make those "auto", and use flags'
         )
     job["learner.zero_stage"] = zero.get("stage")
     job["learner.offload_optimizer"] = (zero.get("offload_optimizer") or {}).get("device") in ("cpu", "nvme") or None

@@ -12,7 +12,7 @@ from oarlock.compat import common, openrlhf, openrlhf_ppo, run_mlm, trl, verl
 from oarlock.compat.command import parse
 from oarlock.compat.translation import Translation
 from oarlock.jobs.job_file import build_job, fields
-from oarlock.runs.run_folder import RunFolder
+from oarlock.records.run_folder import RunFolder
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError
 

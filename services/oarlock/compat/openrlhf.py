@@ -33,7 +33,7 @@ from oarlock.compat.rules import (
 from oarlock.compat.translation import Program, Translation
 
 _SCHEDULES = one_of("cosine_with_min_lr", "cosine", "linear", "constant", "constant_with_warmup")
-_NO_ADAM = Refused("the optimiser is AdamW", ("adam", "adamw"))
+_NO_ADAM = Refused("the optimizer is AdamW", ("adam", "adamw"))
 
 SHARED: Table = {
     "save_path ckpt.output_dir": To("output_dir", default="./ckpt", note="the model is in its model/"),

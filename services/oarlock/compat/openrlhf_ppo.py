@@ -73,7 +73,7 @@ _TABLE: Table = {
     "actor_learning_rate actor.adam.lr": To("train.lr", number, 1e-6),
     "critic_learning_rate critic.adam.lr": To("critic.lr", number, 9e-6),
     "critic.adam.* critic.lr_* critic.m??_*": Refused(
-        "but for its rate, the critic has the actor's optimiser. Remove it"
+        "but for its rate, the critic has the actor's optimizer. Remove it"
     ),
     "enable_vllm_is_correction algo.advantage.is_correction_enable": Used("loss.importance", switch),
     "vllm_is_truncated_threshold algo.advantage.is_correction_threshold": Used(

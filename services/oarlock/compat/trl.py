@@ -54,7 +54,7 @@ _SHARED: Table = {
     "lora_task_type": Needless("it follows from the kind"),
     "load_in_4bit": To("lora.quantize", lambda value: "nf4" if switch(value) else None),
     "bnb_4bit_quant_type": Refused("4-bit weights are nf4", ("nf4",)),
-    "use_bnb_nested_quant": Needless("their scales are always quantised too"),
+    "use_bnb_nested_quant": Needless("their scales are always quantized too"),
     "load_in_8bit": Refused("use --load_in_4bit"),
     "use_rslora use_dora lora_modules_to_save lora_target_parameters": Refused("adapters are plain LoRA. Remove it"),
     "router_aux_loss_coef": To("loss.moe_aux_coef", number),

@@ -22,7 +22,7 @@ _ROWS_A_CALL, _ROWS_A_REPORT = 1000, 1_000_000
 
 
 class Blocks:
-    """All rows are tokenised once, into the cache. The last block may be short, so nothing is lost."""
+    """All rows are tokenized once, into the cache. The last block may be short, so nothing is lost."""
 
     def __init__(self, rows: Rows, tokens: Tokens, data: DataSettings, limit: int | None) -> None:
         assert data.max_length
@@ -42,7 +42,7 @@ class Blocks:
             if written >= self._enough:
                 return
             if start and start % _ROWS_A_REPORT == 0:
-                log.info("Tokenising %s, once: %d of %d rows", self._name, start, len(self._rows))
+                log.info("Tokenizing %s, once: %d of %d rows", self._name, start, len(self._rows))
             texts = list(self._texts(range(len(self._rows))[start : start + _ROWS_A_CALL], layouts))
             for ids in self._tokenizer(texts, verbose=False)["input_ids"] if texts else ():
                 output.write(np.array(ids, "<i4").tobytes())

@@ -9,7 +9,7 @@ from oarlock.data.columns import Columns
 from oarlock.data.conversations import trained_texts, without_end
 from oarlock.data.messages import Messages, as_history, as_tools
 from oarlock.data.rows import Row
-from oarlock.data.tokens import Tokenised, Tokens
+from oarlock.data.tokens import Tokenized, Tokens
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.config.template import Template, lookup
 from oarlock_common.errors import InputError
@@ -25,7 +25,7 @@ class Dropped(Exception):
 
 @dataclass(frozen=True)
 class Encoded:
-    sequences: list[Tokenised]  # For RL, just the prompt.
+    sequences: list[Tokenized]  # For RL, just the prompt.
     cut: bool = False
     arguments: dict[str, Any] = field(default_factory=dict)  # For a reward: `prompt`, `answer` and the other columns.
     context: str | Messages = ""  # For RL, the text or the messages that became the prompt.
@@ -51,11 +51,11 @@ class Encoder:
     def encode(self, row: Row, layout: Columns) -> Encoded:
         raise NotImplementedError
 
-    def shown(self, row: int, encoded: Encoded) -> list[Tokenised]:
+    def shown(self, row: int, encoded: Encoded) -> list[Tokenized]:
         """What the first epoch trains."""
         return encoded.sequences
 
-    def for_step(self, rows: Mapping[int, Encoded], epoch: int) -> list[list[Tokenised]]:
+    def for_step(self, rows: Mapping[int, Encoded], epoch: int) -> list[list[Tokenized]]:
         """What the learner gets of each of a step's rows. An evaluation's epoch is -1."""
         return [encoded.sequences for encoded in rows.values()]
 
@@ -82,7 +82,7 @@ class Encoder:
 
     def _answered(
         self, context: str | Messages, response: str | Messages | None, first: int, row: Row
-    ) -> list[Tokenised]:
+    ) -> list[Tokenized]:
         """With the response trained. In a chat, so is each assistant's turn from index `first` on."""
         tokens = self._tokens
         if isinstance(context, str):
@@ -107,13 +107,13 @@ class Encoder:
         system = own if isinstance(own, str) and own.strip() else self._data.system_prompt
         return [{"role": "system", "content": system}, *prompt] if system and prompt[0]["role"] != "system" else prompt
 
-    def _fitted(self, sequences: list[Tokenised]) -> Encoded:
+    def _fitted(self, sequences: list[Tokenized]) -> Encoded:
         """A cut answer gets no end token, which would teach the model to stop in mid-sentence."""
         if not sequences:
             raise Dropped("empty response", "has no response to train on")
         limit = self._max_length
         cut = any(any(sequence.trained[limit:]) for sequence in sequences)
-        kept = [Tokenised(s.ids[:limit], s.trained[:limit]) for s in sequences if any(s.trained[:limit])]
+        kept = [Tokenized(s.ids[:limit], s.trained[:limit]) for s in sequences if any(s.trained[:limit])]
         if cut and (self._data.overlong != "cut" or not kept):
             raise self._too_long(max(len(s.ids) for s in sequences), "too long" if kept else "prompt too long")
         return Encoded(kept, cut)
@@ -161,7 +161,7 @@ class DemonstrationEncoder(Encoder):
         sequences = self._answered(context, response, self._first_trained(context, prompt, response), row)
         if self._data.trained == "all" and sequences:
             ids = self._whole(context, response, row)
-            sequences = [Tokenised(ids, [False] + [True] * (len(ids) - 1))]
+            sequences = [Tokenized(ids, [False] + [True] * (len(ids) - 1))]
         return self._fitted(sequences)
 
     def _first_trained(self, context: str | Messages, prompt: str | Messages, response: Any) -> int:
@@ -182,4 +182,4 @@ class DocumentEncoder(Encoder):
             raise Dropped("empty text", "has no text")
         ids = self._tokens.encode(text + self._tokens.end_token()).ids
         parts = [ids[start : start + self._max_length] for start in range(0, len(ids) - 1, self._max_length - 1)]
-        return Encoded([Tokenised(part, [False] + [True] * (len(part) - 1)) for part in parts])
+        return Encoded([Tokenized(part, [False] + [True] * (len(part) - 1)) for part in parts])

@@ -5,16 +5,16 @@ here, and does not follow the names of classes or fields. A later field may add 
 """
 
 from oarlock.data.encoders import Encoded
-from oarlock.data.tokens import Labelled, Tokenised
+from oarlock.data.tokens import Labeled, Tokenized
 
 
 def row_text(encoded: Encoded) -> str:
     return f"[{', '.join(map(_sequence_text, encoded.sequences))}]{encoded.arguments_json}"
 
 
-def _sequence_text(sequence: Tokenised) -> str:
+def _sequence_text(sequence: Tokenized) -> str:
     tokens = f"ids={sequence.ids!r}, trained={sequence.trained!r}"
-    if not isinstance(sequence, Labelled):
+    if not isinstance(sequence, Labeled):
         return f"Tokenised({tokens})"
     return (
         f"Labelled({tokens}, side={sequence.side!r}, margin={sequence.margin!r}, in_place={sequence.in_place!r}, "

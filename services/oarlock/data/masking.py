@@ -7,7 +7,7 @@ import numpy as np
 from oarlock.data.columns import TEXT_KEYS, Columns, require
 from oarlock.data.encoders import Dropped, Encoded, Encoder
 from oarlock.data.rows import Row
-from oarlock.data.tokens import Labelled, Tokenised, Tokens, check_text
+from oarlock.data.tokens import Labeled, Tokenized, Tokens, check_text
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError
 from oarlock_common.seeds import derive_seed
@@ -41,7 +41,7 @@ class MaskEncoder(Encoder):
         ids, cut = self._line(layout.text(row)) if self._options.line_by_line else (row[BLOCK_KEY], False)
         if self._special.issuperset(ids):
             raise Dropped("empty text", "has no text that the tokenizer knows")
-        return Encoded([Tokenised(ids, [token not in self._special for token in ids])], cut)
+        return Encoded([Tokenized(ids, [token not in self._special for token in ids])], cut)
 
     def _line(self, text: str) -> tuple[list[int], bool]:
         check_text(text)
@@ -51,10 +51,10 @@ class MaskEncoder(Encoder):
             raise self._too_long(len(ids), "too long")
         return self._tokenizer.encode(text, truncation=True, max_length=self._max_length), True
 
-    def shown(self, row: int, encoded: Encoded) -> list[Tokenised]:
+    def shown(self, row: int, encoded: Encoded) -> list[Tokenized]:
         return [self._masked(encoded.sequences[0], row, epoch=0)]
 
-    def for_step(self, rows: Mapping[int, Encoded], epoch: int) -> list[list[Tokenised]]:
+    def for_step(self, rows: Mapping[int, Encoded], epoch: int) -> list[list[Tokenized]]:
         """If no row draws a mask, the first is given one, so that every step has a loss."""
         drawn = [self._masked(encoded.sequences[0], row, epoch) for row, encoded in rows.items()]
         if drawn and not any(any(each.trained) for each in drawn):
@@ -62,7 +62,7 @@ class MaskEncoder(Encoder):
             drawn[0] = self._masked(encoded.sequences[0], row, epoch, at_least_one=True)
         return [[each] for each in drawn]
 
-    def _masked(self, sequence: Tokenised, row: int, epoch: int, at_least_one: bool = False) -> Tokenised:
+    def _masked(self, sequence: Tokenized, row: int, epoch: int, at_least_one: bool = False) -> Tokenized:
         # RandomState, because NumPy keeps its stream the same in every release.
         random = np.random.RandomState(derive_seed(self._seed, "mask", epoch, row) % 2**32)
         ids, (draws, fates) = np.array(sequence.ids), random.random_sample((2, len(sequence.ids)))
@@ -70,4 +70,4 @@ class MaskEncoder(Encoder):
         chosen = draws == draws.min() if at_least_one else draws < self._options.probability
         others = np.where(fates < _MASKED + _REPLACED, random.choice(self._ordinary, len(ids)), ids)
         shown = np.where(chosen, np.where(fates < _MASKED, self._tokenizer.mask_token_id, others), ids)
-        return Labelled(shown.tolist(), chosen.tolist(), in_place=True, targets=ids[chosen].tolist())
+        return Labeled(shown.tolist(), chosen.tolist(), in_place=True, targets=ids[chosen].tolist())

@@ -12,7 +12,7 @@ from oarlock.data.conversations import without_end
 from oarlock.data.encoders import DemonstrationEncoder, Dropped, Encoded, Encoder
 from oarlock.data.messages import Messages, as_messages
 from oarlock.data.rows import Row
-from oarlock.data.tokens import Labelled, Tokenised
+from oarlock.data.tokens import Labeled, Tokenized
 from oarlock_common.errors import InputError
 
 _SIDES = ("chosen", "rejected")
@@ -49,11 +49,11 @@ class _PairEncoder(Encoder):
         context = self._context(prompt, row, layout)
         return [(context, dataclasses.replace(layout, second=key).response(row, prompt)) for key in keys]
 
-    def _pair(self, sequences: list[Tokenised], cut: bool, **fields: Any) -> Encoded:
+    def _pair(self, sequences: list[Tokenized], cut: bool, **fields: Any) -> Encoded:
         if sequences[0].ids == sequences[1].ids:
             raise Dropped("sides alike", f"has two sides that are the same{' within data.max_length' * cut}")
         return Encoded(
-            [Labelled(s.ids, s.trained, side, **fields) for s, side in zip(sequences, _SIDES, strict=True)], cut
+            [Labeled(s.ids, s.trained, side, **fields) for s, side in zip(sequences, _SIDES, strict=True)], cut
         )
 
 
@@ -66,7 +66,7 @@ class RewardPairEncoder(_PairEncoder):
         for ids in (whole[: self._max_length] for whole in wholes):
             while len(ids) > 1 and ids[-1] == self._tokens.pad_id:  # transformers reads the last that is not padding.
                 ids.pop()
-            sequences.append(Tokenised(ids, [False] * (len(ids) - 1) + [True]))
+            sequences.append(Tokenized(ids, [False] * (len(ids) - 1) + [True]))
         return self._pair(sequences, cut, in_place=True, margin=self._margin(row))
 
     def _margin(self, row: Row) -> float:
@@ -95,14 +95,14 @@ class DpoEncoder(_PairEncoder):
         fitted = [self._fitted(one_text(sequences)) for sequences in answered]
         return self._pair([each.sequences[0] for each in fitted], any(each.cut for each in fitted))
 
-    def _after_the_shared_text(self, texts: list[str]) -> list[list[Tokenised]]:
+    def _after_the_shared_text(self, texts: list[str]) -> list[list[Tokenized]]:
         tokens = self._tokens
         wholes = [tokens.encode(without_end(tokens, text) + tokens.end_token()).ids for text in texts]
         start = max(1, min(shared_length(*wholes), *(len(ids) - 1 for ids in wholes)))
-        return [[Tokenised(ids, [place >= start for place in range(len(ids))])] for ids in wholes]
+        return [[Tokenized(ids, [place >= start for place in range(len(ids))])] for ids in wholes]
 
 
-def one_text(sequences: list[Tokenised]) -> list[Tokenised]:
+def one_text(sequences: list[Tokenized]) -> list[Tokenized]:
     if len(sequences) > 1:
         raise InputError("its response has several turns, which this chat template cannot keep in one text.")
     return sequences
@@ -121,17 +121,17 @@ class KtoEncoder(DemonstrationEncoder):
             raise InputError(f"`{layout.third}` should be true or false, or 1 or 0; got {given!r:.80}.")
         encoded = super().encode(row, layout)
         [sequence] = one_text(encoded.sequences)
-        return Encoded([Labelled(sequence.ids, sequence.trained, "desirable" if label else "undesirable")], encoded.cut)
+        return Encoded([Labeled(sequence.ids, sequence.trained, "desirable" if label else "undesirable")], encoded.cut)
 
     def _first_trained(self, context: str | Messages, prompt: str | Messages, response: Any) -> int:
         """The label is the last turn's."""
         return len(context) - (response is None)
 
-    def for_step(self, rows: Mapping[int, Encoded], epoch: int) -> list[list[Tokenised]]:
+    def for_step(self, rows: Mapping[int, Encoded], epoch: int) -> list[list[Tokenized]]:
         """Each prompt also gets the next row's response, from which the baseline is estimated."""
-        own, result = [encoded.sequences[0] for encoded in rows.values()], list[list[Tokenised]]()
+        own, result = [encoded.sequences[0] for encoded in rows.values()], list[list[Tokenized]]()
         for sequence, other in zip(own, own[1:] + own[:1], strict=True):
             end, start, limit = sequence.trained.index(True), other.trained.index(True), self._max_length
             ids, trained = sequence.ids[:end] + other.ids[start:], [False] * end + other.trained[start:]
-            result.append([sequence, Labelled(ids[:limit], trained[:limit], "mismatched")])
+            result.append([sequence, Labeled(ids[:limit], trained[:limit], "mismatched")])
         return result

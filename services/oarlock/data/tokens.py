@@ -22,13 +22,13 @@ Span = tuple[int, int]  # Of characters.
 
 
 @dataclass(frozen=True)
-class Tokenised:
+class Tokenized:
     ids: list[int]
     trained: list[bool]
 
 
 @dataclass(frozen=True)
-class Labelled(Tokenised):
+class Labeled(Tokenized):
     """With more of what the learner's `Example` has."""
 
     side: str = ""
@@ -101,15 +101,15 @@ class Tokens:
         except Exception as error:
             raise InputError(f"the model's chat template refused the messages: {describe(error)}") from None
 
-    def encode(self, text: str, spans: Sequence[Span] = (), *, rendered: bool = False) -> Tokenised:
-        """Tokenises the text as a whole, and marks the tokens that overlap `spans`.
+    def encode(self, text: str, spans: Sequence[Span] = (), *, rendered: bool = False) -> Tokenized:
+        """Tokenizes the text as a whole, and marks the tokens that overlap `spans`.
 
         Plain text gets the start token, once, if the model uses one. A `rendered` chat has written its own.
         """
         check_text(text)
         ids, offsets = self._whole(text)
         # A token across a span's edge is trained, so that no part of the answer is lost. If it would bring more
-        # than white space along with it, the text is tokenised in parts, cut at that edge.
+        # than white space along with it, the text is tokenized in parts, cut at that edge.
         seams = {start for start, _ in spans for a, b in offsets if a < start < b and text[a:start].strip()}
         seams |= {end for _, end in spans for a, b in offsets if a < end < b and text[end:b].strip()}
         if seams:
@@ -117,7 +117,7 @@ class Tokens:
         trained = [any(a < end and b > start for start, end in spans) for a, b in offsets]
         if self._start and not rendered and ids[:1] != self._start:
             ids, trained = self._start + ids, [False, *trained]
-        return Tokenised(ids, [False, *trained[1:]] if ids else [])  # Nothing predicts the first.
+        return Tokenized(ids, [False, *trained[1:]] if ids else [])  # Nothing predicts the first.
 
     def _whole(self, text: str) -> tuple[list[int], list[Span]]:
         found = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)

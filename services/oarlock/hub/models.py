@@ -49,7 +49,7 @@ def resolve_model(
         raise InputError(f"model: {name} has no weights (*.safetensors or pytorch_model*.bin).")
     config = with_overrides(_read_json(path / "config.json"), overrides or {})
     if config.get("quantization_config"):
-        raise InputError(f"model: {name} is quantised, and cannot be trained. Use its unquantised original.")
+        raise InputError(f"model: {name} is quantized, and cannot be trained. Use its unquantized original.")
     return ModelFolder(path, config)
 
 

@@ -46,7 +46,7 @@ def set_aside_for_reward(settings: JobSettings, gpus: Sequence[Gpu]) -> tuple[li
         raise InputError(f"The reward model's device is {device}, and {len(gpus)} GPU(s) are visible. Write `cuda`.")
     rest = list(gpus)
     own = rest.pop(int(number))
-    training = settings.learner.ranks + sum(settings.companion_ranks.values())
+    training = settings.learner.ranks + sum(settings.auxiliary_ranks.values())
     size = settings.rollout.tensor_parallel_size
     is_needed = len(gpus) == training + settings.rollout.replicas * size or len(gpus) <= max(training, size)
     return [*rest, own] if is_needed else rest, own
@@ -60,7 +60,7 @@ class Layout:
         counts: Mapping[str, int],
         learner_gpus: int,
         replica_gpus: int,
-        companion_gpus: Sequence[int] = (),
+        auxiliary_gpus: Sequence[int] = (),
         gpus: Sequence[str] | None = None,
         reward_gpu: str | None = None,
     ) -> None:
@@ -68,17 +68,17 @@ class Layout:
 
         `gpus` are those for learners and replicas, by default all. With no `reward_gpu`, reward services see all.
         """
-        self.companions, self._sizes = len(companion_gpus), [learner_gpus, *companion_gpus] * counts["learner"]
+        self.companions, self._sizes = len(auxiliary_gpus), [learner_gpus, *auxiliary_gpus] * counts["learner"]
         self.counts, self._replica_gpus = counts, replica_gpus
         self._gpus, self._reward_gpu = visible_gpus() if gpus is None else list(gpus), reward_gpu
-        if self._gpus and companion_gpus and (wanted := sum(self._sizes)) > len(self._gpus):
+        if self._gpus and auxiliary_gpus and (wanted := sum(self._sizes)) > len(self._gpus):
             raise InputError(f"The learner and its companions want {wanted} GPUs, and {len(self._gpus)} are visible.")
         self.environment("learner", 0)  # Refuses what cannot fit.
 
     @classmethod
     def of_job(cls, settings: JobSettings) -> Self:
         gpus, for_reward = set_aside_for_reward(settings, visible_gpus())
-        sizes = settings.learner.ranks, settings.rollout.tensor_parallel_size, list(settings.companion_ranks.values())
+        sizes = settings.learner.ranks, settings.rollout.tensor_parallel_size, list(settings.auxiliary_ranks.values())
         # A model that names its GPU by number must go on seeing them all.
         return cls(settings.services_needed(), *sizes, gpus, for_reward if reward_device(settings) == "cuda" else None)
 

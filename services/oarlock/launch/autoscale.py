@@ -2,7 +2,7 @@
 
 import math
 
-from oarlock.runs.bottleneck import RECENT_STEPS
+from oarlock.records.bottleneck import RECENT_STEPS
 from oarlock_protos.v1.orchestrator_pb2 import StatusReply
 
 LEARNER_WAITS = 0.25  # Past this share of its time, replicas are added.

@@ -16,8 +16,8 @@ from oarlock.orchestrator.jobs.job import Job
 from oarlock.orchestrator.monitoring.job_log import current_job, logging_to
 from oarlock.orchestrator.monitoring.metrics import AllJobs
 from oarlock.orchestrator.workers.registry import Registry
-from oarlock.runs.reward_history import roll_back_stopped
-from oarlock.runs.run_folder import RunFolder
+from oarlock.records.reward_history import roll_back_stopped
+from oarlock.records.run_folder import RunFolder
 from oarlock.state.job_queue import ENDED, JobQueue, QueuedJob
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError, OarlockError, describe

@@ -14,8 +14,8 @@ from oarlock.orchestrator.monitoring.job_log import read_page
 from oarlock.orchestrator.options import ORCHESTRATOR_LOCK, OrchestratorOptions
 from oarlock.orchestrator.scheduler import Scheduler
 from oarlock.orchestrator.workers.registry import MAX_SERVICES, TICK_S, Registry
-from oarlock.runs.reward_history import read_report
-from oarlock.runs.run_folder import RunFolder
+from oarlock.records.reward_history import read_report
+from oarlock.records.run_folder import RunFolder
 from oarlock.state.job_queue import JobQueue
 from oarlock.web import site
 from oarlock_common.config.settings import JobSettings

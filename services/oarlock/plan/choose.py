@@ -35,8 +35,8 @@ _CHECKPOINTING = 1.33
 _SMALL_PASSES = 1.2
 _EACH_HALVING = 1.1  # Of a pass, among ranks.
 _REFERENCE_OFFLOAD = 1.02
-_OPTIMISER_OFFLOAD = 1.5
-_GRADIENT_OFFLOAD = 1.33  # With the optimiser offloaded, stage 3 copies every pass's gradients to the host.
+_OPTIMIZER_OFFLOAD = 1.5
+_GRADIENT_OFFLOAD = 1.33  # With the optimizer offloaded, stage 3 copies every pass's gradients to the host.
 _TAKING_TURNS = 1.05
 _WAITING_FOR_THE_LONGEST = 2  # With no overlap, replicas empty out at the end of each step.
 _NO_CACHE = 3
@@ -148,8 +148,8 @@ class Search:
         """Each combination of the learner's savings, and the factor that it puts on the time of training."""
         learner, training = settings.learner, placement.learners["learner"]
         on_cpu = training[0].kind == "cpu"
-        is_quantised = settings.lora and settings.lora.quantize != "none"
-        usual_stage = 0 if settings.train.steps == 0 else None  # At which an evaluation has no optimiser.
+        is_quantized = settings.lora and settings.lora.quantize != "none"
+        usual_stage = 0 if settings.train.steps == 0 else None  # At which an evaluation has no optimizer.
         has_reference = "reference" in held_by(settings, "learner") and not on_cpu
         node_ranks = sum(device.host == training[0].host for device in training)
         sharings = [size for size in _PARALLEL_SIZES if node_ranks % size == 0 and self._can_split(settings, size)]
@@ -159,7 +159,7 @@ class Search:
             self._values("learner.sequence_parallel", *sharings),
         ]
         for stage, offload, reference_offload, checkpointing, tokens, sharing in itertools.product(
-            self._values("learner.zero_stage", *([usual_stage] if is_quantised else [usual_stage, 3])),
+            self._values("learner.zero_stage", *([usual_stage] if is_quantized else [usual_stage, 3])),
             self._values("learner.offload_optimizer", *([False] if on_cpu else [False, True])),
             self._values("reference.offload", *([False, True] if has_reference else [False])),
             *([values[-1:] for values in cheap] if leanest else cheap),
@@ -174,7 +174,7 @@ class Search:
                 values["shard_within_node"] = False
             factors = [
                 _STAGE_3 if stage == 3 else 1,
-                _OPTIMISER_OFFLOAD if offload else 1,
+                _OPTIMIZER_OFFLOAD if offload else 1,
                 _GRADIENT_OFFLOAD if offload and stage == 3 else 1,
                 _REFERENCE_OFFLOAD if reference_offload else 1,
                 _CHECKPOINTING if checkpointing else 1,
@@ -199,7 +199,7 @@ class Search:
     def _can_split(self, settings: JobSettings, size: int) -> bool:
         learner, length = settings.learner, settings.data.max_length or 0
         is_packed = learner.packing and learner.attention != "eager" and not settings.loss.moe_aux_coef
-        models = (self.shapes[name] for name in ("policy", *settings.companions))
+        models = (self.shapes[name] for name in ("policy", *settings.auxiliary_models))
         return size == 1 or (is_packed and all(shape.allows_sequence_parallel(size, length) for shape in models))
 
     def _with_spare_memory(self, found: Footprint, placement: Placement) -> Footprint:

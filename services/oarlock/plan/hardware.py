@@ -104,7 +104,7 @@ class FreeDevices:
         if self.devices[0].kind == "cpu":
             yield Split(wish.ranks or 1, wish.replicas or 1, wish.sizes[0])
             return
-        count = len(self.devices) - sum(settings.companion_ranks.values())
+        count = len(self.devices) - sum(settings.auxiliary_ranks.values())
         if reward_device(settings) and (count > 2 or not self.can_share):
             for_reward = 1 if self.can_share else settings.services_needed()["reward"]
             yield from self._splits_of(count - for_reward, settings, wish)
@@ -136,7 +136,7 @@ class FreeDevices:
 
     def place(self, settings: JobSettings) -> Placement:
         needed, first = settings.services_needed(), self.devices[0]
-        ranks = {"learner": settings.learner.ranks, **settings.companion_ranks}
+        ranks = {"learner": settings.learner.ranks, **settings.auxiliary_ranks}
         size = settings.rollout.tensor_parallel_size
         if first.kind == "cpu":
             learners = {name: [first] * count for name, count in ranks.items()}
@@ -144,7 +144,7 @@ class FreeDevices:
         if not self.can_share:
             return self._place_apart(settings, ranks)
         gpus, for_reward = set_aside_for_reward(settings, self.devices)
-        if settings.companion_ranks and (wanted := sum(ranks.values())) > len(gpus):
+        if settings.auxiliary_ranks and (wanted := sum(ranks.values())) > len(gpus):
             raise InputError(f"The learner and its companions want {wanted} GPUs, and {len(gpus)} are visible.")
         training, replicas = place(gpus, sum(ranks.values()), needed["rollout"], size)
         learners = {name: [training.pop(0) for _ in range(count)] for name, count in ranks.items()}
@@ -163,7 +163,7 @@ class FreeDevices:
         each = math.ceil(ranks["learner"] / nodes)
         learner = [gpu for node in range(nodes) for gpu in take(each, "learner.ranks", free[node : node + 1])]
         learners = {"learner": learner[: ranks["learner"]]}
-        learners |= {name: take(count, f"{name}.ranks") for name, count in settings.companion_ranks.items()}
+        learners |= {name: take(count, f"{name}.ranks") for name, count in settings.auxiliary_ranks.items()}
         replicas = [take(settings.rollout.tensor_parallel_size, "a replica") for _ in range(needed["rollout"])]
         head = self.head or learner[0]
         rewards = [take(1, "the reward model")[0] if reward_device(settings) else head for _ in range(needed["reward"])]
@@ -207,7 +207,7 @@ class RunningServices:
     def place(self, settings: JobSettings) -> Placement:
         training, companions = self._services
         learners = {"learner": _first(training, settings.learner.ranks, "learner.ranks", "the learner")}
-        for (name, count), devices in zip(settings.companion_ranks.items(), companions, strict=False):
+        for (name, count), devices in zip(settings.auxiliary_ranks.items(), companions, strict=False):
             learners[name] = [devices[rank % len(devices)] for rank in range(count)]
         size = settings.rollout.tensor_parallel_size
         on_cpus = [each for each in self.replicas if each.devices[0].kind == "cpu"][: settings.rollout.replicas]

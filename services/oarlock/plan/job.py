@@ -13,7 +13,7 @@ from oarlock.plan.choose import CHOSEN, Search
 from oarlock.plan.footprint import HEADROOM, Footprint
 from oarlock.plan.hardware import Hardware
 from oarlock.plan.shape import Shape
-from oarlock.runs.run_folder import RunFolder, open_ledger
+from oarlock.records.run_folder import RunFolder, open_ledger
 from oarlock.state import resume, saved_layout
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError
@@ -101,7 +101,7 @@ def read_shapes(settings: JobSettings, model_dir: Path | None = None) -> tuple[J
         str(model_dir or settings.model), settings.hub, weights=False, overrides=settings.model_overrides
     )
     settings = defaults.for_model(settings, policy)
-    others = {name: companion.model for name, companion in settings.companions.items()}
+    others = {name: companion.model for name, companion in settings.auxiliary_models.items()}
     others |= {name: name for name in services.reward_models(settings)}
     models = {name: resolve_model(own, settings.hub, weights=False) if own else policy for name, own in others.items()}
     try:

@@ -54,11 +54,11 @@ def trained_parameters(settings: JobSettings, shape: Shape, name: str = "policy"
 
 def weight_bytes(settings: JobSettings, shape: Shape, name: str) -> float:
     """Of the whole model, without any adapter."""
-    quantised = shape.linear_parameters if settings.lora and settings.lora.quantize == "nf4" else 0
-    return (parameters(settings, shape, name) - quantised) * item_bytes(settings.learner.dtype) + quantised * _NF4_BYTES
+    quantized = shape.linear_parameters if settings.lora and settings.lora.quantize == "nf4" else 0
+    return (parameters(settings, shape, name) - quantized) * item_bytes(settings.learner.dtype) + quantized * _NF4_BYTES
 
 
-def optimiser_bytes(settings: JobSettings, trained: float) -> float:
+def optimizer_bytes(settings: JobSettings, trained: float) -> float:
     """Adam's two moments, and fp32 weights of its own unless it works on the model's."""
     return trained * (8 if settings.learner.stage == 0 and settings.learner.dtype != "bf16" else 12)
 
@@ -82,14 +82,14 @@ def _trainable(settings: JobSettings, shape: Shape, name: str, node_ranks: int) 
     gradients = 4 * (own if learner.stage >= 2 else trained)
     if learner.stage == 2 and item == 4:  # Each pass's are copied aside before they are added up.
         gradients *= 2
-    optimiser = optimiser_bytes(settings, own)
+    optimizer = optimizer_bytes(settings, own)
     if not learner.offload_optimizer:
-        device = {"weights": weights, "gradients": gradients, "optimiser": optimiser}
+        device = {"weights": weights, "gradients": gradients, "optimizer": optimizer}
         left_behind = 4 * own if learner.stage == 3 else 0  # The fp32 weights.
         return Usage(device, idle=weights + gradients + left_behind)
-    # Below stage 3, gradients are summed on the device, and only then copied to the optimiser.
+    # Below stage 3, gradients are summed on the device, and only then copied to the optimizer.
     stays, goes = (0, gradients) if learner.stage == 3 else (gradients, item * own)
-    host = {"optimiser": optimiser, "gradients": 4 * own + goes}
+    host = {"optimizer": optimizer, "gradients": 4 * own + goes}
     return Usage({"weights": weights, "gradients": stays}, host, idle=weights + stays)
 
 
@@ -132,7 +132,7 @@ def held_by(settings: JobSettings, service: str) -> list[str]:
     """The models on the ranks of the "learner", or of a companion's own service."""
     if service != "learner":
         return [service]
-    here = [name for name, companion in settings.companions.items() if not companion.ranks]
+    here = [name for name, companion in settings.auxiliary_models.items() if not companion.ranks]
     is_the_policy = settings.lora and not settings.reference.model  # With its adapter off.
     return ["policy", *(name for name in here if not (name == "reference" and is_the_policy))]
 
@@ -141,7 +141,7 @@ def rank_usage(settings: JobSettings, shapes: Shapes, service: str, node_ranks: 
     """Of each rank of the "learner", or of a companion's own service. `node_ranks` of them share a machine."""
     takes_turns = settings.rollout.take_turns
     if service != "learner":
-        ranks, sharing = settings.companion_ranks[service], settings.learner.sequence_parallel
+        ranks, sharing = settings.auxiliary_ranks[service], settings.learner.sequence_parallel
         settings = settings.replace("learner", ranks=ranks, sequence_parallel=1 if ranks % sharing else sharing)
     learner, tokens = settings.learner, step_tokens(settings)
     context = 0 if on_cpu else GPU_CONTEXT
@@ -192,8 +192,8 @@ def first_rank_bytes(settings: JobSettings, shape: Shape, on_cpu: bool, keeps_la
 def disk_bytes(settings: JobSettings, shapes: Shapes) -> float:
     """The checkpoints that are kept, one more being written, and the export."""
     item = item_bytes(settings.learner.dtype)
-    names = ["policy", "critic"] if "critic" in settings.companions else ["policy"]
+    names = ["policy", "critic"] if "critic" in settings.auxiliary_models else ["policy"]
     trained = sum(trained_parameters(settings, shapes[name], name) for name in names)
     checkpoints = settings.checkpoint.keep + settings.checkpoint.keep_best + 1 if settings.train.steps != 0 else 0
-    each = item * trained + optimiser_bytes(settings, trained)
+    each = item * trained + optimizer_bytes(settings, trained)
     return checkpoints * each + item * shapes["policy"].parameters + settings.storage.min_free_gb * 1e9

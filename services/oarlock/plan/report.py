@@ -16,7 +16,7 @@ from oarlock_common.errors import InputError
 
 def _chosen(settings: JobSettings) -> list[str]:
     """The names of the plan's choices that apply to this job."""
-    unused = {*settings.unused_sections, *({"reference"} - settings.companions.keys())}
+    unused = {*settings.unused_sections, *({"reference"} - settings.auxiliary_models.keys())}
     return [name for name in CHOSEN if name in settings.unset and name.partition(".")[0] not in unused]
 
 

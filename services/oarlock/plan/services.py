@@ -73,8 +73,8 @@ def _staged_bytes(settings: JobSettings, shape: Shape, beside_learner: bool) -> 
     """A replica reads a version from the learner's own memory where it can, and otherwise stages a copy."""
     if (beside_learner and settings.rollout.shared_memory) or settings.rollout.weight_transfer == "nccl":
         return 0
-    is_quantised = settings.lora and settings.lora.quantize != "none"
-    staged = ranks.trained_parameters(settings, shape) + (shape.parameters if is_quantised else 0)
+    is_quantized = settings.lora and settings.lora.quantize != "none"
+    staged = ranks.trained_parameters(settings, shape) + (shape.parameters if is_quantized else 0)
     return staged * item_bytes(settings.learner.dtype)
 
 

@@ -138,7 +138,7 @@ class Shape:
 
     @cached_property
     def linear_layers(self) -> list[tuple[str, int, int, int]]:
-        """Each kind's name, inputs, outputs and count. LoRA adapts these and QLoRA quantises them, but no expert."""
+        """Each kind's name, inputs, outputs and count. LoRA adapts these and QLoRA quantizes them, but no expert."""
         width = self.width
         found = [
             ("q_proj", width, self.query_width, self.layers),

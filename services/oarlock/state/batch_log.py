@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from oarlock.runs.run_folder import step_name, step_of
+from oarlock.records.run_folder import step_name, step_of
 from oarlock_common.errors import OarlockError
 from oarlock_common.fault_points import fault_point
 from oarlock_common.files import hash_file, written_aside

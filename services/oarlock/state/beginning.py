@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from oarlock.hub.revisions import Revisions
-from oarlock.runs.reward_history import RewardHistory
-from oarlock.runs.run_folder import RunFolder, open_ledger
+from oarlock.records.reward_history import RewardHistory
+from oarlock.records.run_folder import RunFolder, open_ledger
 from oarlock.state import first_release
 from oarlock_common.formats.checkpoints import MANIFEST
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.data.order import Cursor
-from oarlock.runs import reward_history
-from oarlock.runs.run_folder import LEDGER_FORMAT
+from oarlock.records import reward_history
+from oarlock.records.run_folder import LEDGER_FORMAT
 from oarlock_common.errors import InputError
 from oarlock_common.fault_points import fault_point
 from oarlock_protos.v1.reward_pb2 import Scorer

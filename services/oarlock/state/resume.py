@@ -104,7 +104,7 @@ def check_resume(ledger: Ledger, settings: JobSettings, inputs: Mapping[str, str
         raise InputError(
             f"The run in {settings.output_dir} began from other weights ({before.model}). Use those, {elsewhere}"
         )
-    for name in before.companions.keys() & settings.companions.keys():
+    for name in before.auxiliary_models.keys() & settings.auxiliary_models.keys():
         if inputs.get(name) != inputs_before.get(name):
             raise InputError(f"The run in {settings.output_dir} began with another {name}.model. Use that, {elsewhere}")
     if (before.kind, before.lora) != (settings.kind, settings.lora):
@@ -158,7 +158,7 @@ def resume_reward(ledger: Ledger, own: Scorer) -> Scorer:
 
 
 def resume_cursor(ledger: Ledger, inputs: Mapping[str, str]) -> Cursor:
-    """Where the next batch starts. Mending rows in place, or tokenising them another way, does not move it."""
+    """Where the next batch starts. Mending rows in place, or tokenizing them another way, does not move it."""
     last = ledger.intent(ledger.last_logged())
     if last is None:
         return Cursor()

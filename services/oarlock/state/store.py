@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 import yaml
 
-from oarlock.runs.run_folder import RunFolder, step_of
+from oarlock.records.run_folder import RunFolder, step_of
 from oarlock.state.batch_log import BatchLog
 from oarlock.state.group_store import GroupStore
 from oarlock.state.ledger import Ledger, Metrics

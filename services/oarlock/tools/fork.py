@@ -8,7 +8,7 @@ import sqlite3
 from pathlib import Path
 
 from oarlock.plan.choose import CHOSEN
-from oarlock.runs.run_folder import RunFolder, open_ledger, step_of
+from oarlock.records.run_folder import RunFolder, open_ledger, step_of
 from oarlock.state.resume import read_stored
 from oarlock.state.store import RunStore, write_job_file
 from oarlock_common.config.settings import JobSettings

@@ -12,7 +12,7 @@ from rich.text import Text
 from oarlock.data.dataset import DatasetStats, Record
 from oarlock.data.reading import reader_of
 from oarlock.data.rows import open_data
-from oarlock.data.tokens import Tokenised, Tokens
+from oarlock.data.tokens import Tokenized, Tokens
 from oarlock.hub.models import resolve_model
 from oarlock.jobs import defaults
 from oarlock_common.config.settings import JobSettings
@@ -31,7 +31,7 @@ class Preview:
         self._reader = reader_of(data, settings, self._tokens, settings.data.limit)
         self._rows, self._stats = min(self._reader.count, rows or self._reader.count), DatasetStats()
 
-    def _examples(self) -> Iterator[tuple[Record, Tokenised]]:
+    def _examples(self) -> Iterator[tuple[Record, Tokenized]]:
         for record in map(self._reader.read, range(self._rows)):
             self._stats.add(record)
             sequences = [] if record.dropped else self._reader.encoder.shown(record.row, record.encoded)
@@ -72,7 +72,7 @@ class Preview:
         )
         console.print("\n".join(self._stats.losses()) or "No row is cut or dropped.")
 
-    def _coloured(self, sequence: Tokenised, brackets: bool) -> Text:
+    def _coloured(self, sequence: Tokenized, brackets: bool) -> Text:
         text = Text()
         for trained, run in itertools.groupby(zip(sequence.ids, sequence.trained, strict=True), lambda pair: pair[1]):
             words = self._tokens.spell([token for token, _ in run]).translate(_VISIBLE)
@@ -80,7 +80,7 @@ class Preview:
         return text
 
 
-def _labels(sequence: Tokenised) -> dict[str, object]:
+def _labels(sequence: Tokenized) -> dict[str, object]:
     return {name: value for name in ("side", "margin", "targets", "labels") if (value := getattr(sequence, name, None))}
 
 

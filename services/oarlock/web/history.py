@@ -12,9 +12,9 @@ from array import array
 from collections import deque
 from typing import Any
 
-from oarlock.runs import bottleneck
-from oarlock.runs.reward_history import RewardHistory
-from oarlock.runs.run_folder import RunFolder
+from oarlock.records import bottleneck
+from oarlock.records.reward_history import RewardHistory
+from oarlock.records.run_folder import RunFolder
 
 CURVES = (
     *("reward", "loss", "accuracy", "critic_loss", "kl", "completion_length", "tokens_per_second", "entropy"),
@@ -95,6 +95,6 @@ def _means(column: "array[float]", size: int) -> list[float | None]:
 def _split(seconds: float, batch: float, learner: float, generation: float, push: float) -> dict[str, float]:
     """Parts that add up to the step's time. Sampling and pushes count only as far as the learner waited for them."""
     sampling = min(batch, generation)
-    pushing = min(batch - sampling, push)
-    rest = {"rewards and data": batch - sampling - pushing, "other": max(0, seconds - batch - learner)}
-    return {"learner": learner, "sampling": sampling, "weight push": pushing, **rest}
+    syncing = min(batch - sampling, push)
+    rest = {"rewards and data": batch - sampling - syncing, "other": max(0, seconds - batch - learner)}
+    return {"learner": learner, "sampling": sampling, "weight push": syncing, **rest}

@@ -5,7 +5,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from oarlock.runs.run_folder import RunFolder
+from oarlock.records.run_folder import RunFolder
 
 PAGE = 16
 _MAX_CHARACTERS = 20_000

@@ -40,7 +40,7 @@ class LearnerSettings(Section):
     attention: Literal["auto", "eager", "sdpa", "flash"] = Field(
         default="auto", description="`auto` is FlashAttention in bf16 on a GPU, else SDPA."
     )
-    offload_optimizer: bool = Field(default=False, description="Keep the optimiser's state in host memory.")
+    offload_optimizer: bool = Field(default=False, description="Keep the optimizer's state in host memory.")
     gradient_checkpointing: bool = Field(default=False, description="Recompute activations to save memory.")
     memory_share: Float | None = Field(
         default=None,

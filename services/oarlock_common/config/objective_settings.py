@@ -97,7 +97,7 @@ class KlSettings(Section):
         return self
 
 
-class CompanionSettings(Section):
+class AuxiliarySettings(Section):
     model: str | None = Field(
         default=None, min_length=1, description="It must have the same tokens as the job's `model`. Unset: that model."
     )
@@ -107,7 +107,7 @@ class CompanionSettings(Section):
     )
 
 
-class CriticSettings(CompanionSettings):
+class CriticSettings(AuxiliarySettings):
     lr: Float = Field(default=1e-5, ge=0, description="Its peak learning rate. The rest of `train` applies to it too.")
     value_clip: Float = Field(default=0.5, gt=0, description="How far a value may move from the step's first.")
     warmup_steps: Int = Field(default=0, ge=0, description="For so many steps, only the critic is trained.")

@@ -57,7 +57,7 @@ class RolloutSettings(Section):
     )
     take_turns: bool = Field(
         default=False,
-        description="On GPUs that they share, replicas sleep while the learner works, and its optimiser waits in host "
+        description="On GPUs that they share, replicas sleep while the learner works, and its optimizer waits in host "
         "memory while they do. It needs a `max_staleness` of 0.",
     )
     weight_transfer: Literal["host", "nccl"] = Field(

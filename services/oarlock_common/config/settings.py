@@ -11,7 +11,7 @@ from oarlock_common.config.kinds import KINDS, OPTIONAL_SECTIONS, Kind, KindName
 from oarlock_common.config.learner_settings import LearnerSettings, LoraSettings
 from oarlock_common.config.objective_settings import (
     WHITENED,
-    CompanionSettings,
+    AuxiliarySettings,
     CriticSettings,
     DpoSettings,
     KlSettings,
@@ -110,7 +110,7 @@ class JobSettings(Section):
     train: TrainSettings = TrainSettings()
     loss: LossSettings = LossSettings()
     kl: KlSettings = KlSettings()
-    reference: CompanionSettings = CompanionSettings()
+    reference: AuxiliarySettings = AuxiliarySettings()
     critic: CriticSettings = CriticSettings()
     dpo: DpoSettings = DpoSettings()
     kto: KtoSettings = KtoSettings()
@@ -151,7 +151,7 @@ class JobSettings(Section):
         return self.loss.advantage in WHITENED or bool(self.kl.in_reward and self.kl.coef)
 
     @property
-    def companions(self) -> dict[str, CompanionSettings]:
+    def auxiliary_models(self) -> dict[str, AuxiliarySettings]:
         """The models that the learner needs beside the one that it trains."""
         needed = {"critic": self.train.steps != 0, "reference": not self.samples_answers or self.kl.coef > 0}
         return {name: getattr(self, name) for name in needed if name in self.traits.sections and needed[name]}
@@ -160,13 +160,13 @@ class JobSettings(Section):
     def models(self) -> list[str]:
         """All that it reads: its own, its companions' and its reward's."""
         specs = [parse_spec(part.use) for part in self.reward.parts] if self.reward else []
-        others = [each.model for each in self.companions.values() if each.model]
+        others = [each.model for each in self.auxiliary_models.values() if each.model]
         return [self.model, *others, *(spec.target for spec in specs if spec.kind == "model")]
 
     @property
-    def companion_ranks(self) -> dict[str, int]:
+    def auxiliary_ranks(self) -> dict[str, int]:
         """Of those that have a learner service of their own."""
-        return {name: each.ranks for name, each in self.companions.items() if each.ranks}
+        return {name: each.ranks for name, each in self.auxiliary_models.items() if each.ranks}
 
     @property
     def max_sampled_tokens(self) -> int:

@@ -43,7 +43,7 @@ def _start(tokenizer: Any) -> list[int]:
 
 
 def separated_steps(tokenizer: Any, prompt: str, steps: Sequence[str], separator: str) -> Steps:
-    """TRL's layout. Each part is tokenised alone, and a step is judged at the end of its separator."""
+    """TRL's layout. Each part is tokenized alone, and a step is judged at the end of its separator."""
     head, end, *bodies = tokenizer([prompt, separator, *steps], add_special_tokens=False, verbose=False)["input_ids"]
     ids, places = _start(tokenizer) + head, []
     for body in bodies:

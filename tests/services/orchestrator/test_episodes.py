@@ -54,7 +54,7 @@ def test_feedback_that_spells_a_special_token_stays_text(tiny_model, context, en
 
 @pytest.mark.slow
 @pytest.mark.parametrize("killed", [False, True])
-def test_only_sampled_tokens_are_trained_and_none_is_tokenised_again(job, tiny_model, killed):
+def test_only_sampled_tokens_are_trained_and_none_is_tokenized_again(job, tiny_model, killed):
     (job.folder / "echo.py").write_text(ECHO)
     tokenizer = AutoTokenizer.from_pretrained(tiny_model())
     reply = [*tokenizer.convert_tokens_to_ids(list("What")), EOS]  # Not how the tokenizer would spell it.

@@ -6,7 +6,7 @@ import pytest
 
 from oarlock.jobs.job_file import load_job
 from oarlock.orchestrator.jobs.savings import candidates
-from oarlock.runs.run_folder import RunFolder
+from oarlock.records.run_folder import RunFolder
 from oarlock.tools.fork import fork_run
 from oarlock_common.errors import OarlockError
 from tests.support import virtual_time

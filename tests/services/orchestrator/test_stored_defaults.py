@@ -7,7 +7,7 @@ import pytest
 
 from oarlock.data.order import Cursor
 from oarlock.jobs.job_file import build_job, fields
-from oarlock.runs.run_folder import RunFolder
+from oarlock.records.run_folder import RunFolder
 from oarlock.state import first_release
 from oarlock.state.ledger import Ledger
 from oarlock.state.resume import is_free, stored_settings, with_stored_defaults

@@ -12,7 +12,7 @@ TRACK = """
 import logging, pathlib
 from oarlock.state.ledger import Ledger
 from oarlock.orchestrator.monitoring.trackers import Trackers
-from oarlock.runs.run_folder import RunFolder
+from oarlock.records.run_folder import RunFolder
 from tests.support.settings import make_settings
 
 logging.basicConfig()

@@ -3,7 +3,7 @@
 import pytest
 
 from oarlock.orchestrator.workers.verification import Verifications
-from oarlock.runs.run_folder import RunFolder
+from oarlock.records.run_folder import RunFolder
 from oarlock.state.ledger import Ledger
 from oarlock.tools.audit.records import Breach
 from oarlock.tools.audit.run import audit

@@ -364,8 +364,8 @@ def test_where_services_cannot_share_each_gets_gpus_of_one_node(example):
     assert not make_plan(example("small"), FreeDevices(gpus(1).devices, can_share=False)).is_placed
 
 
-def test_an_evaluation_has_no_optimiser_and_gives_most_gpus_to_replicas(example):
+def test_an_evaluation_has_no_optimizer_and_gives_most_gpus_to_replicas(example):
     plan = make_plan(example("small", "train.steps=0"), gpus(8))
-    assert split(plan) == (1, 7, 1) and "optimiser" not in role(plan, "learner").device
+    assert split(plan) == (1, 7, 1) and "optimizer" not in role(plan, "learner").device
     plan = make_plan(example("large", "kind=sft", "train.steps=0", "data.eval_share=0.1"), gpus(4))
-    assert plan.fits and plan.settings.learner.stage == 3 and "optimiser" not in role(plan, "learner").device
+    assert plan.fits and plan.settings.learner.stage == 3 and "optimizer" not in role(plan, "learner").device

@@ -89,7 +89,7 @@ def token_losses(
         policy_loss = own_loss(logprobs=logprobs, old_logprobs=old_logprobs, advantages=advantages, lengths=lengths)
     weights = importance_weights(old_logprobs, sampler_logprobs, lengths, loss)
     total = weights * policy_loss - loss.entropy_coef * entropy
-    figures = {
+    metrics = {
         "entropy": entropy,
         "clip_fraction": clipped,
         "dual_clip_fraction": capped,
@@ -97,6 +97,6 @@ def token_losses(
         "importance_weight": weights,
     }
     if reference_logprobs is not None:
-        figures["kl"] = kl_estimate(logprobs, reference_logprobs, kl.estimator)
-        total = total + kl.coef * figures["kl"]
-    return total, figures
+        metrics["kl"] = kl_estimate(logprobs, reference_logprobs, kl.estimator)
+        total = total + kl.coef * metrics["kl"]
+    return total, metrics

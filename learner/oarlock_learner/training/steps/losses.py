@@ -10,7 +10,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from oarlock_common.config.settings import JobSettings
 from oarlock_learner.batching.micro_batch import MicroBatch
-from oarlock_learner.distributed.metrics import Figure, Masked
+from oarlock_learner.distributed.metrics import Masked, Metric
 from oarlock_learner.model.policy import TokenScores, Values
 from oarlock_learner.training.objectives import preferences
 from oarlock_learner.training.objectives.reductions import sequence_sums
@@ -22,7 +22,7 @@ from oarlock_protos.v1.learner_pb2 import Example
 class Terms(NamedTuple):
     losses: Tensor  # [T], or for each of the micro-batch's rows if `by_row`
     correct: Tensor  # Likewise.
-    figures: dict[str, Figure]
+    metrics: dict[str, Metric]
     by_row: bool = False
 
 
@@ -78,13 +78,13 @@ def _kto(context: LossContext) -> LossFunction:
         ratios = sequence_sums(scores.logprobs - reference.of(batch), batch.lengths)
         good = batch.tensor(example.side == "desirable" for example in batch.examples).bool()
         rewards = options.beta * ratios
-        figures: dict[str, Figure] = {
+        metrics: dict[str, Metric] = {
             "chosen_reward": Masked(rewards, good),
             "rejected_reward": Masked(rewards, ~good),
             "kl": 0 * ratios + baseline,
         }
         return Terms(
-            preferences.kto(ratios, good, baseline, options), (ratios > baseline) == good, figures, by_row=True
+            preferences.kto(ratios, good, baseline, options), (ratios > baseline) == good, metrics, by_row=True
         )
 
     return loss_function

@@ -11,7 +11,7 @@ from oarlock_common.config.objective_settings import LossSettings
 from oarlock_common.config.own_functions import own_function
 from oarlock_common.errors import InputError
 from oarlock_learner.batching.micro_batch import MicroBatch
-from oarlock_learner.distributed.metrics import Figure, Masked
+from oarlock_learner.distributed.metrics import Masked, Metric
 from oarlock_learner.model.policy import TokenScores
 from oarlock_learner.training.objectives import grpo
 from oarlock_learner.training.per_token import PerToken
@@ -47,15 +47,15 @@ def train_step(models: Models, step: Step) -> dict[str, float]:
     if by_token and updates:
         values = models.critic.values(settings, examples) if models.critic else PerToken.given(examples, "values")
         estimates = token_advantages(settings, examples, old, reference, values)
-        metrics |= estimates.figures
+        metrics |= estimates.metrics
         if models.critic and values:
             metrics |= models.critic.train(
                 step.number, step.lr, step.skip, settings, examples, values, estimates.returns
             )
 
-    def objective(update: Update, batch: MicroBatch, scores: TokenScores) -> tuple[Tensor, dict[str, Figure]]:
+    def objective(update: Update, batch: MicroBatch, scores: TokenScores) -> tuple[Tensor, dict[str, Metric]]:
         before = old_logprobs(update, batch, scores.logprobs.detach())
-        losses, figures = grpo.token_losses(
+        losses, token_metrics = grpo.token_losses(
             logprobs=scores.logprobs,
             entropy=scores.entropy,
             old_logprobs=before,
@@ -68,11 +68,11 @@ def train_step(models: Models, step: Step) -> dict[str, float]:
             own_loss=own_loss,
         )
         gap = (before - batch.sampler_logprobs).abs()
-        gaps: dict[str, Figure] = {
+        gaps: dict[str, Metric] = {
             "logprob_gap": Masked(gap, batch.versions == step.number - 1),
             "logprob_gap_with_lag": gap,
         }
-        return update.over_tokens(batch, losses), {**figures, **gaps}
+        return update.over_tokens(batch, losses), {**token_metrics, **gaps}
 
     def objective_of(update: Update) -> Objective:
         return functools.partial(objective, update)

@@ -9,7 +9,7 @@ from torch import Tensor
 from oarlock_common.config.settings import JobSettings
 from oarlock_learner.batching.micro_batch import MicroBatch
 from oarlock_learner.batching.packing import trained_count
-from oarlock_learner.distributed.metrics import Figure, from_all_ranks
+from oarlock_learner.distributed.metrics import Metric, from_all_ranks
 from oarlock_learner.training.per_token import PerToken
 from oarlock_learner.training.steps.losses import LOSS_FUNCTIONS, LossContext, LossFunction
 from oarlock_learner.training.steps.step import Models, Step
@@ -25,7 +25,7 @@ class _LossFunctions:
     def __init__(self, models: Models, settings: JobSettings, examples: Sequence[Example]) -> None:
         self._settings, self._actor, self._reference = settings, models.actor, PerToken([], [])
         self._mismatched = [example for example in examples if example.side == "mismatched"]
-        if "reference" in settings.companions and examples:
+        if "reference" in settings.auxiliary_models and examples:
             self._reference = models.reference.logprobs(settings, examples)
 
     def of(self, examples: Sequence[Example]) -> LossFunction:
@@ -44,10 +44,10 @@ def train_step(models: Models, step: Step) -> dict[str, float]:
     def objective_of(update: Update) -> Objective:
         loss_function = loss_functions.of(update.examples)
 
-        def objective(batch: MicroBatch, scores: Any) -> tuple[Tensor, dict[str, Figure]]:
+        def objective(batch: MicroBatch, scores: Any) -> tuple[Tensor, dict[str, Metric]]:
             terms = loss_function(batch, scores)
             loss = terms.losses.sum() / update.size.rows if terms.by_row else update.over_tokens(batch, terms.losses)
-            return loss, {**terms.figures, settings.traits.accuracy: terms.correct}
+            return loss, {**terms.metrics, settings.traits.accuracy: terms.correct}
 
         return objective
 

@@ -17,7 +17,7 @@ from oarlock_protos.v1.learner_pb2 import Example
 class TokenAdvantages(NamedTuple):
     advantages: PerToken
     returns: PerToken
-    figures: dict[str, float]
+    metrics: dict[str, float]
 
 
 def judged(examples: Sequence[Example]) -> list[Example]:
@@ -32,7 +32,7 @@ def token_advantages(
     values: PerToken | None,
 ) -> TokenAdvantages:
     """The log-probabilities are needed with a KL in the reward, and the values for PPO."""
-    loss, kl, figures = settings.loss, settings.kl, {}
+    loss, kl, metrics = settings.loss, settings.kl, {}
     rewards = [torch.zeros(trained_count(example), dtype=torch.float64) for example in examples]
     baselines = [values[example] for example in examples] if values else [each.clone() for each in rewards]
     for reward, example in zip(rewards, examples, strict=True):
@@ -41,14 +41,14 @@ def token_advantages(
         assert logprobs and reference
         penalties = [kl_estimate(logprobs[example], reference[example], kl.estimator) for example in examples]
         rewards = [reward - kl.coef * penalty for reward, penalty in zip(rewards, penalties, strict=True)]
-        figures["kl"] = float(torch.stack([penalty.mean() for penalty in penalties]).mean())
+        metrics["kl"] = float(torch.stack([penalty.mean() for penalty in penalties]).mean())
 
     advantages = ppo.gae(rewards, baselines, loss.gamma, loss.gae_lambda if values else 1)
     returns = [advantage + baseline for advantage, baseline in zip(advantages, baselines, strict=True)]
     if values:
         errors, targets = torch.cat(advantages), torch.cat(returns)
-        figures |= {"value": float(torch.cat(baselines).mean()), "return": float(targets.mean())}
-        figures["explained_variance"] = float(1 - errors.var(correction=0) / targets.var(correction=0))
+        metrics |= {"value": float(torch.cat(baselines).mean()), "return": float(targets.mean())}
+        metrics["explained_variance"] = float(1 - errors.var(correction=0) / targets.var(correction=0))
     if loss.advantage in WHITENED:
         advantages = ppo.whiten(advantages)
-    return TokenAdvantages(PerToken(examples, advantages), PerToken(examples, returns), figures)
+    return TokenAdvantages(PerToken(examples, advantages), PerToken(examples, returns), metrics)

@@ -12,7 +12,7 @@ from oarlock.cli.options import Overrides
 from oarlock.cli.tables import table
 from oarlock.jobs.job_file import build_job, read_tree
 from oarlock.launch.local import run_locally
-from oarlock.runs.run_folder import RunFolder
+from oarlock.records.run_folder import RunFolder
 from oarlock_common.errors import InputError
 
 _FROM_THE_RUN = ("kind", "hub", "seed", "data", "reward", "environment", "eval", "dpo", "kto", "prm", "mlm")

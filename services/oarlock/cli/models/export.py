@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from oarlock.launch.roles import require_libraries, run_in_foreground
-from oarlock.runs.run_folder import RunFolder, step_of
+from oarlock.records.run_folder import RunFolder, step_of
 from oarlock_common.errors import InputError
 from oarlock_common.process.environment import python_module
 

@@ -12,8 +12,8 @@ from oarlock.cli.rewards import reward_test
 from oarlock.cli.rewards.comparison import describe_comparison
 from oarlock.cli.tables import records_table
 from oarlock.client import Client, RewardChange
-from oarlock.runs import reward_history
-from oarlock.runs.run_folder import RunFolder
+from oarlock.records import reward_history
+from oarlock.records.run_folder import RunFolder
 from oarlock_common.errors import InputError
 from oarlock_common.serving.cluster import announced
 

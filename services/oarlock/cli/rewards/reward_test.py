@@ -14,8 +14,8 @@ from oarlock.cli.tables import one_line
 from oarlock.jobs.job_file import build_reward, read_tree
 from oarlock.jobs.locations import model_location
 from oarlock.launch.roles import require_libraries
-from oarlock.runs.agreement import Agreement, Pair
-from oarlock.runs.run_folder import RunFolder
+from oarlock.records.agreement import Agreement, Pair
+from oarlock.records.run_folder import RunFolder
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.process.environment import work_without_torch
 from oarlock_protos.v1.reward_pb2 import Verdict

@@ -25,7 +25,7 @@ from oarlock.orchestrator.monitoring.job_log import read_page
 from oarlock.orchestrator.options import OrchestratorOptions
 from oarlock.plan import RUN_ANYWAY
 from oarlock.plan.hardware import FreeDevices
-from oarlock.runs.run_folder import RunFolder
+from oarlock.records.run_folder import RunFolder
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError, OarlockError, UnavailableError, describe
 from oarlock_common.process import devices
@@ -71,8 +71,8 @@ def _for_the_job(cluster: ClusterSettings, options: OrchestratorOptions) -> tupl
         "reward": needed["reward"],
         "learner_nodes": nodes,
         "gpus_per_learner": math.ceil(job.learner.ranks / nodes),
-        "companions": len(job.companion_ranks),
-        "gpus_per_companion": max(job.companion_ranks.values(), default=1),
+        "companions": len(job.auxiliary_ranks),
+        "gpus_per_companion": max(job.auxiliary_ranks.values(), default=1),
         "gpus_per_replica": job.rollout.tensor_parallel_size,
         "gpus_per_reward": cluster.gpus_per_reward or int(bool(reward_device(job))),
         "log_mb": job.storage.log_mb,

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 
 from oarlock.orchestrator.workers.learner import Learner, remove_leftover
-from oarlock.runs.run_folder import step_of
+from oarlock.records.run_folder import step_of
 from oarlock.state.store import RunStore
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import DamagedError, OarlockError

@@ -28,7 +28,7 @@ from oarlock.orchestrator.workers.registry import TICK_S, Registry
 from oarlock.plan import report
 from oarlock.plan.hardware import RunningServices
 from oarlock.plan.job import History, NoPlanError, make_plan
-from oarlock.runs.run_folder import RunFolder
+from oarlock.records.run_folder import RunFolder
 from oarlock.state.job_queue import QueuedJob
 from oarlock.state.resume import check_resume, resume_cursor, resume_reward
 from oarlock.state.saved_layout import chosen_layout

@@ -38,7 +38,7 @@ def candidates(settings: JobSettings, in_step: bool, on_device: bool) -> Iterato
     Activations are kept only `in_step`, and offloading helps only if the memory ran out `on_device`, not on the host.
     """
     learner, lora = settings.learner, settings.lora
-    beside = settings.companions.keys() - settings.companion_ranks
+    beside = settings.auxiliary_models.keys() - settings.auxiliary_ranks
     if in_step and not learner.gradient_checkpointing:
         yield Saving("learner.gradient_checkpointing", True)
     is_a_model = not lora or settings.reference.model  # Else the reference is the policy without its adapter.
@@ -138,7 +138,7 @@ class Savings:
         left += ["more learner.ranks", "devices with more memory"]
         if failure.examples:
             left += ["learner.sequence_parallel", "a lower data.max_length"]
-        left += [f"{name}.ranks" for name in settings.companions if name not in settings.companion_ranks]
+        left += [f"{name}.ranks" for name in settings.auxiliary_models if name not in settings.auxiliary_ranks]
         if not settings.lora or settings.lora.quantize == "none":
             left.append("lora.quantize=nf4" if settings.lora else "LoRA")
         tried = f" It already has {_listed(self._chosen)}." if self._chosen else ""

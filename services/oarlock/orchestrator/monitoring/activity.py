@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from prometheus_client import CollectorRegistry, Gauge, Histogram
 
-from oarlock.runs import bottleneck
+from oarlock.records import bottleneck
 from oarlock.state.ledger import Metrics
 from oarlock_common.serving.service import SECONDS_BUCKETS
 from oarlock_protos.v1.orchestrator_pb2 import JobStatus

@@ -108,7 +108,7 @@ class JobMetrics:
     def record_evaluation(self, metrics: Metrics) -> None:
         _set(self._eval, metrics)
 
-    def record_push(self, sent_bytes: int, seconds: float) -> None:
+    def record_weight_sync(self, sent_bytes: int, seconds: float) -> None:
         self._weight_bytes.inc(sent_bytes)
         self._weight_seconds.observe(seconds)
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from oarlock.runs.run_folder import RunFolder
+from oarlock.records.run_folder import RunFolder
 from oarlock.state.ledger import Ledger, Metrics
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError, describe

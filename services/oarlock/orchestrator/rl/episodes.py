@@ -5,7 +5,7 @@ import uuid
 
 from oarlock.data.dataset import Record
 from oarlock.data.feedback import feedback_ids, new_prompt_ids
-from oarlock.orchestrator.rl.groups import FROM_ENVIRONMENT, Answer, Order
+from oarlock.orchestrator.rl.groups import FROM_ENVIRONMENT, Completion, SamplingParams
 from oarlock.orchestrator.rl.sampler import Sampler
 from oarlock.orchestrator.sources.base import Context
 from oarlock.orchestrator.workers.rewards import RewardPool, Seat
@@ -25,41 +25,45 @@ class Episodes:
         self._max_turns, self._tokens = context.settings.environment.max_turns, context.inputs.tokens
         self._sampler, self._rewards = sampler, rewards
 
-    async def answers(self, order: Order, record: Record, seeds: list[int]) -> list[Answer]:
-        return await all_of(self._episode(order, record, seed) for seed in seeds)
+    async def completions(self, params: SamplingParams, record: Record, seeds: list[int]) -> list[Completion]:
+        return await all_of(self._episode(params, record, seed) for seed in seeds)
 
-    async def _episode(self, order: Order, record: Record, seed: int) -> Answer:
-        answer = Answer(seed, record.encoded.sequences[0].ids)
+    async def _episode(self, params: SamplingParams, record: Record, seed: int) -> Completion:
+        completion = Completion(seed, record.encoded.sequences[0].ids)
         start = ScoreSample(
             arguments_json=record.encoded.arguments_json,
             data_source=record.source,
-            rendered_prompt=self._tokens.spell(answer.prompt_ids),
+            rendered_prompt=self._tokens.spell(completion.prompt_ids),
         )
         history = PlayRequest(episode=uuid.uuid4().hex, start=start)
         async with self._rewards.seat() as seat:
             try:
-                await self._take_turns(order, record, answer, seat, history)
-                answer.environment = _total(list(history.replies))
+                await self._take_turns(params, record, completion, seat, history)
+                completion.environment = _total(list(history.replies))
             except _Failed as failure:
-                answer.environment = Verdict(error=str(failure))
+                completion.environment = Verdict(error=str(failure))
             if history.replies and not history.replies[-1].done:
                 await self._rewards.play(seat, PlayRequest(episode=history.episode, close=True))
-        return answer
+        return completion
 
-    async def _take_turns(self, order: Order, record: Record, answer: Answer, seat: Seat, history: PlayRequest) -> None:
-        answer.prompt_ids = self._prompt_ids(record, await self._play(seat, history))
+    async def _take_turns(
+        self, params: SamplingParams, record: Record, completion: Completion, seat: Seat, history: PlayRequest
+    ) -> None:
+        completion.prompt_ids = self._prompt_ids(record, await self._play(seat, history))
         feedback, between = Turn(), list[int]()
         for turn in range(self._max_turns):
-            seed = derive_seed(answer.seed, "turn", turn) if turn else answer.seed
-            [reply] = await self._sampler.continue_from(order, answer.prompt_ids + answer.token_ids + between, [seed])
-            _append(answer, feedback, between, reply)
+            seed = derive_seed(completion.seed, "turn", turn) if turn else completion.seed
+            [reply] = await self._sampler.continue_from(
+                params, completion.prompt_ids + completion.token_ids + between, [seed]
+            )
+            _append(completion, feedback, between, reply)
             history.actions.append(Action(text=reply.text, spelled=self._tokens.spell(reply.token_ids)))
             played = await self._play(seat, history)
             if played.done or reply.cut_off or turn + 1 == self._max_turns:
                 return
             feedback, between = played.feedback, self._feedback_ids(record, played, reply)
-            if self._sampler.room_after(len(answer.prompt_ids) + len(answer.token_ids) + len(between)) < 1:
-                answer.cut_off = True
+            if self._sampler.room_after(len(completion.prompt_ids) + len(completion.token_ids) + len(between)) < 1:
+                completion.cut_off = True
                 return
 
     async def _play(self, seat: Seat, history: PlayRequest) -> PlayReply:
@@ -79,7 +83,7 @@ class Episodes:
             raise _Failed(f"the environment's prompt has {len(ids)} tokens, which leaves no room in data.max_length")
         return ids
 
-    def _feedback_ids(self, record: Record, played: PlayReply, reply: Answer) -> list[int]:
+    def _feedback_ids(self, record: Record, played: PlayReply, reply: Completion) -> list[int]:
         if played.rendered:
             return self._tokens.encode_further(played.feedback.content, special=True)
         try:
@@ -90,14 +94,17 @@ class Episodes:
             raise _Failed(f"the environment's feedback cannot be used: {error}") from None
 
 
-def _append(answer: Answer, feedback: Turn, between: list[int], reply: Answer) -> None:
-    answer.turns += [*([feedback] if answer.turns else []), Turn(role="assistant", content=reply.text)]
-    answer.token_ids += between + reply.token_ids
-    answer.logprobs += [0.0] * len(between) + reply.logprobs
-    answer.versions += [FROM_ENVIRONMENT] * len(between) + reply.versions
-    answer.text, answer.cut_off = reply.text, reply.cut_off
-    answer.replicas = list(dict.fromkeys(answer.replicas + reply.replicas))
-    answer.weights = [*answer.weights, *(version for version in reply.weights if version not in answer.weights)]
+def _append(completion: Completion, feedback: Turn, between: list[int], reply: Completion) -> None:
+    completion.turns += [*([feedback] if completion.turns else []), Turn(role="assistant", content=reply.text)]
+    completion.token_ids += between + reply.token_ids
+    completion.logprobs += [0.0] * len(between) + reply.logprobs
+    completion.versions += [FROM_ENVIRONMENT] * len(between) + reply.versions
+    completion.text, completion.cut_off = reply.text, reply.cut_off
+    completion.replicas = list(dict.fromkeys(completion.replicas + reply.replicas))
+    completion.weights = [
+        *completion.weights,
+        *(version for version in reply.weights if version not in completion.weights),
+    ]
 
 
 def _total(replies: list[PlayReply]) -> Verdict:

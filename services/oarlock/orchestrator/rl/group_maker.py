@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from oarlock.data.dataset import Record
 from oarlock.orchestrator.rl.episodes import Episodes
-from oarlock.orchestrator.rl.groups import Group, Order
+from oarlock.orchestrator.rl.groups import Group, SamplingParams
 from oarlock.orchestrator.rl.sampler import Sampler
 from oarlock.orchestrator.rl.scoring import Scoring
 from oarlock.orchestrator.sources.base import Context
@@ -33,24 +33,26 @@ class GroupMaker:
         self._source = Episodes(context, sampler, rewards) if context.settings.environment else sampler
         self.scoring = Scoring(context, rewards, self._replay)
 
-    async def make(self, order: Order, record: Record, seeds: list[int]) -> Outcome:
+    async def make(self, params: SamplingParams, record: Record, seeds: list[int]) -> Outcome:
         """It is scored as soon as it is sampled, while other groups still are."""
         if record.dropped:
             return Outcome(record)
         try:
-            group = Group(record, order, await self._source.answers(order, record, seeds))
+            group = Group(record, params, await self._source.completions(params, record, seeds))
         except UnsampledError as error:
             log.warning("%s It is skipped.", reason := f"Row {record.row} (from 0) {error}")
             return Outcome(record, given_up=reason)
         await self.scoring.score(group)
-        fault_point("group_stored", step=order.needed_until, row=record.row)
+        fault_point("group_stored", step=params.needed_until, row=record.row)
         return Outcome(record, group)
 
     async def _replay(self, group: Group) -> None:
-        if failed := [index for index, answer in enumerate(group.answers) if answer.failure]:
-            answers = await self._source.answers(group.order, group.record, [group.answers[i].seed for i in failed])
-            for index, answer in zip(failed, answers, strict=True):
-                group.answers[index] = answer
+        if failed := [index for index, completion in enumerate(group.completions) if completion.failure]:
+            completions = await self._source.completions(
+                group.params, group.record, [group.completions[i].seed for i in failed]
+            )
+            for index, completion in zip(failed, completions, strict=True):
+                group.completions[index] = completion
 
 
 async def collect(pending: Iterable[Awaitable[Outcome]], out_of: int) -> list[Outcome]:

@@ -12,7 +12,7 @@ FROM_ENVIRONMENT = -1  # The version of a token that was not sampled.
 
 
 @dataclass(frozen=True)
-class Order:
+class SamplingParams:
     """How a group is to be sampled."""
 
     needed_until: int  # The step whose commit ends the need for it.
@@ -21,7 +21,7 @@ class Order:
 
 
 @dataclass
-class Answer:
+class Completion:
     """One sample: a single reply, or an episode with the environment's feedback between its replies."""
 
     seed: int
@@ -61,8 +61,8 @@ class Answer:
 @dataclass(eq=False)
 class Group:
     record: Record
-    order: Order
-    answers: list[Answer]
+    params: SamplingParams
+    completions: list[Completion]
     verdicts: list[Verdict] = field(default_factory=list)  # One for each answer.
     reward_version: str = ""  # That gave all of them.
 

@@ -1,7 +1,7 @@
 """Has the replicas sample a prompt's answers. What they return is stored as it arrives."""
 
 from oarlock.data.dataset import Record
-from oarlock.orchestrator.rl.groups import Answer, Order
+from oarlock.orchestrator.rl.groups import Completion, SamplingParams
 from oarlock.orchestrator.sources.base import Context
 from oarlock.orchestrator.workers.replicas import ReplicaPool
 from oarlock.state.group_store import key_of
@@ -14,29 +14,29 @@ class Sampler:
         self._replicas, self._store = replicas, context.groups
         self._model = (context.inputs.fingerprints["model"], self._settings.rollout.dtype, self._settings.lora)
 
-    async def answers(self, order: Order, record: Record, seeds: list[int]) -> list[Answer]:
-        return await self.continue_from(order, record.encoded.sequences[0].ids, seeds)
+    async def completions(self, params: SamplingParams, record: Record, seeds: list[int]) -> list[Completion]:
+        return await self.continue_from(params, record.encoded.sequences[0].ids, seeds)
 
     def room_after(self, length: int) -> int:
         return min(self._settings.rollout.max_new_tokens, (self._settings.data.max_length or 0) - length)
 
-    async def continue_from(self, order: Order, prompt_ids: list[int], seeds: list[int]) -> list[Answer]:
+    async def continue_from(self, params: SamplingParams, prompt_ids: list[int], seeds: list[int]) -> list[Completion]:
         request = GenerateRequest(
             prompt_ids=prompt_ids,
             seeds=seeds,
             max_new_tokens=self.room_after(len(prompt_ids)),
-            temperature=order.temperature,
+            temperature=params.temperature,
             stop_token_ids=self._tokens.stop_ids,
-            min_version=order.min_version,
+            min_version=params.min_version,
         )
         key, request.job_id = key_of(self._model, request.SerializeToString()), self._job_id
         if stored := self._store.get(key):
             replica, reply = stored[0], GenerateReply.FromString(stored[1])
         else:
             replica, reply = await self._replicas.generate(request)
-            self._store.put(key, order.needed_until, replica, reply.SerializeToString())
+            self._store.put(key, params.needed_until, replica, reply.SerializeToString())
         return [
-            Answer(
+            Completion(
                 seed=seed,
                 prompt_ids=prompt_ids,
                 token_ids=list(completion.token_ids),

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
 
-from oarlock.orchestrator.rl.groups import Answer, Group
+from oarlock.orchestrator.rl.groups import Completion, Group
 from oarlock.orchestrator.sources.base import Context
 from oarlock.orchestrator.workers.rewards import Reward, RewardPool
 from oarlock.state.group_store import key_of
@@ -31,7 +31,7 @@ class Scoring:
             await first_of(reward.loaded.wait(), reward.retired.wait())
         request = ScoreRequest(
             samples=self._samples(group, reward.traits.needs_query),
-            step=group.order.needed_until - 1,
+            step=group.params.needed_until - 1,
             last_step=self._context.last_step,
             max_new_tokens=self._context.settings.max_sampled_tokens,
         )
@@ -41,29 +41,32 @@ class Scoring:
         elif not request.samples:
             given = []
         elif (given := await self._pool.score(reward, request)) and all(each.HasField("score") for each in given):
-            self._context.groups.put(key, group.order.needed_until, "", ScoreReply(verdicts=given).SerializeToString())
+            self._context.groups.put(key, group.params.needed_until, "", ScoreReply(verdicts=given).SerializeToString())
         if given is None:
             return None
         in_order = iter(given)
-        return [Verdict(error=answer.failure) if answer.failure else next(in_order) for answer in group.answers]
+        return [
+            Verdict(error=completion.failure) if completion.failure else next(in_order)
+            for completion in group.completions
+        ]
 
     def _samples(self, group: Group, with_query: bool) -> list[ScoreSample]:
         spell, arguments_json = self._context.inputs.tokens.spell, group.record.encoded.arguments_json
 
-        def sample(answer: Answer) -> ScoreSample:
+        def sample(completion: Completion) -> ScoreSample:
             return ScoreSample(
-                completion=answer.text,
+                completion=completion.text,
                 arguments_json=arguments_json,
                 data_source=group.record.source,
-                completion_ids=answer.sampled_ids,
-                cut_off=answer.cut_off,
-                rendered_prompt=spell(answer.prompt_ids) if with_query else "",
-                query=spell(answer.prompt_ids + answer.token_ids) if with_query else "",
-                turns=answer.turns,
-                environment=answer.environment,
+                completion_ids=completion.sampled_ids,
+                cut_off=completion.cut_off,
+                rendered_prompt=spell(completion.prompt_ids) if with_query else "",
+                query=spell(completion.prompt_ids + completion.token_ids) if with_query else "",
+                turns=completion.turns,
+                environment=completion.environment,
             )
 
-        return [sample(answer) for answer in group.answers if not answer.failure]
+        return [sample(completion) for completion in group.completions if not completion.failure]
 
     async def score(self, group: Group, again: bool = False) -> None:
         """By the active reward, however often that changes meanwhile. `again` asks for the missing verdicts."""

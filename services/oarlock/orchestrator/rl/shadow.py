@@ -11,7 +11,7 @@ from oarlock.orchestrator.rl.groups import Group, score_of
 from oarlock.orchestrator.rl.scoring import Scoring
 from oarlock.orchestrator.sources.base import Context
 from oarlock.orchestrator.workers.rewards import Reward
-from oarlock.runs.agreement import Agreement, Pair
+from oarlock.records.agreement import Agreement, Pair
 from oarlock_common.tasks import all_of, first_of
 
 log = logging.getLogger(__name__)
@@ -62,8 +62,8 @@ class Shadow:
             if verdicts is None:
                 return
             pairs = [
-                Pair(work.step, group.record.row, group.prompt, answer.transcript, reward, score_of(new), new.error)
-                for answer, reward, new in zip(group.answers, rewards, verdicts, strict=True)
+                Pair(work.step, group.record.row, group.prompt, completion.transcript, reward, score_of(new), new.error)
+                for completion, reward, new in zip(group.completions, rewards, verdicts, strict=True)
             ]
             agreement.add_group(pairs)
         self._history.record_shadow(work.step, work.candidate.version, work.against, agreement)

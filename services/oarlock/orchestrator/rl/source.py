@@ -10,13 +10,13 @@ from oarlock.jobs.scorers import load_request
 from oarlock.orchestrator.rl.advantages import advantages, is_tied
 from oarlock.orchestrator.rl.dynamic_sampling import Ties, require_figure
 from oarlock.orchestrator.rl.group_maker import GroupMaker, Outcome, collect
-from oarlock.orchestrator.rl.groups import FROM_ENVIRONMENT, Group, Order, score_of
+from oarlock.orchestrator.rl.groups import FROM_ENVIRONMENT, Group, SamplingParams, score_of
 from oarlock.orchestrator.rl.kl_control import kl_coef
 from oarlock.orchestrator.rl.logprob_gap import GapLimits, check_gaps
 from oarlock.orchestrator.rl.prompts import Prompts
 from oarlock.orchestrator.rl.scoring import describe_missing
 from oarlock.orchestrator.rl.shadow import Shadow
-from oarlock.orchestrator.rl.summaries import accuracy, sizes, summarise
+from oarlock.orchestrator.rl.summaries import accuracy, sizes, summarize
 from oarlock.orchestrator.rl.swaps import Swaps
 from oarlock.orchestrator.sources.base import Batch, BatchSource, Context, count, describe_updates
 from oarlock.orchestrator.workers.replicas import ReplicaPool
@@ -147,7 +147,7 @@ class SampledSource(BatchSource):
             "epoch": epoch,
             "cut_rows": 0,
             "dropped_rows": len(lost),
-            **summarise(groups),
+            **summarize(groups),
             **sizes(trained),
             "logprob_gap": None,  # The learner's replaces it, if any token has no lag.
             "reward_version": version,
@@ -162,25 +162,27 @@ class SampledSource(BatchSource):
         return Batch(samples, [group.record.row for group in trained], lost | replaced, end, metrics)
 
     def _samples(self, group: Group, number: int, epoch: int) -> list[Sample]:
-        credits = advantages(group.rewards, [len(answer.sampled_ids) for answer in group.answers], self._settings.loss)
+        group_advantages = advantages(
+            group.rewards, [len(completion.sampled_ids) for completion in group.completions], self._settings.loss
+        )
         prompt, arguments = group.prompt, group.record.encoded.arguments_json
         return [
             Sample(
                 row=group.record.row,
                 epoch=epoch,
                 group=number,
-                prompt_ids=answer.prompt_ids,
-                completion_ids=answer.token_ids,
-                cut_off=answer.cut_off,
-                trained=answer.trained,
-                sampler_logprobs=answer.logprobs,
-                versions=answer.versions,
+                prompt_ids=completion.prompt_ids,
+                completion_ids=completion.token_ids,
+                cut_off=completion.cut_off,
+                trained=completion.trained,
+                sampler_logprobs=completion.logprobs,
+                versions=completion.versions,
                 advantage=advantage,
                 no_verdict=score_of(verdict) is None,
                 prompt=prompt,
-                completion=answer.transcript,
-                turns=json.dumps([{"role": t.role, "content": t.content} for t in answer.turns])
-                if answer.turns
+                completion=completion.transcript,
+                turns=json.dumps([{"role": t.role, "content": t.content} for t in completion.turns])
+                if completion.turns
                 else None,
                 data_source=group.record.source,
                 arguments=arguments,
@@ -188,13 +190,13 @@ class SampledSource(BatchSource):
                 reward_error=verdict.error or None,
                 reward_parts=sorted(verdict.extras.items()),
                 reward_version=group.reward_version,
-                environment_reward=score_of(answer.environment) if answer.environment else None,
-                environment_error=answer.failure or None,
-                seed=answer.seed,
-                replica=",".join(answer.replicas),
-                weights=[f"{version.step}:{version.hash}" for version in answer.weights],
+                environment_reward=score_of(completion.environment) if completion.environment else None,
+                environment_error=completion.failure or None,
+                seed=completion.seed,
+                replica=",".join(completion.replicas),
+                weights=[f"{version.step}:{version.hash}" for version in completion.weights],
             )
-            for answer, verdict, advantage in zip(group.answers, group.verdicts, credits, strict=True)
+            for completion, verdict, advantage in zip(group.completions, group.verdicts, group_advantages, strict=True)
         ]
 
     async def evaluate(self, step: int) -> Metrics:
@@ -203,8 +205,8 @@ class SampledSource(BatchSource):
         records = self.usable(
             await asyncio.to_thread(held_out.take, range(len(held_out))), held_out.name, held_out.stats
         )
-        order, each = Order(step + 1, options.temperature, min_version=step), range(options.samples)
-        pending = (self._maker.make(order, r, [derive_seed(seed, "eval", r.row, i) for i in each]) for r in records)
+        params, each = SamplingParams(step + 1, options.temperature, min_version=step), range(options.samples)
+        pending = (self._maker.make(params, r, [derive_seed(seed, "eval", r.row, i) for i in each]) for r in records)
         groups = [outcome.group for outcome in await collect(pending, out_of=len(records) - 1) if outcome.group]
         version = await self._scoring.settle(groups, out_of=len(groups) * options.samples)
         if missing := describe_missing(groups):
@@ -213,7 +215,7 @@ class SampledSource(BatchSource):
         def figures(chosen: list[Group]) -> Metrics:
             return {
                 "rows": len(chosen),
-                **summarise(chosen),
+                **summarize(chosen),
                 **sizes(chosen),
                 **accuracy([g.rewards for g in chosen], options.pass_score),
             }

@@ -13,8 +13,8 @@ def _mean(values: Iterable[float]) -> float | None:
     return statistics.fmean(values) if values else None
 
 
-def summarise(groups: Sequence[Group]) -> Metrics:
-    answers = [answer for group in groups for answer in group.answers]
+def summarize(groups: Sequence[Group]) -> Metrics:
+    completions = [completion for group in groups for completion in group.completions]
     verdicts = [reward for group in groups for reward in group.rewards]
     rewards = [reward for reward in verdicts if reward is not None]
     extras: dict[str, list[float]] = {}
@@ -25,15 +25,15 @@ def summarise(groups: Sequence[Group]) -> Metrics:
         "reward_std": statistics.pstdev(rewards) if rewards else None,
         **{name: _mean(values) for name, values in sorted(extras.items())},
         "no_verdict": _mean(reward is None for reward in verdicts),
-        "cut_off": _mean(answer.cut_off for answer in answers),
-        "completion_length": _mean(len(answer.sampled_ids) for answer in answers),
-        **({"turns": _mean((len(a.turns) + 1) // 2 for a in answers)} if any(a.turns for a in answers) else {}),
+        "cut_off": _mean(completion.cut_off for completion in completions),
+        "completion_length": _mean(len(completion.sampled_ids) for completion in completions),
+        **({"turns": _mean((len(a.turns) + 1) // 2 for a in completions)} if any(a.turns for a in completions) else {}),
     }
 
 
 def sizes(groups: Sequence[Group]) -> Metrics:
-    answers = [answer for group in groups for answer in group.answers]
-    return {"samples": len(answers), "tokens": sum(len(answer.sampled_ids) for answer in answers)}
+    completions = [completion for group in groups for completion in group.completions]
+    return {"samples": len(completions), "tokens": sum(len(completion.sampled_ids) for completion in completions)}
 
 
 def accuracy(groups: Sequence[Sequence[float | None]], pass_score: float) -> Metrics:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from oarlock.jobs.scorers import pinned
 from oarlock.orchestrator.rl.dynamic_sampling import require_figure
-from oarlock.orchestrator.rl.groups import Answer, Group, Order
+from oarlock.orchestrator.rl.groups import Completion, Group, SamplingParams
 from oarlock.orchestrator.rl.scoring import Scoring
 from oarlock.orchestrator.sources.base import Context
 from oarlock.orchestrator.workers.rewards import Reward, RewardPool
@@ -104,8 +104,8 @@ class Swaps:
         judged = [
             verdict
             for group, given in zip(groups, verdicts, strict=True)
-            for answer, verdict in zip(group.answers, given or (), strict=True)
-            if not answer.failure
+            for completion, verdict in zip(group.completions, given or (), strict=True)
+            if not completion.failure
         ]
         errors, limits = [v.error for v in judged if not v.HasField("score")], self._context.settings.reward
         assert limits
@@ -120,6 +120,8 @@ class Swaps:
             if not record.dropped:
                 text = str(record.encoded.arguments.get("answer", "Yes."))
                 ids = tokens.encode(text, rendered=True).ids
-                answer = Answer(0, record.encoded.sequences[0].ids, ids, text=text, environment=Verdict(score=0))
-                groups.append(Group(record, Order(self._sealed + 1, 0, 0), [answer]))
+                completion = Completion(
+                    0, record.encoded.sequences[0].ids, ids, text=text, environment=Verdict(score=0)
+                )
+                groups.append(Group(record, SamplingParams(self._sealed + 1, 0, 0), [completion]))
         return groups

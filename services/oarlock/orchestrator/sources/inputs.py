@@ -12,7 +12,7 @@ from oarlock.data.tokens import Tokens
 from oarlock.hub.models import ModelFolder, resolve_model
 from oarlock.jobs import defaults
 from oarlock.jobs.scorers import digest, pinned
-from oarlock.runs.run_folder import RunFolder
+from oarlock.records.run_folder import RunFolder
 from oarlock.state.beginning import stored_revisions
 from oarlock.state.eval_setup import eval_setup, hash_of
 from oarlock_common.config.own_functions import own_function
@@ -59,7 +59,7 @@ def _read(settings: JobSettings, scorer: Scorer, started: datetime.datetime) -> 
     model = resolve_model(settings.model, settings.hub, overrides=settings.model_overrides)
     settings = defaults.for_model(settings, model)
     tokens = Tokens(model, settings.data, started)
-    settings, companions = _with_companions(settings, tokens)
+    settings, companions = _with_auxiliaries(settings, tokens)
     own_function(settings.loss, "advantage")
 
     environment, scorer = scorer.environment if settings.environment else None, pinned(scorer, settings.hub)
@@ -88,10 +88,10 @@ def _read(settings: JobSettings, scorer: Scorer, started: datetime.datetime) -> 
     return Inputs(settings, model, tokens, train, held_out, scorer, environment, fingerprints)
 
 
-def _with_companions(settings: JobSettings, tokens: Tokens) -> tuple[JobSettings, dict[str, str]]:
+def _with_auxiliaries(settings: JobSettings, tokens: Tokens) -> tuple[JobSettings, dict[str, str]]:
     """Makes the critic's and the reference's own models folders. Also returns their fingerprints."""
     fingerprints = {}
-    for name, companion in settings.companions.items():
+    for name, companion in settings.auxiliary_models.items():
         if companion.model:
             model = resolve_model(companion.model, settings.hub)
             defaults.for_model(settings, model)

@@ -1,4 +1,4 @@
-"""The batch source of every kind but RL: rows of a file, tokenised ahead of the learner."""
+"""The batch source of every kind but RL: rows of a file, tokenized ahead of the learner."""
 
 import asyncio
 import math
@@ -9,7 +9,7 @@ from typing import Any
 from oarlock.data.dataset import Dataset, Record
 from oarlock.data.order import Cursor
 from oarlock.data.preferences import shared_length
-from oarlock.data.tokens import Tokenised
+from oarlock.data.tokens import Tokenized
 from oarlock.orchestrator.sources.base import Batch, BatchSource, Context, count, describe_updates
 from oarlock.state.batch_log import Sample
 from oarlock.state.ledger import Metrics
@@ -90,7 +90,7 @@ def _samples(dataset: Dataset, records: list[Record], epoch: int) -> list[Sample
     ]
 
 
-def _for_the_learner(sequence: Tokenised, siblings: list[Tokenised]) -> dict[str, Any]:
+def _for_the_learner(sequence: Tokenized, siblings: list[Tokenized]) -> dict[str, Any]:
     fields = dict(vars(sequence))
     ids, trained = fields.pop("ids"), fields.pop("trained")
     if fields.pop("in_place", False):  # See `Example.targets`. What a row's sequences start with is their prompt.

@@ -16,7 +16,7 @@ from oarlock.orchestrator.workers.registry import TICK_S, Registry
 from oarlock.orchestrator.workers.remote import Remote
 from oarlock.orchestrator.workers.rollout_meter import RolloutMeter
 from oarlock.orchestrator.workers.verification import Verifications
-from oarlock.orchestrator.workers.weight_sync import Pusher
+from oarlock.orchestrator.workers.weight_sync import WeightSyncer
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import OarlockError, RefusedError, SupersededError, UnavailableError, VerificationError
 from oarlock_common.tasks import all_of, first_of, nap
@@ -26,7 +26,7 @@ from oarlock_protos.v1.common_pb2 import Job, WeightsManifest, WeightsVersion
 
 log = logging.getLogger(__name__)
 
-PUSH_ATTEMPTS = 3
+SYNC_ATTEMPTS = 3
 _ASK_LEARNER_AGAIN_S = 2
 _NEEDS_ANOTHER = " Start another replica, which can bring the job to its next long probe."
 
@@ -50,8 +50,8 @@ class ReplicaPool(Pool):
         self._latest: WeightsManifest | None = None
         self._base = WeightsManifest()
         self._news: dict[Replica, asyncio.Event] = {}  # Set when it may need a push.
-        self._pushing: dict[Replica, tuple[int, float]] = {}  # The step, and since when.
-        self._push_s = 0.5  # The quickest recent push.
+        self._syncing: dict[Replica, tuple[int, float]] = {}  # The step, and since when.
+        self._sync_s = 0.5  # The quickest recent push.
         self._to_restart: set[str] = set()  # Services whose engine is alive but not to be trusted.
         self._verifications = verifications
         self._colocation = Colocation(settings.rollout.take_turns, self._sleep)
@@ -63,7 +63,7 @@ class ReplicaPool(Pool):
     def publish(self, weights: WeightsManifest, base: WeightsManifest) -> None:
         """Returns at once. Each replica takes the newest version when it can, so a slow one delays no other."""
         self._latest, self._base = weights, base
-        self._push_s *= 1.5
+        self._sync_s *= 1.5
         for news in self._news.values():
             news.set()
 
@@ -115,13 +115,13 @@ class ReplicaPool(Pool):
         self._dispatcher.replicas.append(replica)
         self._news[replica] = asyncio.Event()
         try:
-            pusher = Pusher(self._learner, remote, loaded.weights_endpoint, self._settings, self._verifications)
-            await self._follow(replica, pusher)
+            syncer = WeightSyncer(self._learner, remote, loaded.weights_endpoint, self._settings, self._verifications)
+            await self._follow(replica, syncer)
         finally:
             self._dispatcher.replicas.remove(replica)
             del self._news[replica]
 
-    async def _follow(self, replica: Replica, pusher: Pusher) -> NoReturn:
+    async def _follow(self, replica: Replica, syncer: WeightSyncer) -> NoReturn:
         news, held, failures = self._news[replica], WeightsVersion(), 0
         while True:
             news.clear()
@@ -135,7 +135,7 @@ class ReplicaPool(Pool):
                 continue
             try:
                 async with self._colocation.replica():
-                    await self._update(replica, pusher, weights := self._latest or weights)
+                    await self._update(replica, syncer, weights := self._latest or weights)
             except LearnerFailure as failure:
                 if type(failure.cause) not in (SupersededError, RefusedError, UnavailableError):
                     raise failure.cause from None
@@ -143,7 +143,7 @@ class ReplicaPool(Pool):
                 await nap(news, _ASK_LEARNER_AGAIN_S)
             except OarlockError as error:
                 failures, replica.version = failures + 1, -1
-                if failures == PUSH_ATTEMPTS or isinstance(error, UnavailableError | VerificationError):
+                if failures == SYNC_ATTEMPTS or isinstance(error, UnavailableError | VerificationError):
                     raise
                 log.warning("%s The push is tried again.", error)
             else:
@@ -151,28 +151,28 @@ class ReplicaPool(Pool):
                 self.prove(replica.remote)
                 self._dispatcher.dispatch()
 
-    async def _update(self, replica: Replica, pusher: Pusher, weights: WeightsManifest) -> None:
+    async def _update(self, replica: Replica, syncer: WeightSyncer, weights: WeightsManifest) -> None:
         started, sent_bytes = time.monotonic(), 0
-        self._pushing[replica] = weights.version.step, started
-        replica.expected_until = self._registry.clock() + 2 * self._push_s + TICK_S
+        self._syncing[replica] = weights.version.step, started
+        replica.expected_until = self._registry.clock() + 2 * self._sync_s + TICK_S
         try:
             for each in [self._base, weights] if weights.base_hash and replica.version < 0 else [weights]:
-                with self.meter.pushing():
-                    sent_bytes += await pusher.push(each)
+                with self.meter.syncing():
+                    sent_bytes += await syncer.sync(each)
         finally:
-            del self._pushing[replica]
+            del self._syncing[replica]
             replica.expected_until, replica.remote.note = 0, ""
-        self._push_s = min(self._push_s, seconds := time.monotonic() - started)
+        self._sync_s = min(self._sync_s, seconds := time.monotonic() - started)
         if all(other.version < weights.version.step for other in self._dispatcher.replicas):
-            for other in self._pushing:  # It is the first to finish, so the others may take as long again.
+            for other in self._syncing:  # It is the first to finish, so the others may take as long again.
                 other.expected_until = max(other.expected_until, self._registry.clock() + seconds)
-        self._metrics.record_push(sent_bytes, seconds)
+        self._metrics.record_weight_sync(sent_bytes, seconds)
         self.meter.sent_bytes += sent_bytes
 
     def tick(self) -> None:
         self._generation.tick()
-        for replica, (step, since) in self._pushing.items():
-            if (seconds := time.monotonic() - since) > max(1, 4 * self._push_s):
+        for replica, (step, since) in self._syncing.items():
+            if (seconds := time.monotonic() - since) > max(1, 4 * self._sync_s):
                 replica.remote.note = f"The weight channel has taken {seconds:.0f} s so far over step {step}."
         stuck = self._dispatcher.waiting() and self._dispatcher.waiting() == self._dispatcher.depth() and self._members
         self._activity.hold("replicas", "a rollout replica to load, or to take the weights" if stuck else "")

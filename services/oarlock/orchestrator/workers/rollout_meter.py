@@ -6,8 +6,8 @@ from oarlock_common.stopwatch import Stopwatch
 
 class RolloutMeter:
     def __init__(self) -> None:
-        self._generation, self._pushes = Stopwatch(), Stopwatch()
-        self.generating, self.pushing = self._generation.running, self._pushes.running
+        self._generation, self._syncs = Stopwatch(), Stopwatch()
+        self.generating, self.syncing = self._generation.running, self._syncs.running
         self.sent_bytes = 0
 
     def read(self) -> Metrics:
@@ -15,6 +15,6 @@ class RolloutMeter:
         sent_bytes, self.sent_bytes = self.sent_bytes, 0
         return {
             "generation_seconds": self._generation.read(),
-            "push_seconds": self._pushes.read(),
+            "push_seconds": self._syncs.read(),
             "push_bytes": sent_bytes,
         }

@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from pathlib import Path
 from typing import Any
 
-from oarlock.runs.run_folder import RunFolder, open_ledger
+from oarlock.records.run_folder import RunFolder, open_ledger
 from oarlock.state.ledger import Ledger
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.weight_sync.probes import ON_LONG_PROBE, is_exact, widest_probe_limit

@@ -13,7 +13,7 @@ from oarlock_protos.v1.common_pb2 import NcclGroup, WeightsManifest
 from oarlock_protos.v1.rollout_pb2 import ReceiveWeightsRequest, Verification
 
 
-class Pusher:
+class WeightSyncer:
     """For one replica, while its engine lasts."""
 
     def __init__(
@@ -24,7 +24,7 @@ class Pusher:
         self._kept_hash = ""  # Of the version to which it can apply patches.
         self._group: NcclGroup | None = None
 
-    async def push(self, weights: WeightsManifest) -> int:
+    async def sync(self, weights: WeightsManifest) -> int:
         """Returns the bytes that were sent."""
         rollout = self._settings.rollout
         if rollout.weight_transfer == "nccl":

@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from oarlock.runs.reward_history import Change, RewardHistory
+from oarlock.records.reward_history import Change, RewardHistory
 from oarlock_common.errors import OarlockError
 
 

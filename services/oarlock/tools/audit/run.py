@@ -4,7 +4,7 @@ import json
 import sqlite3
 from dataclasses import dataclass
 
-from oarlock.runs.run_folder import RunFolder, open_ledger
+from oarlock.records.run_folder import RunFolder, open_ledger
 from oarlock.tools.audit.agreement import check_agreement
 from oarlock.tools.audit.records import Breach, Records, read_records
 from oarlock.tools.audit.samples import check_samples

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from oarlock.runs.run_folder import RunFolder
+from oarlock.records.run_folder import RunFolder
 from oarlock.tools.audit.records import Breach, Records, Step
 from oarlock_common.config.objective_settings import is_own_function
 from oarlock_common.files import hash_file

@@ -14,7 +14,7 @@ from oarlock.data.columns import ANSWER_KEYS, PROMPT_KEYS
 from oarlock.data.messages import as_messages
 from oarlock.data.readers.files import open_file
 from oarlock.data.tokens import Tokens
-from oarlock.runs.run_folder import RunFolder, step_of
+from oarlock.records.run_folder import RunFolder, step_of
 from oarlock_common.config.template import lookup
 from oarlock_common.errors import InputError
 from oarlock_protos.v1.reward_pb2 import ScoreSample, Turn, Verdict

@@ -8,7 +8,7 @@ from oarlock_protos.v1.common_pb2 import WeightsVersion
 from oarlock_protos.v1.rollout_pb2 import Completion
 
 
-class Answer:
+class PartialCompletion:
     def __init__(self, seed: int, on_tokens: Callable[[], None]) -> None:
         self._seed, self._on_tokens = seed, on_tokens
         self.completion, self.finished = Completion(), False
@@ -33,3 +33,6 @@ class Answer:
         self.completion.cut_off, self.finished = ending == "length", ending is not None
         self._on_tokens()
         fault_point("tokens", count=len(self.token_ids))
+
+
+Answer = PartialCompletion  # Its released name, which engines of users may import.

@@ -6,8 +6,8 @@ import sqlite3
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from oarlock.runs.agreement import Agreement
-from oarlock.runs.run_folder import RunFolder, open_ledger
+from oarlock.records.agreement import Agreement
+from oarlock.records.run_folder import RunFolder, open_ledger
 from oarlock_common.errors import InputError
 from oarlock_protos.v1.orchestrator_pb2 import ChangeRewardReply
 from oarlock_protos.v1.reward_pb2 import Scorer

@@ -32,12 +32,12 @@ def limit(steps: Steps, overlapped: bool) -> str:
         return f"the learner is busy {training:.0%} of the time: give it more ranks"
     if (idle := replicas_idle_share(steps)) is None:
         return f"the learner waits for data {waiting:.0%} of the time: put the data on a faster disk"
-    sampling, pushing = 1 - idle, _share(steps, "push_seconds")
-    if sampling >= max(pushing, waiting - sampling - pushing):
+    sampling, syncing = 1 - idle, _share(steps, "push_seconds")
+    if sampling >= max(syncing, waiting - sampling - syncing):
         advice = "add replicas" if overlapped else "add replicas, or on separate devices set rollout.max_staleness=1"
         return f"the learner waits for rollouts {waiting:.0%} of the time: {advice}"
-    if pushing >= waiting - sampling - pushing:
-        return f"pushing weights takes {pushing:.0%} of the time: use bf16, LoRA or a faster network"
+    if syncing >= waiting - sampling - syncing:
+        return f"pushing weights takes {syncing:.0%} of the time: use bf16, LoRA or a faster network"
     return (
-        f"the learner waits for rewards {waiting - sampling - pushing:.0%} of the time: add reward replicas or workers"
+        f"the learner waits for rewards {waiting - sampling - syncing:.0%} of the time: add reward replicas or workers"
     )

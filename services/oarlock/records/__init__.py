@@ -1,0 +1,1 @@
+"""A run folder's layout, and the records in it that several commands read."""
