@@ -1,1 +1,1 @@
-"""Reads datasets and turns their rows into tokens."""
+"""Dataset loading and tokenization: reads files and Hub datasets, and turns their rows into token sequences."""

@@ -1,4 +1,4 @@
-"""A corpus as blocks of tokens: its rows end to end, each with its special tokens, cut at `data.max_length`."""
+"""Groups a corpus into blocks of `data.max_length` tokens: its rows concatenated, each with its special tokens."""
 
 import logging
 import math
@@ -22,7 +22,10 @@ _ROWS_A_CALL, _ROWS_A_REPORT = 1000, 1_000_000
 
 
 class Blocks:
-    """All rows are tokenized once, into the cache. The last block may be short, so nothing is lost."""
+    """A table whose rows are fixed-length blocks of token ids.
+
+    The corpus is tokenized once, into the cache. The last block may be short, so nothing is lost.
+    """
 
     def __init__(self, rows: Rows, tokens: Tokens, data: DataSettings, limit: int | None) -> None:
         assert data.max_length

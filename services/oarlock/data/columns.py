@@ -37,12 +37,12 @@ TEXT_KEYS = ("text", "content")
 
 @dataclass(frozen=True)
 class Columns:
-    """Chosen from a source's first row, and then required of every row."""
+    """The names of the columns to read. They are chosen from a source's first row, and then required of every row."""
 
-    first: str  # The prompt's, or the text's.
-    second: str | None  # The response's or the answer's. A conversation needs none.
-    second_setting: str
-    third: str = ""  # The rejected response's, or the label's.
+    first: str  # The prompt or text column.
+    second: str | None  # The response or answer column. A conversation needs none.
+    second_setting: str  # The job key that sets `second`, for error messages.
+    third: str = ""  # The rejected-response or label column.
 
     @classmethod
     def of_text(cls, row: Row, data: DataSettings) -> Self:
@@ -70,24 +70,27 @@ class Columns:
         return _as_text(self.first, value_of(row, self.first, "data.text_key"))
 
     def prompt(self, row: Row, placed: Collection[str]) -> str | Messages:
-        """`placed` are the columns that a template puts in by itself."""
+        """Returns the row's prompt, as text or messages.
+
+        `placed` names the columns that `data.template` inserts itself, which are not appended to an `instruction`.
+        """
         prompt = as_messages(value_of(row, self.first, "data.prompt_key"))
         if isinstance(prompt, list):
             return prompt
         parts = [_as_text(self.first, prompt)]
-        if self.first.lower() == "instruction":  # What it is about is in Alpaca's `input`, or Dolly's `context`.
+        if self.first.lower() == "instruction":  # Its subject is in Alpaca's `input`, or Dolly's `context`.
             extras = (key for key in ("input", "context") if key != self.second and key not in placed)
             parts += [_as_text(key, value) for key in extras if (value := lookup(row, key)) not in (None, "")]
         return "\n\n".join(parts)
 
     def answer(self, row: Row) -> Any:
-        """As it stands. None if the layout has no such column."""
+        """Returns the row's reference answer unchanged, or None if the source has no such column."""
         if self.second and lookup(row, self.second) is None:
             raise _missing(row, self.second, self.second_setting)
         return lookup(row, self.second) if self.second else None
 
     def response(self, row: Row, prompt: str | Messages) -> str | Messages | None:
-        """None if the prompt is a conversation that has its replies in it."""
+        """Returns the row's response, or None if the prompt is a conversation that already has its assistant turns."""
         is_chat = isinstance(prompt, list)
         ends_in_reply = isinstance(prompt, list) and prompt[-1]["role"] == "assistant"
         key = self.second or (None if ends_in_reply else find(row, RESPONSE_KEYS))
@@ -105,7 +108,10 @@ def _has_reply(value: Any) -> bool:
 
 
 def _has(row: Row, key: str) -> bool:
-    """A column counts although this row leaves it empty, or the first row would choose another for all of them."""
+    """Returns whether the row has the column, even with an empty value.
+
+    Otherwise an empty cell in the first row would choose another column for all rows.
+    """
     return lookup(row, key) is not None or any(name.strip().lower() == key.lower() for name in row)
 
 

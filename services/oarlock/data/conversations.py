@@ -1,7 +1,7 @@
-"""Finds the assistant's turns in a rendered conversation, without relying on generation markers.
+"""Finds the assistant turns in a rendered conversation, for the loss mask, without `{% generation %}` markers.
 
-A turn's text is what the template adds to the prompt that the model would be given at that point. So the
-model learns each turn in just the context in which it would write it.
+A turn's text is what the template adds to the prompt that the model would be given at that point. So the model learns
+each turn in just the context in which it would write it.
 """
 
 from typing import Any
@@ -16,10 +16,10 @@ _OPEN, _CLOSE = "<think>", "</think>"
 def trained_texts(
     tokens: Tokens, messages: Messages, first: int, tools: list[Any] | None
 ) -> list[tuple[str, list[Span]]]:
-    """Texts with their trained spans, for the assistant's turns from index `first` on.
+    """Renders a conversation as (text, loss-mask spans) pairs, for the assistant turns from index `first` on.
 
-    Turns share a text for as long as each leaves the earlier ones as they were. A template that rewrites
-    history, as Qwen3's drops old reasoning, gives several texts.
+    Turns share a text for as long as each leaves the earlier ones as they were. A template that rewrites history, as
+    Qwen3's drops old reasoning, gives several texts.
     """
     texts: list[tuple[str, list[Span]]] = []
     for index in range(max(first, 1), len(messages)):
@@ -35,16 +35,16 @@ def trained_texts(
 
 
 def without_end(tokens: Tokens, text: str) -> str:
-    """A response that already ends in an end token would otherwise get two."""
+    """Strips trailing end tokens from the text, so that a response does not end up with two."""
     marker = next((marker for marker in tokens.end_markers if text.rstrip().endswith(marker)), None)
     return without_end(tokens, text.rstrip().removesuffix(marker)) if marker else text
 
 
 def _turn(tokens: Tokens, messages: Messages, tools: list[Any] | None) -> tuple[str, Span]:
-    """The conversation up to its last message, and that message's span."""
+    """Returns the rendered conversation, and the character span of its last message."""
     prompt, text = tokens.render(messages[:-1], True, tools), tokens.render(messages, False, tools)
     start = len(prompt)
-    if not text.startswith(prompt):  # It starts where it parts from a turn that says something else.
+    if not text.startswith(prompt):  # Find the start by comparing with a turn that says something else.
         other = tokens.render([*messages[:-1], {"role": "assistant", "content": "\N{SNOWMAN}"}], False, tools)
         start = next((index for index, (a, b) in enumerate(zip(text, other, strict=False)) if a != b), len(text))
     before = text[:start]
@@ -61,7 +61,7 @@ def _turn(tokens: Tokens, messages: Messages, tools: list[Any] | None) -> tuple[
 def _through_end_token(tokens: Tokens, turn: str, messages: Messages) -> tuple[str, str]:
     """Cuts a rendered turn after the first end token that follows its words."""
     # The last words, because templates trim a message, and move its reasoning about. They are looked for
-    # before the end tokens, in whose spelling a short answer such as "end" might also be found.
+    # before the end tokens, in whose spelling a short response such as "end" might also be found.
     tail = messages[-1]["content"].rpartition(_CLOSE)[2].strip()[-40:]
     position = without_end(tokens, turn).rfind(tail) if tail else 0
     if position < 0:

@@ -1,4 +1,4 @@
-"""A job's rows as tokens. The first are checked at once; the rest are read only as they are needed."""
+"""The tokenized dataset of a job. Its first rows are validated at startup, and the rest are read lazily."""
 
 import bisect
 import contextlib
@@ -23,16 +23,18 @@ CHECKED_TOKENS = 2_000_000
 
 @dataclass(frozen=True)
 class Record:
-    row: int  # Its index in the data, from 0.
+    """One dataset row after tokenization, or the reason that it was dropped."""
+
+    row: int  # The row's index in the data, from 0.
     source: str  # Its `data_source` column, or else the file or dataset that it is from.
-    encoded: Encoded  # With no sequences, if it is dropped.
-    dropped: str = ""  # Why, in a few words.
-    note: str = ""  # Where it is and what is wrong with it, if it is dropped or cut.
+    encoded: Encoded  # Has no sequences if the row is dropped.
+    dropped: str = ""  # Why the row is dropped, in a few words. Empty if it is kept.
+    note: str = ""  # The location and the problem of a dropped or truncated row.
 
 
 @dataclass
 class DatasetStats:
-    """Counts of what becomes of rows."""
+    """Counts of the rows that were read, truncated (`cut`) and dropped."""
 
     rows: int = 0
     cut: int = 0
@@ -48,6 +50,7 @@ class DatasetStats:
             self.examples.setdefault(record.dropped or "cut", record.note)
 
     def losses(self) -> Iterator[str]:
+        """Yields a line on the truncated rows, and one for each reason that rows were dropped."""
         if self.cut:
             yield f"{self.cut} of {self.rows} rows cut. The first: {self.examples['cut']}"
         for reason, count in self.dropped.items():
@@ -55,9 +58,11 @@ class DatasetStats:
 
 
 class RowReader:
+    """Reads and tokenizes rows by index. Thread-safe."""
+
     def __init__(self, rows: Rows, encoder: Encoder, settings: JobSettings, limit: int | None) -> None:
         self.rows, self.count = rows, min(len(rows), limit or len(rows))
-        self.layouts: dict[str, Columns] = {}  # For each source.
+        self.layouts: dict[str, Columns] = {}  # The detected columns of each source.
         self.encoder, self._settings = encoder, settings
         self._lock = threading.Lock()  # Batches are prepared on several threads.
 
@@ -94,7 +99,10 @@ class RowReader:
 
 
 class Dataset:
-    """Indexed over the usable rows among those checked, and then over all later rows."""
+    """A job's tokenized rows, with a fingerprint of their contents.
+
+    Indices cover the usable rows among those validated at startup, and then all later rows.
+    """
 
     def __init__(self, name: str, reader: RowReader) -> None:
         self.name, self.reader, self.stats = name, reader, DatasetStats()
@@ -121,13 +129,13 @@ class Dataset:
         if self.stats.rows < reader.count:
             reader.check_later_sources()
             digest.update(f"{reader.rows.fingerprint} {reader.count}".encode())
-        # Of what training sees, so moving a file leaves it as it is.
+        # A hash of what training sees, so moving a file does not change it.
         self.fingerprint = digest.hexdigest()
 
     def __len__(self) -> int:
         return len(self._usable) + self.reader.count - self.stats.rows
 
     def take(self, indices: Iterable[int]) -> list[Record]:
-        """Rows beyond those checked may turn out to be dropped."""
+        """Returns the records at `indices`. A row that was not validated at startup may come back as dropped."""
         usable, checked = self._usable, self.stats.rows
         return [self.reader.read(usable[i] if i < len(usable) else checked + i - len(usable)) for i in indices]

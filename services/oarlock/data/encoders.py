@@ -1,4 +1,4 @@
-"""Turns a row into the token sequences of one kind of training."""
+"""Encoders, which turn a dataset row into token sequences: the base class, and those for RL, SFT and pretraining."""
 
 import json
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from oarlock_common.formats.judging import JudgeFormat
 
 
 class Dropped(Exception):
-    """A sound row with nothing in it to train on."""
+    """Raised for a well-formed row that has nothing to train on."""
 
     def __init__(self, reason: str, detail: str) -> None:
         self.reason, self.detail = reason, detail
@@ -25,6 +25,8 @@ class Dropped(Exception):
 
 @dataclass(frozen=True)
 class Encoded:
+    """The token sequences of one row. `cut` says whether it was truncated."""
+
     sequences: list[Tokenized]  # For RL, just the prompt.
     cut: bool = False
     arguments: dict[str, Any] = field(default_factory=dict)  # For a reward: `prompt`, `answer` and the other columns.
@@ -36,6 +38,8 @@ class Encoded:
 
 
 class Encoder:
+    """The base class for tokenizing rows. Each kind of training has a subclass."""
+
     def __init__(self, settings: JobSettings, tokens: Tokens) -> None:
         data = self._data = settings.data
         assert data.max_length
@@ -45,18 +49,18 @@ class Encoder:
             raise InputError("data.system_prompt needs the chat template. Remove it, or set data.chat to true.")
 
     def detect(self, row: Row) -> Columns:
-        """From a source's first row."""
+        """Chooses the columns to read, from a source's first row."""
         raise NotImplementedError
 
     def encode(self, row: Row, layout: Columns) -> Encoded:
         raise NotImplementedError
 
     def shown(self, row: int, encoded: Encoded) -> list[Tokenized]:
-        """What the first epoch trains."""
+        """Returns a row's sequences as the first epoch trains on them, for `oarlock preview`."""
         return encoded.sequences
 
     def for_step(self, rows: Mapping[int, Encoded], epoch: int) -> list[list[Tokenized]]:
-        """What the learner gets of each of a step's rows. An evaluation's epoch is -1."""
+        """Returns the sequences to send to the learner for each row of a step. `epoch` is -1 in an evaluation."""
         return [encoded.sequences for encoded in rows.values()]
 
     def _as_text(self, response: str | Messages | None) -> str:
@@ -83,7 +87,10 @@ class Encoder:
     def _answered(
         self, context: str | Messages, response: str | Messages | None, first: int, row: Row
     ) -> list[Tokenized]:
-        """With the response trained. In a chat, so is each assistant's turn from index `first` on."""
+        """Tokenizes a context and its response, with the loss mask on the response.
+
+        In a chat, the mask covers every assistant turn from index `first` on.
+        """
         tokens = self._tokens
         if isinstance(context, str):
             answer = without_end(tokens, self._as_text(response))
@@ -93,7 +100,7 @@ class Encoder:
         return [tokens.encode(text, spans, rendered=True) for text, spans in texts]
 
     def _context(self, prompt: str | Messages, row: Row, layout: Columns) -> str | Messages:
-        """Plain text, or messages for the chat template."""
+        """Builds the prompt as plain text, or as messages for the chat template."""
         if not (prompt.strip() if isinstance(prompt, str) else prompt):
             raise Dropped("empty prompt", f"has an empty `{layout.first}`")
         if isinstance(prompt, str):
@@ -108,7 +115,10 @@ class Encoder:
         return [{"role": "system", "content": system}, *prompt] if system and prompt[0]["role"] != "system" else prompt
 
     def _fitted(self, sequences: list[Tokenized]) -> Encoded:
-        """A cut answer gets no end token, which would teach the model to stop in mid-sentence."""
+        """Applies `data.max_length`: truncates, drops or refuses an overlong row, as `data.overlong` says.
+
+        A truncated response gets no EOS token, which would teach the model to stop in mid-sentence.
+        """
         if not sequences:
             raise Dropped("empty response", "has no response to train on")
         limit = self._max_length
@@ -126,6 +136,8 @@ class Encoder:
 
 
 class PromptEncoder(Encoder):
+    """Encodes RL rows: the prompt's tokens, and the arguments for the reward."""
+
     def detect(self, row: Row) -> Columns:
         return Columns.of_prompt(row, self._data)
 
@@ -149,6 +161,8 @@ class PromptEncoder(Encoder):
 
 
 class DemonstrationEncoder(Encoder):
+    """Encodes SFT rows: a prompt and a response, or a whole conversation."""
+
     def detect(self, row: Row) -> Columns:
         return Columns.of_demonstration(row, self._data)
 
@@ -165,18 +179,26 @@ class DemonstrationEncoder(Encoder):
         return self._fitted(sequences)
 
     def _first_trained(self, context: str | Messages, prompt: str | Messages, response: Any) -> int:
-        """With a column for the response, assistant turns inside the prompt are only context."""
+        """Returns the index of the first message that the loss mask may cover.
+
+        If the response has its own column, assistant turns inside the prompt are only context.
+        """
         if self._data.trained == "last" and response is None:
             return len(context) - 1
         return 0 if response is None or isinstance(prompt, str) else len(context)
 
 
 class DocumentEncoder(Encoder):
+    """Encodes plain text for pretraining."""
+
     def detect(self, row: Row) -> Columns:
         return Columns.of_text(row, self._data)
 
     def encode(self, row: Row, layout: Columns) -> Encoded:
-        """A long one is split. Its parts overlap by one token, so that every token but the first is trained once."""
+        """Tokenizes a document, and splits it if it is longer than `data.max_length`.
+
+        The parts overlap by one token, so that every token but the first is trained once.
+        """
         text = without_end(self._tokens, layout.text(row))
         if not text.strip():
             raise Dropped("empty text", "has no text")

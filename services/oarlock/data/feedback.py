@@ -1,4 +1,4 @@
-"""The tokens of what an environment says, in the form of the prompt that they follow."""
+"""Tokenizes an environment's feedback (observations) in multi-turn rollouts, in the same format as the prompt."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ _SAID, _TOLD = "OarlockReplyMark", "OarlockFeedbackMark"
 
 
 def new_prompt_ids(tokens: Tokens, row: Encoded, prompt: str | Messages, rendered: bool) -> list[int]:
-    """In a chat, text takes the place of the last message's."""
+    """Tokenizes a prompt that replaces the row's. In a chat, a text prompt replaces the last message's content."""
     if isinstance(prompt, str):
         if rendered or isinstance(row.context, str):
             return tokens.encode(prompt, rendered=rendered).ids
@@ -21,10 +21,11 @@ def new_prompt_ids(tokens: Tokens, row: Encoded, prompt: str | Messages, rendere
 
 
 def feedback_ids(tokens: Tokens, row: Encoded, role: str, text: str, reply_ids: Sequence[int]) -> list[int]:
-    """What goes between the reply and the next one. The text stays text, even if it spells a special token.
+    """Returns the tokens that go between one completion and the next: the environment's feedback `text`.
 
-    In a chat that is what the template writes from the end of one assistant's turn to the start of the next. The
-    earlier turns are not rendered again, so a template that would rewrite them does not.
+    The feedback is tokenized as plain text, even if it spells a special token. In a chat, the result is what the
+    template writes from the end of one assistant turn to the start of the next. Earlier turns are not rendered again,
+    so a template that would rewrite them does not.
     """
     if isinstance(row.context, str):
         return tokens.encode_further(text, special=False)

@@ -1,6 +1,6 @@
 """The text of a row that a dataset's fingerprint is made from.
 
-Ledgers hold those fingerprints, and a run whose fingerprint changes is refused on resume. So the text is spelt out
+Ledgers hold those fingerprints, and a run whose fingerprint changes is refused on resume. So the text is spelled out
 here, and does not follow the names of classes or fields. A later field may add to it only where a row uses it.
 """
 

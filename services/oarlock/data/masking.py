@@ -1,4 +1,7 @@
-"""Text for a masked language model. Masks follow from the seed, the epoch and the row, so a resume draws the same."""
+"""Masking for masked language modeling (MLM).
+
+Masks follow from the seed, the epoch and the row, so a resumed run draws the same ones.
+"""
 
 from collections.abc import Mapping
 
@@ -13,16 +16,16 @@ from oarlock_common.errors import InputError
 from oarlock_common.seeds import derive_seed
 
 BLOCK_KEY = "input_ids"
-_MASKED, _REPLACED = 0.8, 0.1  # Of the chosen tokens. The rest stay as they are.
+_MASKED, _REPLACED = 0.8, 0.1  # Fractions of the chosen tokens. The rest stay as they are.
 
 
 def text_columns(row: Row, text_key: str | None) -> Columns:
-    """As in run_mlm.py, the first column will do."""
+    """Finds the text column. As in run_mlm.py, it falls back to the first column."""
     return Columns(require(row, text_key, (*TEXT_KEYS, *row), "data.text_key"), None, "")
 
 
 class MaskEncoder(Encoder):
-    """What it encodes has `trained` wherever a token may be chosen."""
+    """Encodes text for MLM. `encode` sets `trained` on the tokens that may be masked; `for_step` draws the masks."""
 
     def __init__(self, settings: JobSettings, tokens: Tokens) -> None:
         super().__init__(settings, tokens)
@@ -55,7 +58,7 @@ class MaskEncoder(Encoder):
         return [self._masked(encoded.sequences[0], row, epoch=0)]
 
     def for_step(self, rows: Mapping[int, Encoded], epoch: int) -> list[list[Tokenized]]:
-        """If no row draws a mask, the first is given one, so that every step has a loss."""
+        """Draws each row's masks. If no row gets one, the first is given one, so that every step has a loss."""
         drawn = [self._masked(encoded.sequences[0], row, epoch) for row, encoded in rows.items()]
         if drawn and not any(any(each.trained) for each in drawn):
             row, encoded = next(iter(rows.items()))

@@ -1,4 +1,4 @@
-"""Reads conversations, as the usual datasets write them, into the form that chat templates take."""
+"""Normalizes conversations (OpenAI, ShareGPT and Alpaca formats) into the messages that chat templates take."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ _EXPECTED = "a list of messages with `role` and `content`"
 
 
 def as_messages(value: Any) -> Any:
-    """A conversation, if `value` is one or is one written as JSON. Otherwise `value`."""
+    """Returns `value` as normalized messages if it is a conversation or one stored as JSON, and otherwise unchanged."""
     found = parsed(value)
     if found and isinstance(found, list) and all(map(_is_message, found)):
         return [_message(number, message) for number, message in enumerate(found, 1)]
@@ -26,7 +26,7 @@ def as_messages(value: Any) -> Any:
 
 
 def as_history(value: Any) -> Messages:
-    """Alpaca's earlier turns: [user, assistant] pairs, or messages."""
+    """Returns Alpaca's `history` column as messages. It may hold [user, assistant] pairs, or messages."""
     turns = parsed(value) or []
     if isinstance(turns, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in turns):
         turns = [{"role": r, "content": t} for pair in turns for r, t in zip(("user", "assistant"), pair, strict=True)]
@@ -45,7 +45,7 @@ def as_tools(value: Any) -> list[Any] | None:
 
 
 def parsed(value: Any) -> Any:
-    """Some exporters store lists and objects as JSON text."""
+    """Parses a list or object that is stored as JSON text, as some exporters do. Other values pass through."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value)
@@ -53,7 +53,7 @@ def parsed(value: Any) -> Any:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives every object in a column every field that any of them has."""
+    """Removes null fields, recursively. Parquet gives every object in a column every field that any of them has."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value

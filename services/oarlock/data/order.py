@@ -1,4 +1,4 @@
-"""The order in which rows are trained. It follows from the seed, so a cursor is all that a resume needs."""
+"""Shuffling and batching of row indices. The order follows from the seed, so a cursor is all that a resume needs."""
 
 import math
 from dataclasses import dataclass
@@ -20,13 +20,16 @@ class DataOrder:
         self._permutation = (-1, np.arange(0))
 
     def take(self, cursor: Cursor, count: int | None = None) -> tuple[list[int], Cursor]:
-        """The next batch, or `count` rows, and the cursor after them. An epoch's last may be short: none is dropped."""
+        """Returns the next batch of row indices (or `count` of them), and the cursor after it.
+
+        An epoch's last batch may be short: no row is dropped.
+        """
         end = min(cursor.offset + (count or self._batch_size), self._size)
         rows = self._epoch(cursor.epoch)[cursor.offset : end].tolist()
         return rows, Cursor(cursor.epoch, end) if end < self._size else Cursor(cursor.epoch + 1, 0)
 
     def steps_until(self, epochs: int, cursor: Cursor) -> int:
-        """Batches from `cursor` to the end of so many epochs."""
+        """Returns the number of batches from `cursor` until `epochs` epochs are complete."""
         if cursor.epoch >= epochs:
             return 0
         later = (epochs - cursor.epoch - 1) * math.ceil(self._size / self._batch_size)

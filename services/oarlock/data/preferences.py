@@ -1,4 +1,4 @@
-"""Rows that say which responses are good: pairs for reward models and DPO, and single labelled ones for KTO."""
+"""Encoders for preference data: chosen/rejected pairs for reward models and DPO, and labeled responses for KTO."""
 
 import dataclasses
 import itertools
@@ -20,6 +20,7 @@ _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.
 
 
 def shared_length(first: list[Any], second: list[Any]) -> int:
+    """Returns the length of the shared prefix of two lists."""
     return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, first, second)))
 
 
@@ -31,7 +32,10 @@ class _PairEncoder(Encoder):
         return Columns(prompt or "", keys[0], "data.chosen_key", keys[1])
 
     def _sides(self, row: Row, layout: Columns) -> list[tuple[str | Messages, str | Messages | None]]:
-        """The context and the response of each. With no prompt, a text has the context "", and a chat no response."""
+        """Returns (context, response) for the chosen side and then the rejected one.
+
+        With no prompt column, a text has the context "", and a chat has the response None.
+        """
         keys = [layout.second or "", layout.third]
         values = [value_of(row, key, f"data.{side}_key") for key, side in zip(keys, _SIDES, strict=True)]
         if not all(value.strip() if isinstance(value, str) else value != [] for value in values):
@@ -103,6 +107,7 @@ class DpoEncoder(_PairEncoder):
 
 
 def one_text(sequences: list[Tokenized]) -> list[Tokenized]:
+    """Returns `sequences`, or raises InputError if the chat template split a multi-turn response into several."""
     if len(sequences) > 1:
         raise InputError("its response has several turns, which this chat template cannot keep in one text.")
     return sequences
@@ -124,11 +129,11 @@ class KtoEncoder(DemonstrationEncoder):
         return Encoded([Labeled(sequence.ids, sequence.trained, "desirable" if label else "undesirable")], encoded.cut)
 
     def _first_trained(self, context: str | Messages, prompt: str | Messages, response: Any) -> int:
-        """The label is the last turn's."""
+        """Returns the index of the last turn, since KTO's label applies only to that."""
         return len(context) - (response is None)
 
     def for_step(self, rows: Mapping[int, Encoded], epoch: int) -> list[list[Tokenized]]:
-        """Each prompt also gets the next row's response, from which the baseline is estimated."""
+        """Returns each row's sequence, and its prompt with the next row's response for estimating the KL baseline."""
         own, result = [encoded.sequences[0] for encoded in rows.values()], list[list[Tokenized]]()
         for sequence, other in zip(own, own[1:] + own[:1], strict=True):
             end, start, limit = sequence.trained.index(True), other.trained.index(True), self._max_length

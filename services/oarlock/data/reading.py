@@ -1,4 +1,4 @@
-"""Puts together what reads a job's rows, for its kind of training."""
+"""Chooses the encoder for a job's kind of training, and builds its `RowReader`."""
 
 from oarlock.data.blocks import Blocks
 from oarlock.data.dataset import RowReader

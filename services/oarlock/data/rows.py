@@ -1,4 +1,4 @@
-"""The rows of `data.train` or `data.eval`, with their values' types left as they are."""
+"""Opens `data.train` or `data.eval` (files, folders, Hub datasets and mixtures) as rows. Values keep their types."""
 
 import os
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ Part = Literal["train", "eval"]
 
 class Rows(Table, Protocol):
     def source(self, index: int) -> str:
-        """The entry of `data.train` or `data.eval` that the row came from."""
+        """Returns the entry of `data.train` or `data.eval` that the row came from."""
 
 
 def open_data(settings: JobSettings, part: Part) -> Rows:
@@ -35,7 +35,7 @@ def open_data(settings: JobSettings, part: Part) -> Rows:
         raise InputError(f"data.{part}: {bare[0]} has no weight. Give every source a weight, or none of them.")
     tables = [_open_source(source, _wanted(source, settings, part), settings) for source in sources]
     names = _names(sources)
-    if share:  # Before they are mixed, which repeats rows.
+    if share:  # Hold out the eval rows before mixing, which repeats rows.
         tables = [_part_of(table, name, share, asked) for table, name in zip(tables, names, strict=True)]
         weights = weights if asked == "train" else []
     return Mixture(tables, names, weights, settings.seed) if len(weights) > 1 else Chain(tables, names)
@@ -57,7 +57,7 @@ def _is_local(source: Source) -> bool:
 
 
 def _names(sources: list[Source]) -> list[str]:
-    """Their paths, with whatever tells apart two parts of one dataset."""
+    """Returns a name for each source: its path, plus its config, directory and split if the path is repeated."""
     paths = [source.path for source in sources]
     details = [", ".join(filter(None, (source.config, source.directory, source.split))) for source in sources]
     return [

@@ -1,4 +1,4 @@
-"""Rows of reasoning steps, with a label for each, for a process reward model."""
+"""The encoder for process reward model (PRM) data: reasoning steps, with a label for each."""
 
 from typing import Any
 
@@ -63,7 +63,7 @@ class StepsEncoder(Encoder):
         return Encoded([Labeled(ids[: len(trained)], trained, in_place=True, labels=labels[: len(kept)])], cut)
 
     def _label(self, given: Any) -> float:
-        """The chance that the step is good."""
+        """Converts a step's label to the probability that the step is good."""
         good, bad = (token.strip() for token in self._prm.reward_tokens)
         value = (_WORDS | {good: 1.0, bad: 0.0}).get(given.strip()) if isinstance(given, str) else given
         if not isinstance(value, int | float) or not 0 <= value <= 1:

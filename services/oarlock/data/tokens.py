@@ -1,4 +1,7 @@
-"""The one place where text becomes token ids. Sampled ids are decoded for scoring, and never encoded again."""
+"""Tokenization and chat templates: the one place where text becomes token ids.
+
+Sampled ids are decoded for scoring, and never encoded again.
+"""
 
 import datetime
 import itertools
@@ -18,27 +21,30 @@ from oarlock_common.errors import InputError, describe
 # A cluster's jobs start on threads, and a thread that imports transformers while another does finds it empty.
 _IMPORTING = threading.Lock()
 
-Span = tuple[int, int]  # Of characters.
+Span = tuple[int, int]  # Start and end offsets, in characters.
 
 
 @dataclass(frozen=True)
 class Tokenized:
+    """Token ids and their loss mask (`trained`)."""
+
     ids: list[int]
     trained: list[bool]
 
 
 @dataclass(frozen=True)
 class Labeled(Tokenized):
-    """With more of what the learner's `Example` has."""
+    """A token sequence with the extra fields that preference, PRM and masked-LM losses need."""
 
-    side: str = ""
+    side: str = ""  # chosen or rejected; for KTO, desirable, undesirable or mismatched.
     margin: float = 0.0
-    in_place: bool = False  # The model is read at each trained token, and not asked to predict it.
+    in_place: bool = False  # No next-token shift: the loss reads the output at each loss-mask position itself.
     targets: list[int] = field(default_factory=list)
     labels: list[float] = field(default_factory=list)
 
 
 def check_text(text: str) -> None:
+    """Raises InputError if the text has a lone surrogate."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -46,8 +52,13 @@ def check_text(text: str) -> None:
 
 
 class Tokens:
+    """A model's tokenizer, with its chat template and stop tokens."""
+
     def __init__(self, model: ModelFolder, data: DataSettings, now: datetime.datetime | None = None) -> None:
-        """`now` is the date for templates that print one. A run keeps its first, or its prompts would change daily."""
+        """Loads the model's tokenizer.
+
+        `now` is the date for chat templates that print one. A run keeps its first, or its prompts would change daily.
+        """
         with _IMPORTING:
             from transformers import AutoTokenizer
 
@@ -86,6 +97,7 @@ class Tokens:
         return self.tokenizer.eos_token
 
     def render(self, messages: Messages, generation_prompt: bool, tools: list[Any] | None = None) -> str:
+        """Applies the chat template, and returns the text."""
         if not self.has_chat:
             raise InputError(
                 "the model has no chat template. Use an instruct model, or text prompts with data.chat off."
@@ -102,13 +114,13 @@ class Tokens:
             raise InputError(f"the model's chat template refused the messages: {describe(error)}") from None
 
     def encode(self, text: str, spans: Sequence[Span] = (), *, rendered: bool = False) -> Tokenized:
-        """Tokenizes the text as a whole, and marks the tokens that overlap `spans`.
+        """Tokenizes the text as a whole, with the loss mask set on the tokens that overlap `spans`.
 
-        Plain text gets the start token, once, if the model uses one. A `rendered` chat has written its own.
+        Plain text gets the BOS token, once, if the model uses one. In a `rendered` chat, that is left to the template.
         """
         check_text(text)
         ids, offsets = self._whole(text)
-        # A token across a span's edge is trained, so that no part of the answer is lost. If it would bring more
+        # A token across a span's edge is trained, so that no part of the response is lost. If it would bring more
         # than white space along with it, the text is tokenized in parts, cut at that edge.
         seams = {start for start, _ in spans for a, b in offsets if a < start < b and text[a:start].strip()}
         seams |= {end for _, end in spans for a, b in offsets if a < end < b and text[end:b].strip()}
@@ -127,7 +139,7 @@ class Tokens:
     def _in_parts(self, text: str, seams: list[int]) -> tuple[list[int], list[Span]]:
         ids, offsets = self._whole(text[: seams[0]])
         for start, end in itertools.pairwise([*seams, len(text)]):
-            # Behind a newline that is then left out, or SentencePiece would begin the part with a space.
+            # Prefix a newline and drop its token, or SentencePiece would begin the part with a space.
             lead = "" if text[start].isspace() else "\n"
             for token, (a, b) in zip(*self._whole(lead + text[start:end]), strict=True):
                 if b > len(lead):
@@ -136,8 +148,11 @@ class Tokens:
         return ids, offsets
 
     def encode_further(self, text: str, special: bool) -> list[int]:
-        """Text that follows other tokens. Unless `special`, what spells a special token is kept as plain text."""
-        # Behind a token that is then left out, or SentencePiece would begin the text with a space.
+        """Tokenizes text that continues an existing sequence.
+
+        Unless `special`, text that spells a special token is tokenized as plain text.
+        """
+        # Prefix a token and then drop it, or SentencePiece would begin the text with a space.
         lead = self.tokenizer.eos_token or ""
         cuts = [] if special else [found.start() + 1 for found in self._special.finditer(text)]
         pieces = (text[a:b] for a, b in itertools.pairwise([0, *cuts, len(text)]))
@@ -147,12 +162,15 @@ class Tokens:
         return bool(self._special.search(text))
 
     def decode(self, ids: Sequence[int]) -> str:
-        """An answer's text. An output layer may have more rows than the tokenizer has tokens; those spell nothing."""
+        """Decodes a completion, without its stop token or other special tokens.
+
+        An output layer may have more rows than the tokenizer has tokens. Such ids are skipped.
+        """
         ids = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
         return self.tokenizer.decode([token for token in ids if token < self._size], skip_special_tokens=True)
 
     def spell(self, ids: int | Sequence[int]) -> str:
-        """With special tokens."""
+        """Decodes token ids, keeping special tokens."""
         return self.tokenizer.decode([t for t in ([ids] if isinstance(ids, int) else ids) if t < self._size])
 
     def _find_turn_end(self) -> str:

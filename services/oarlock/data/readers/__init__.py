@@ -1,1 +1,1 @@
-"""The parts behind `oarlock.data.rows`: one for each file form, and those that choose and join files."""
+"""The readers behind `oarlock.data.rows`: one for each file format, and the code that selects and joins files."""

@@ -1,4 +1,4 @@
-"""What every reader gives, and the limits that all of them keep."""
+"""The `Table` interface that every reader implements, and the limits on a row's size and nesting."""
 
 from typing import Any, Protocol
 
@@ -11,14 +11,14 @@ MAX_DEPTH = 64
 
 
 class Table(Protocol):
-    fingerprint: str  # Of the contents, wherever they are kept.
+    fingerprint: str  # A hash of the contents, independent of the path.
 
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int) -> Row: ...
 
     def where(self, index: int) -> str:
-        """The row's place, as a person would look it up."""
+        """Returns the row's location for messages, such as its file and line."""
 
 
 def too_large(where: str) -> InputError:

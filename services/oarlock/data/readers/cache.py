@@ -1,4 +1,4 @@
-"""Converted copies of the files that cannot be read in place."""
+"""The data cache: converted copies of the files that cannot be read in place."""
 
 import fcntl
 import logging
@@ -20,12 +20,15 @@ _SLOW_BYTES = 100 << 20
 
 
 def converted(source: Path, recipe: str, write: Callable[[BinaryIO], None]) -> Path:
-    """What `write` makes of `source`. It is named after the recipe and the source's bytes, so it is never stale."""
+    """Returns the path of the cached copy that `write` makes of `source`.
+
+    The copy is named after `recipe` and the source's bytes, so it is never stale.
+    """
     return converted_with_fingerprint(source, recipe, write)[0]
 
 
 def converted_with_fingerprint(source: Path, recipe: str, write: Callable[[BinaryIO], None]) -> tuple[Path, str]:
-    """The converted copy, and a fingerprint of the source that does not change with the cache's version."""
+    """Returns the converted copy, and a fingerprint of the source that does not change with the cache's version."""
     before = source.stat()
 
     def write_unchanged(output: BinaryIO) -> None:
@@ -37,12 +40,12 @@ def converted_with_fingerprint(source: Path, recipe: str, write: Callable[[Binar
             raise changed(str(source))
 
     key = f"{recipe} {hash_file(source)}"
-    # Ledgers hold fingerprints of this very text.
+    # Ledgers hold fingerprints of exactly this text, so it must not change.
     return cached(str(source), key, write_unchanged), xxhash.xxh3_128_hexdigest(f"1 {key}".encode())
 
 
 def cached(source: str, key: str, write: Callable[[BinaryIO], None]) -> Path:
-    """What `write` makes, once for each `key`."""
+    """Returns the path of the cache file for `key`, and calls `write` to create it if it is missing."""
     target = cache_folder() / "data" / xxhash.xxh3_128_hexdigest(f"{_VERSION} {key}".encode())
     if target.exists():
         return target

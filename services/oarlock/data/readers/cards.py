@@ -1,4 +1,4 @@
-"""The configurations that a dataset's README.md declares in its front matter."""
+"""Reads a dataset card: the `configs` that a dataset's README.md declares in its YAML front matter."""
 
 import re
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ class Card:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """A README that is absent, or is no dataset card, declares nothing."""
+        """Reads the card in `folder`. A README that is absent, or is not a dataset card, gives no configurations."""
         try:
             text = (folder / "README.md").read_text(encoding="utf-8-sig", errors="replace")
             matter = re.match(r"\s*---\s*\n(.*?)\n---", text, re.DOTALL)
@@ -28,7 +28,7 @@ class Card:
             return cls()
 
     def splits(self, dataset: str, name: str | None, files: list[str]) -> dict[str | None, list[str]]:
-        """A configuration's files by split. They are all under None if the card leaves that to their names."""
+        """Returns a configuration's files by split. All are under None if the card leaves splits to the file names."""
         config = self._config(dataset, name)
         top, entries = str(config.get("data_dir") or ""), config.get("data_files") or "**"
         if isinstance(entries, dict):
@@ -59,6 +59,6 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _glob(pattern: str) -> re.Pattern[str]:
-    """Not `fnmatch`, whose `*` crosses folders."""
+    """Compiles a glob pattern. `fnmatch` will not do, since its `*` crosses folders."""
     parts = re.findall(r"\*\*/?|\[[\w-]+\]|.", pattern)
     return re.compile("".join(_WILDCARDS.get(part) or (part if len(part) > 1 else re.escape(part)) for part in parts))

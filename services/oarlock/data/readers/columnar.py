@@ -1,4 +1,4 @@
-"""The rows of Parquet and Arrow files, as plain lists and dicts."""
+"""Reads Parquet and Arrow files, with nested values as plain lists and dicts."""
 
 import json
 from bisect import bisect_right
@@ -21,7 +21,10 @@ _SLICE_ROWS = 1024
 
 
 class ColumnarRows:
-    """Maps an uncompressed copy in the cache. The user's file is never mapped, since they may truncate it."""
+    """The rows of a Parquet or Arrow file, memory-mapped from an uncompressed copy in the cache.
+
+    The user's file is never mapped, since they may truncate it.
+    """
 
     def __init__(self, path: Path, name: str, form: str) -> None:
         self._name = name

@@ -1,4 +1,4 @@
-"""CSV and TSV as spreadsheets and people save them. Every value stays text."""
+"""Reads CSV and TSV, as spreadsheets and people save them. Every value stays text."""
 
 import csv
 import io
@@ -22,12 +22,15 @@ _SAMPLE_ROWS = 50
 class Layout:
     delimiter: str
     header_line: int
-    titles: tuple[str, ...] = ()  # What stands above the header.
+    titles: tuple[str, ...] = ()  # Title rows above the header.
     spaced: bool = False  # The header has a space after each delimiter, so such spaces are not part of the values.
 
 
 def find_layout(head: str, usual: str) -> Layout:
-    """The delimiter under which the most rows are as wide as the header. With none, there is one column."""
+    """Detects the delimiter, the header's line and any title rows from the start of a file.
+
+    The delimiter is the one under which the most rows are as wide as the header. With none, there is one column.
+    """
     lines = io.StringIO(head, newline=None).readlines()
     stated = re.fullmatch(r'"?sep=(.)"?[,;\t]*\s*', lines[0], re.IGNORECASE) if lines else None
     if stated:
@@ -58,7 +61,7 @@ def find_layout(head: str, usual: str) -> Layout:
 
 
 def delimited_records(text: TextIO, name: str, layout: Layout) -> Iterator[tuple[int, str]]:
-    """Each row, as the line that it starts on and its JSON."""
+    """Yields each row as the number of the line that it starts on, and its JSON."""
     records = _records(text, name, layout)
     header_line, cells = next(records, (0, []))
     header = [cell.strip() for cell in cells]

@@ -1,4 +1,4 @@
-"""A text file in any encoding, gzipped or not, as a stream."""
+"""Detects a text file's encoding and gzip compression, and opens it as a stream."""
 
 import codecs
 import gzip
@@ -41,7 +41,7 @@ class EncodedFile:
     name: str  # For messages.
     zipped: bool
     encoding: str = "utf-8"
-    stated: bool = False  # By a byte-order mark or the settings.
+    stated: bool = False  # Whether a byte-order mark or data.encoding gave the encoding.
 
     @classmethod
     def inspect(cls, path: Path, name: str, encoding: str | None) -> Self:
@@ -78,12 +78,12 @@ class EncodedFile:
             yield text
 
     def head(self) -> str:
-        """The start, with its line ends as they are. For telling forms apart, so bad bytes pass."""
+        """Returns the start of the text for format detection, with line ends unchanged and bad bytes replaced."""
         with self.text("", "replace") as text:
             return text.read(_SAMPLE_BYTES).lstrip("\ufeff")
 
     def reconsidered(self) -> Self:
-        """After a failure to decode: the file as GB18030 if it plainly is that, or else an error with the line."""
+        """After a decoding failure, returns the file as GB18030 if it clearly is, or raises an error with the line."""
         if self.encoding == "utf-8" and not self.stated and self._is_chinese():
             log.info("%s is not UTF-8, and is read as GB18030. If that is wrong, set data.encoding.", self.name)
             return replace(self, encoding="gb18030")
@@ -106,7 +106,7 @@ class EncodedFile:
         )
 
     def _is_chinese(self) -> bool:
-        """Most bytes decode as GB18030, so the test is whether the result reads as Chinese."""
+        """Returns whether the file reads as Chinese in GB18030. Decoding alone proves little: most bytes decode."""
         sample, as_utf8 = bytearray(), 0
         with self.binary() as stream:
             while len(sample) < _SAMPLE_BYTES and (line := stream.readline(MAX_ROW_BYTES)):
@@ -130,7 +130,7 @@ class EncodedFile:
 
 
 def refuse_nul(block: bytes) -> None:
-    """NUL is valid UTF-8, but in a text file it means another encoding or a broken copy."""
+    """Raises UnicodeError on a NUL byte: valid UTF-8, but in a text file it means another encoding or a broken copy."""
     if b"\0" in block:
         raise UnicodeError("NUL byte")
 

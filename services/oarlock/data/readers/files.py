@@ -1,4 +1,4 @@
-"""Opens one data file by the form that its name gives."""
+"""Opens one data file with the reader for its format, which is chosen by the file's extension."""
 
 from pathlib import Path, PurePath
 
@@ -13,12 +13,13 @@ ENDINGS = ".jsonl, .json, .csv, .tsv or .txt (each with or without .gz), .parque
 
 
 def form_of(name: str) -> str | None:
+    """Returns the format that a file name's extension means, or None if there is no reader for it."""
     name = name.lower()
     return _TEXTUAL.get(PurePath(name.removesuffix(".gz")).suffix) or _COLUMNAR.get(PurePath(name).suffix)
 
 
 def open_file(path: Path, name: str, encoding: str | None) -> Table:
-    """`name` is what messages call the file."""
+    """Opens a data file as a table of rows. `name` is what messages call the file."""
     form = form_of(path.name)
     if form is None:
         raise InputError(f"{name} is not a form of data that Oarlock reads. Give a file that ends in {ENDINGS}.")

@@ -1,4 +1,4 @@
-"""Several tables as one: end to end, or mixed by weight. Neither keeps anything for each row."""
+"""Combines tables by concatenation or weighted mixing. Neither stores anything per row."""
 
 import math
 import random
@@ -40,10 +40,12 @@ class Joined(ABC):
 
     @abstractmethod
     def _find(self, index: int) -> tuple[int, int]:
-        """The part, and the row within it."""
+        """Maps an index to the number of its part, and the row within that part."""
 
 
 class Chain(Joined):
+    """Tables concatenated in order, up to `limit` rows."""
+
     def __init__(self, parts: list[Table], names: list[str], limit: int | None = None) -> None:
         ends = [0, *(min(end, limit or end) for end in accumulate(map(len, parts)))]
         super().__init__(parts, names, [ends[at + 1] - ends[at] for at in range(len(parts))], "chain")
@@ -54,7 +56,7 @@ class Chain(Joined):
 
 
 class Stretch(Joined):
-    """Some neighbouring rows of one table."""
+    """A contiguous slice of one table."""
 
     def __init__(self, whole: Table, name: str, rows: range) -> None:
         super().__init__([whole], [name], [len(rows)], str(rows))
@@ -65,7 +67,7 @@ class Stretch(Joined):
 
 
 class Mixture(Joined):
-    """The shortest epoch in the given proportions that has every row of every part."""
+    """Tables interleaved by weight, as the shortest epoch in those proportions that has every row of every part."""
 
     def __init__(self, parts: list[Table], names: list[str], weights: list[float], seed: int) -> None:
         exact = [Fraction(str(weight)) for weight in weights]
@@ -89,12 +91,12 @@ class Mixture(Joined):
             before, after = ((at * left + total // 2) // total for at in (index, index + 1))
             low, high, index = (low, middle, before) if after > before else (middle, high, index - before)
         size, (start, stride) = len(self._parts[low]), self._walks[low]
-        # The first pass is in order. In later ones the seed decides, so a part-pass does not favour the first rows.
+        # The first pass is in order. In later ones the seed decides, so a partial pass does not favor the first rows.
         return low, index if index < size else (start + index * stride) % size
 
 
 def _walk(size: int, generator: random.Random) -> tuple[int, int]:
-    """A start and a stride that visit each of `size` rows once."""
+    """Returns a random start and a stride that visit each of `size` rows once."""
     start, stride = (int(generator.random() * size) for _ in range(2))
     while math.gcd(stride, size) != 1:
         stride += 1

@@ -1,4 +1,4 @@
-"""JSON objects: one from a line, or many from an array or a pretty-printed file."""
+"""Parses JSON rows: one from a JSONL line, or a stream of them from an array or a pretty-printed file."""
 
 import json
 import re
@@ -57,7 +57,7 @@ def _depth(row: Row) -> int:
 
 
 def json_records(text: TextIO, name: str) -> Iterator[tuple[int, str]]:
-    """Each value of an array, or of a run of values, as the line that it starts on and its JSON on one line."""
+    """Yields each value of an array, or of concatenated JSON, as its first line's number and its JSON on one line."""
     reader = _Reader(text, name)
     while mark := reader.peek():
         if mark != "[":
@@ -75,14 +75,14 @@ def json_records(text: TextIO, name: str) -> Iterator[tuple[int, str]]:
 
 
 class _Reader:
-    """Holds one slice of the text at a time."""
+    """A streaming JSON scanner that holds one slice of the text at a time."""
 
     def __init__(self, text: TextIO, name: str) -> None:
         self._text, self._name = text, name
         self._buffer, self._at, self.line = "", 0, 1
 
     def peek(self) -> str:
-        """The next character that is not a space, or nothing at the end."""
+        """Returns the next character that is not white space, or "" at the end."""
         while True:
             if space := _SPACE.match(self._buffer, self._at):
                 self.skip(space.end() - self._at)

@@ -25,9 +25,9 @@ _BLANK_ENDS = np.isin(np.arange(256), list(b" \t\r\n\v\f\xbf\xa0\x80"))
 
 
 class Lines:
-    """Indexes pages of whole lines, so memory follows the file's size (1/500 of it) and not its number of rows.
+    """A paged index of a file's lines. Its memory use follows the file's size (1/500 of it), not the row count.
 
-    Pages are read with `pread` and checked against their hashes. A map would crash on a truncated file, and give
+    Pages are read with `pread` and checked against their hashes. An mmap would crash on a truncated file, and give
     wrong rows from an edited one. Raises UnicodeError if the file is not UTF-8.
     """
 
@@ -51,7 +51,7 @@ class Lines:
         return self._row_count
 
     def __getitem__(self, index: int) -> tuple[int, str]:
-        """The line's number in the file, and its text."""
+        """Returns the line's number in the file, and its text."""
         index = range(self._row_count)[index]
         page = bisect_right(self._rows, index) - 1
         lines = enumerate(self._read(page).split(b"\n"), self._lines[page] + 1)

@@ -1,4 +1,4 @@
-"""Chooses the files of one configuration and split, from those of a folder or a Hub dataset."""
+"""Selects the files of one configuration and split in a folder or a Hub dataset."""
 
 import logging
 import re
@@ -25,6 +25,8 @@ _SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}.*")
 
 @dataclass(frozen=True)
 class Wanted:
+    """The part of a dataset that a job asks for."""
+
     config: str | None
     directory: str | None
     split: str
@@ -32,7 +34,7 @@ class Wanted:
 
 
 def choose_files(dataset: str, names: list[str], card: Card, wanted: Wanted) -> list[str]:
-    """`names` are relative to the dataset's top."""
+    """Returns the files that make up the wanted split. `names` are relative to the dataset's root."""
     names = sorted(filter(_is_data, names), key=_natural)
     if card.configs and not wanted.directory:
         by_split = card.splits(dataset, wanted.config, names)
@@ -81,7 +83,7 @@ def _of_split(dataset: str, names: list[str], top: str, wanted: Wanted) -> list[
     if not chosen:
         raise _no_split(dataset, wanted, {split or "train" for split in splits.values()})
     chosen = [name for name in chosen if form_of(name) != "text"] or chosen
-    # Leaving out another split is no news, unless the names follow no scheme and a word like `test` may be chance.
+    # Skipping another split needs no warning, unless the names follow no scheme and `test` may be there by chance.
     expected = set(_SPLITS.values()) - {splits[chosen[0]]} if splits[chosen[0]] else set()
     if left := sorted({name for name in names if splits[name] not in expected} - set(chosen)):
         log.warning("%s: left out of the split %r: %s. To use one, list it.", dataset, wanted.split, _some(left))

@@ -1,4 +1,4 @@
-"""The rows of JSONL, JSON, CSV, TSV and plain text files."""
+"""Reads JSONL, JSON, CSV, TSV and plain text files."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -17,7 +17,10 @@ log = logging.getLogger(__name__)
 
 
 class LineRows:
-    """`form` is `text`, `jsonl`, or `numbered`: a converted copy, whose lines start with their source's number."""
+    """A table with one row on each line of a file.
+
+    `form` is `text`, `jsonl`, or `numbered`: a converted copy, whose lines start with their line number in the source.
+    """
 
     def __init__(self, lines: Lines, name: str, form: str) -> None:
         self._lines, self._name, self._form = lines, name, form
@@ -71,7 +74,7 @@ def _one_on_each_line(head: str, form: str) -> bool:
 
 
 def _transcode(file: EncodedFile, newline: str | None, output: BinaryIO) -> None:
-    line, length = 1, 0  # Followed here so that a small gzip file with one endless line cannot fill the disk.
+    line, length = 1, 0  # Tracked here so that a small gzip file with one endless line cannot fill the disk.
     with file.text(newline) as text:
         while block := text.read(1 << 20).encode():
             output.write(block)
