@@ -1,1 +1,1 @@
-"""The work behind the commands that need no running job."""
+"""The implementations of the commands that need no running job."""

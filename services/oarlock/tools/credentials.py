@@ -21,7 +21,10 @@ _PEM = serialization.Encoding.PEM
 
 
 def make_credentials(folder: Path, days: int = 1825) -> None:
-    """Writes a folder for each level. The authority's key is not kept, so nothing else can be signed with it."""
+    """Writes a folder of credentials for each access level.
+
+    The certificate authority's key is not kept, so nothing else can be signed with it.
+    """
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise InputError(f"{folder} already exists, and a cluster may depend on what it holds. Choose a new folder.")
     authority, certificate, key = _certificates(days)
@@ -41,7 +44,7 @@ def make_credentials(folder: Path, days: int = 1825) -> None:
 
 
 def _certificates(days: int) -> tuple[bytes, bytes, bytes]:
-    """The authority's certificate, the services' certificate, and their key."""
+    """Returns the authority's certificate, the services' certificate, and the services' private key."""
     signer, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
     issuer, now = _name(f"Oarlock cluster {secrets.token_hex(4)}"), datetime.datetime.now(datetime.UTC)
 

@@ -18,7 +18,7 @@ from oarlock_common.formats import checkpoints
 
 
 def fork_run(source: RunFolder, target: Path, step: int | None) -> int:
-    """Returns the step, which by default is the newest checkpoint's."""
+    """Creates the run folder `target` from a checkpoint of `source` (by default the newest), and returns its step."""
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise InputError(f"{target} already exists. Choose a new folder.")
     with open_ledger(source) as original, written_aside(target) as aside:
@@ -45,7 +45,7 @@ def fork_run(source: RunFolder, target: Path, step: int | None) -> int:
 
 
 def _copy_ledger(original: sqlite3.Connection, path: Path, step: int, output_dir: Path) -> JobSettings:
-    """As it stood at `step`, under a new id. Returns the settings that it had then."""
+    """Copies the ledger as it stood at `step`, under a new run id. Returns the job's settings at that step."""
     with contextlib.closing(sqlite3.connect(path)) as db:
         original.backup(db)
         with db:
@@ -62,7 +62,7 @@ def _copy_ledger(original: sqlite3.Connection, path: Path, step: int, output_dir
 
 
 def _link_or_copy(source: str | Path, target: str | Path) -> None:
-    """Such files are never changed in place, so two runs can share them."""
+    """Hard-links a file, or else copies it. Checkpoints and samples never change in place, so runs can share them."""
     try:
         os.link(source, target)
     except OSError:

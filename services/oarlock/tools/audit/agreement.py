@@ -1,10 +1,10 @@
-"""The checks that replicas agreed with the learner: on each weight sync, and on the tokens that were trained."""
+"""Audits that rollout replicas matched the learner's log-probabilities, at each weight sync and on trained tokens."""
 
 import itertools
 
 from oarlock.tools.audit.records import Breach, Records, Step
 
-# For steps that were logged with no limit of their own. Rounding does not pass it in two steps running.
+# The logprob_gap limit for steps that were logged without one. Rounding does not exceed it in two consecutive steps.
 _UNRECORDED_LIMIT = 0.15
 
 

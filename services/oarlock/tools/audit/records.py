@@ -1,4 +1,4 @@
-"""A run's ledger, as plain data."""
+"""Loads a run's ledger (its SQLite database) as plain data for the audit."""
 
 import json
 import math
@@ -12,6 +12,8 @@ from oarlock_common.errors import OarlockError
 
 
 class Breach(OarlockError):
+    """Raised when a run's records violate a guarantee."""
+
     def __init__(self, guarantee: str, problem: str) -> None:
         super().__init__(f"{guarantee} is breached: {problem}")
 
@@ -39,7 +41,7 @@ class Records:
     explained: set[tuple[str, int]]  # The data's fingerprint and the row, for each skip that has a reason.
     weights: dict[int, set[str]]  # Every hash that each step's weights have had.
     reward_changes: list[Change]
-    verifications: list[tuple[int, dict[str, Any]]]  # The step and the figures of each weight sync that passed.
+    verifications: list[tuple[int, dict[str, Any]]]  # The step and the metrics of each weight sync that passed.
     verified: dict[tuple[int, str], set[str]]  # The replicas that passed, by the weights' step and hash.
     verified_from: float  # The first step whose weights need such a record. Early runs kept none.
 

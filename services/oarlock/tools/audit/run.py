@@ -1,4 +1,4 @@
-"""The checks on a run as a whole: its steps, its use of the data, and its files."""
+"""Audits a run as a whole: its steps, its use of the data, and its files."""
 
 import json
 import sqlite3
@@ -15,6 +15,8 @@ from oarlock_common.formats import checkpoints
 
 @dataclass(frozen=True)
 class Checked:
+    """Counts of what an audit checked."""
+
     steps: int
     steps_with_samples: int
     samples: int
@@ -24,8 +26,8 @@ class Checked:
 
 
 def audit(folder: RunFolder) -> Checked:
-    """Raises the first breach."""
-    # Before the ledger, so that in a run that is going on it has no later step.
+    """Audits a run folder, and returns counts of what was checked. Raises `Breach` at the first violation."""
+    # Read metrics.jsonl before the ledger, so that in a live run it cannot be ahead of the ledger.
     lines = _metrics_lines(folder)
     try:
         with open_ledger(folder) as db:
@@ -104,7 +106,7 @@ def _check_rows(records: Records) -> None:
 def _check_rewards(records: Records) -> None:
     for step in records.committed:
         if step.metrics and step.settings["reward"]:
-            # A change made once the step had its verdicts counts for it only if a crash had it scored again.
+            # A reward swap made after a step was scored applies to it only if a crash had it scored again.
             earlier = [change.version for change in records.reward_changes if change.step < step.number]
             allowed = earlier[-1:] + [change.version for change in records.reward_changes if change.step == step.number]
             if (used := step.metrics.get("reward_version")) not in allowed:

@@ -1,4 +1,4 @@
-"""The checks on one step's samples."""
+"""Audits one step's samples: their rows, weight versions, rewards and advantages."""
 
 import math
 from collections import defaultdict
@@ -16,7 +16,7 @@ Sample = dict[str, Any]
 
 
 def check_samples(step: Step, records: Records, folder: RunFolder) -> int | None:
-    """Returns how many there are, or None if they are no longer kept."""
+    """Audits a step's samples. Returns how many there are, or None if they are no longer kept."""
     path = next((p for p in (folder.samples(step.number), folder.batch(step.number)) if p.exists()), None)
     if path is None:
         return None
@@ -54,7 +54,7 @@ def _check_versions(step: Step, sample: Sample, records: Records) -> None:
     versions, where = sample["versions"], f"in step {step.number}, an answer to row {sample['row']}"
     if not len(versions) == len(sample["completion_ids"]) == len(sample["sampler_logprobs"]):
         raise Breach("G5", f"{where} lacks a version or a log-probability for some token.")
-    if sample["trained"]:  # The others are an environment's, and have the version -1.
+    if sample["trained"]:  # Tokens outside the loss mask are an environment's, and have the version -1.
         if sample["trained"] != [version >= 0 for version in versions]:
             raise Breach("G5", f"{where} trains on other tokens than those that were sampled.")
         versions = [version for version in versions if version >= 0]
@@ -72,7 +72,7 @@ def _check_versions(step: Step, sample: Sample, records: Records) -> None:
 
 
 def _check_advantages(step: Step, group: list[Sample]) -> None:
-    """An answer with no verdict must play no part in its group's baseline."""
+    """Recomputes a group's advantages and compares them. An unscored completion must not affect the baseline."""
     scores, loss = [sample["reward"] for sample in group if sample["reward"] is not None], step.settings["loss"]
     mean, scale, estimator = 0.0, 1.0, loss.get("advantage", "grpo")
     is_relative = estimator not in ("gae", "reinforce++")

@@ -1,1 +1,1 @@
-"""Checks of a machine, each with its fix."""
+"""`oarlock doctor`: checks a machine's setup, and suggests a fix for each problem."""

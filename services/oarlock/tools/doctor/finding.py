@@ -1,4 +1,4 @@
-"""What a check reports."""
+"""The result of one `oarlock doctor` check."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -1,4 +1,4 @@
-"""Whether models can be fetched."""
+"""Checks that the model hub (Hugging Face or ModelScope) can be reached."""
 
 import os
 import ssl
@@ -13,7 +13,7 @@ _TIMEOUT_S = 10
 
 
 def reachable(hub: str, needed: bool) -> Iterator[Finding]:
-    """Through the Hub's own client, with its proxies and certificates. No token is sent."""
+    """Checks that the hub answers, using the Hub's client with its proxies and certificates. No token is sent."""
     if is_offline():
         yield ok("Offline mode is on, so only cached and local files are used.")
         return

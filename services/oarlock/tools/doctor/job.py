@@ -1,4 +1,4 @@
-"""Whether a job would fit on this machine, as `oarlock run` would plan it."""
+"""Checks that a job would fit on this machine, as `oarlock run` would plan it."""
 
 from collections.abc import Iterator
 from pathlib import Path

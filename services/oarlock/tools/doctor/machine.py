@@ -1,4 +1,4 @@
-"""Devices, shared memory, disk and ports."""
+"""Checks the machine's devices, shared memory, disk and ports."""
 
 import os
 import shutil
@@ -66,7 +66,7 @@ def disk(folder: Path, needed_bytes: float, purpose: str, fix: str) -> Iterator[
 
 
 def ports(host: str, wanted: Mapping[str, int]) -> Iterator[Finding]:
-    """`wanted` is by the setting's name."""
+    """Checks that each port is free. `wanted` maps a setting's name to its port."""
     for setting, port in wanted.items():
         try:
             socket.create_server((host, port)).close()

@@ -1,1 +1,1 @@
-"""`oarlock likelihood`: how likely a model finds each line, and rescoring of n-best lists by that."""
+"""`oarlock likelihood`: the log-likelihood of each line of a file, and n-best rescoring with it."""

@@ -1,4 +1,4 @@
-"""Files with an entry on each line."""
+"""Reads the input files of `oarlock likelihood`, which have a text or a score on each line."""
 
 import math
 from pathlib import Path
@@ -14,7 +14,7 @@ class Line(NamedTuple):
 
 
 def read_lines(path: Path, with_ids: bool) -> list[Line]:
-    """With ids, each line is `id text`, where the text may be empty, and a blank line is no entry."""
+    """Returns a file's lines. With ids, each is `id text`, where the text may be empty; blank lines are skipped."""
     lines = text.removesuffix("\n").split("\n") if (text := read_text(path)) else []
     if not with_ids:
         return [Line("", line) for line in lines]

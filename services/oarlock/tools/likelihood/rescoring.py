@@ -1,4 +1,4 @@
-"""Chooses among each utterance's hypotheses, and counts the errors of the choice."""
+"""N-best rescoring: picks each utterance's best hypothesis, and measures the word or character error rate."""
 
 import re
 from collections.abc import Mapping
@@ -16,14 +16,14 @@ _UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")  # Thai, Lao
 
 @dataclass(frozen=True)
 class NBest:
-    texts: dict[str, str]  # By hypothesis.
-    first_pass: dict[str, float]  # Likewise. Higher is better.
-    hypotheses: dict[str, list[str]]  # By utterance.
-    references: dict[str, str] | None  # Likewise.
+    texts: dict[str, str]  # By hypothesis id.
+    first_pass: dict[str, float]  # First-pass scores, by hypothesis id. Higher is better.
+    hypotheses: dict[str, list[str]]  # Hypothesis ids, by utterance id.
+    references: dict[str, str] | None  # Reference texts, by utterance id.
 
     @classmethod
     def read(cls, lines: list[Line], path: Path, scores: Path | None, are_costs: bool, reference: Path | None) -> Self:
-        """A hypothesis's id is its utterance's, a hyphen and a number."""
+        """Builds the n-best lists. A hypothesis's id is its utterance's id, a hyphen and a number."""
         texts = by_id(lines, path)
         first_pass = read_scores(scores) if scores else dict.fromkeys(texts, 0.0)
         if missing := next((name for name in texts if name not in first_pass), None):
@@ -39,7 +39,7 @@ class NBest:
         )
 
     def best(self, model_scores: Mapping[str, float], weight: float) -> dict[str, str]:
-        """Each utterance's hypothesis with the highest first-pass score + weight * model score; the first on a tie."""
+        """Picks each utterance's hypothesis with the highest first-pass + weight * model score; the first on a tie."""
         return {
             utterance: max(names, key=lambda name: self.first_pass[name] + weight * model_scores[name])
             for utterance, names in self.hypotheses.items()
@@ -50,7 +50,10 @@ class NBest:
         return "char" if _UNSPACED.search("".join((self.references or {}).values())) else "word"
 
     def error_rate(self, chosen: Mapping[str, str], unit: str) -> float:
-        """An utterance with no hypothesis counts as one with an empty one. Spaces are not characters."""
+        """Returns the WER or CER of the chosen hypotheses.
+
+        An utterance with no hypothesis counts as having an empty one. CER ignores spaces.
+        """
         assert self.references is not None
         joiner = "" if unit == "char" else " "
         said = [joiner.join(text.split()) for text in self.references.values()]

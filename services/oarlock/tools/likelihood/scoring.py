@@ -1,4 +1,4 @@
-"""Has a learner's process score some texts."""
+"""Computes the log-likelihoods of texts in a child process that runs the learner's code."""
 
 import asyncio
 import json
@@ -14,7 +14,7 @@ from oarlock_common.process.environment import python_module
 
 
 def score_texts(model: str, texts: list[str], hub: str, **options: object) -> list[tuple[float, int]]:
-    """Each text's log-likelihood, and the number of tokens that it is over."""
+    """Returns each text's log-likelihood, and the number of tokens that it is summed over."""
     require_libraries("learner")
     folder = resolve_model(model_location(model), hub)
     with tempfile.TemporaryDirectory(prefix="oarlock-likelihood-") as scratch:

@@ -1,1 +1,1 @@
-"""`oarlock reward test`: scores stored answers, with no job."""
+"""`oarlock reward test`: scores stored completions, with no running job."""

@@ -1,4 +1,4 @@
-"""The answers to be scored: the rows of a file, or a run's samples."""
+"""Loads the completions to score, from the rows of a file or from a run's samples."""
 
 import itertools
 import json
@@ -25,18 +25,20 @@ _LARGEST_GROUP = 256
 
 @dataclass(frozen=True)
 class Case:
+    """One completion to score, with its prompt."""
+
     where: str
     sample: ScoreSample
     prompt: str
     prompt_ids: list[int] | None = None
     token_ids: list[int] | None = None
-    # For a run's.
+    # Set only for a run's samples.
     step: int = 0
     row: int = 0
     reward: float | None = None
 
     def with_texts(self, tokens: Tokens | None) -> ScoreSample:
-        """With what depends on the model's tokenizer, as nearly as can be told."""
+        """Returns the sample with the fields that depend on the tokenizer filled in, as nearly as can be told."""
         sample = ScoreSample()
         sample.CopyFrom(self.sample)
         sample.rendered_prompt, sample.query = self.prompt, self.prompt + sample.completion
@@ -54,7 +56,7 @@ class Case:
 
 
 def grouped(cases: Iterator[Case]) -> Iterator[list[Case]]:
-    """Neighbours with the same row are one prompt's answers."""
+    """Groups consecutive cases of the same row, which are one prompt's completions."""
     for _, same in itertools.groupby(cases, lambda case: (case.step, case.row, case.sample.arguments_json)):
         while group := list(itertools.islice(same, _LARGEST_GROUP)):
             yield group
@@ -97,7 +99,7 @@ def _from_row(row: dict[str, Any], where: str, file: str) -> Case:
 
 
 def from_run(folder: RunFolder, last: int | None) -> Iterator[Case]:
-    """Episodes that failed are left out, as no reward is asked about them."""
+    """Yields the samples of a run, or of its `last` steps. Failed episodes are left out: no reward scores them."""
     paths = sorted(folder.samples(0).parent.glob("step-*.parquet"), key=lambda path: step_of(path) or 0)
     for path in paths[-(last or len(paths)) :]:
         try:

@@ -1,4 +1,4 @@
-"""Scores cases in order, with several groups under way."""
+"""Sends test cases to a reward service, several groups at a time, and reports the scores in order."""
 
 import asyncio
 import itertools
@@ -27,7 +27,7 @@ _CALL_S = 3600
 
 @dataclass(frozen=True)
 class Setting:
-    """What a job would supply."""
+    """The context for scoring that a job would otherwise supply."""
 
     model: str | None = None  # For its tokenizer.
     tokenizer_is_optional: bool = False  # The cases have their tokens, so only some scorers need it.
@@ -43,7 +43,10 @@ async def score_cases(
     on_loaded: Callable[[str, str], None],
     on_group: Callable[[list[Case], list[Verdict]], None],
 ) -> None:
-    """`on_loaded` is given the reward's version and description."""
+    """Loads the reward and scores the cases, calling `on_group` with each group's scores (`Verdict`s) in order.
+
+    `on_loaded` is given the reward's version and description.
+    """
     scorer, first = pinned(read_scorer(reward), setting.hub), list(itertools.islice(cases, CHECKED_ROWS))
     if not first:
         raise InputError("There is nothing to score: no rows, or no samples have been kept.")

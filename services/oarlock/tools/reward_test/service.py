@@ -1,4 +1,4 @@
-"""A reward service of this command's own, so that a reward is tried just as a job would run it."""
+"""Starts a private reward service, so that a reward is tested just as a job would run it."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ _START_S = 120
 
 @contextlib.asynccontextmanager
 async def reward_service() -> AsyncIterator[Any]:
-    """Gives its stub. What scorers print goes to stderr."""
+    """Runs a reward service in a child process, and yields its gRPC stub. What scorers print goes to stderr."""
     os.environ.pop(trust.VARIABLE, None)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
