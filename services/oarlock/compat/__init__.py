@@ -1,1 +1,4 @@
-"""Turns the command lines of OpenRLHF, veRL, TRL and run_mlm.py into jobs. Nothing in the core imports this."""
+"""`oarlock import`: translates command lines of OpenRLHF, veRL, TRL and run_mlm.py (the "peers") into jobs.
+
+Nothing in the core imports this.
+"""

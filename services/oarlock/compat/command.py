@@ -1,4 +1,4 @@
-"""Takes a pasted command apart: its environment, its launcher, its program and its flags."""
+"""Parses a pasted training command into its environment, its launcher, its program and its flags."""
 
 import itertools
 import re
@@ -27,7 +27,7 @@ DEVICE_FLAGS = (*_PER_NODE, "num_processes", "nnodes", "num_nodes", "include", "
 
 
 class Flag(NamedTuple):
-    typed: str  # Its name, as the user knows it.
+    typed: str  # The flag's name as the user typed it.
     name: str
     value: Any  # True if it has none, a list if it has several, and otherwise text unless it is from a file.
 
@@ -39,7 +39,7 @@ class Command:
     flags: list[Flag]
     launcher: list[Flag] = field(default_factory=list)
     environment: dict[str, str] = field(default_factory=dict)
-    processes: int | None = None  # That the launcher would start.
+    processes: int | None = None  # How many the launcher would start.
 
 
 def parse(words: Sequence[str]) -> Command:
@@ -59,14 +59,14 @@ def parse(words: Sequence[str]) -> Command:
 
 
 def _tidied(words: Sequence[str]) -> list[str]:
-    """A backslash that ended a line arrives as a word, or as a space before the next."""
+    """Removes what is left of line continuations: a backslash arrives as a word, or as a space before the next."""
     words = [re.sub(r"^[\\\s]+(?=--|[+\w.]+=|$)", "", word).removesuffix("\r") for word in words if word]
     apart = (word.split(None, 1) if re.match(r"--[\w.-]+\s", word) else [word] for word in words)
     return [part for parts in apart for part in parts if part not in ("", "$@")]
 
 
 def _dashed(words: Sequence[str], start_of_flag: re.Pattern[str] = _FLAG) -> Iterator[Flag]:
-    """A flag with the wrong dashes keeps them in its name, and so is unknown."""
+    """Parses `--flag value` arguments. A flag with the wrong dashes keeps them in its name, and so is unknown."""
     starts = [index for index, word in enumerate(words) if start_of_flag.match(word)]
     for start, end in itertools.pairwise([*starts, len(words)]):
         typed, equals, first = words[start].partition("=")
@@ -76,7 +76,7 @@ def _dashed(words: Sequence[str], start_of_flag: re.Pattern[str] = _FLAG) -> Ite
 
 
 def _with_files(words: Sequence[str], peer: str) -> Iterator[Flag]:
-    """TRL takes a YAML file, which its flags override, and run_mlm.py a JSON file."""
+    """Yields the flags, after those from a config file: TRL's YAML, which its flags override, or run_mlm.py's JSON."""
     flags = list(_dashed(words))
     files = [flag.value for flag in flags if flag.name == "config" and peer == "trl"]
     if words and not _FLAG.match(words[0]):
@@ -89,7 +89,7 @@ def _with_files(words: Sequence[str], peer: str) -> Iterator[Flag]:
 
 
 def _overrides(words: Sequence[str]) -> Iterator[Flag]:
-    """Hydra's."""
+    """Parses Hydra's `key=value` overrides, which veRL takes."""
     for number, word in enumerate(words, 1):
         if word.startswith("--"):
             yield next(_dashed([word]))
@@ -109,7 +109,7 @@ def _hydra_value(text: str) -> Any:
 
 
 def _accelerate_file(name: str) -> dict[str, Any]:
-    """TRL has some of its own, for one GPU or for eight."""
+    """Reads an Accelerate config: a file, or the name of one that TRL ships for one GPU or for eight."""
     if re.fullmatch(r"single_gpu|multi_gpu|(fsdp|zero)\d", name):
         return {"num_processes": 1 if name == "single_gpu" else 8}
     tree = read_tree(Path(name))

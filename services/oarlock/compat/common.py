@@ -1,4 +1,4 @@
-"""What the peers' translations share: devices, trackers, adapters, and a look at the model and the data."""
+"""Helpers that all the translations share: for devices, trackers, LoRA, and inspecting the model and the data."""
 
 import contextlib
 import importlib.util
@@ -29,7 +29,7 @@ def accelerators(job: Translation) -> int:
 
 
 def use_devices(job: Translation, wanted: int | None) -> int:
-    """Returns how many accelerators the job gets. The batch stays as large as the command made it."""
+    """Sets `learner.ranks`, and returns how many accelerators the job gets. The command's batch size is kept."""
     have = accelerators(job)
     ranks = min(wanted or have, have)
     if not have:
@@ -43,7 +43,10 @@ def use_devices(job: Translation, wanted: int | None) -> int:
 
 
 def share_devices(job: Translation, ranks: int, memory_share: float | None, take_turns: bool) -> None:
-    """Replicas on the learner's own GPUs. Where the command gives no size for them, the plan chooses it."""
+    """Colocates rollout replicas on the learner's GPUs. `take_turns` turns on sleep mode.
+
+    If the command gives no tensor-parallel size, the plan chooses it.
+    """
     size = min(job["rollout.tensor_parallel_size"] or 0, ranks)
     job["rollout.tensor_parallel_size"] = size or None
     if ranks:
@@ -73,6 +76,7 @@ def use_lora(job: Translation, wanted: bool) -> None:
 
 
 def fit_to_model(job: Translation) -> None:
+    """Lowers `data.max_length` to the model's context length, if the model can be read now."""
     with contextlib.suppress(OarlockError):
         if (wanted := job["data.max_length"]) and job["model"]:
             context = resolve_model(model_location(job["model"]), job["hub"] or "huggingface", False).context_length
@@ -82,7 +86,7 @@ def fit_to_model(job: Translation) -> None:
 
 
 def first_row(job: Translation, path: str, **source: Any) -> Row | None:
-    """None if it cannot be read now."""
+    """Returns a dataset's first row, or None if it cannot be read now."""
     data = {"train": [{"path": path, "limit": 1, "config": job["data.config"], **source}]}
     tree = {"kind": "sft", "model": "any", "output_dir": ".", "hub": job["hub"] or "huggingface", "data": data}
     with contextlib.suppress(OarlockError):

@@ -1,4 +1,4 @@
-"""The arguments of transformers' Trainer, which TRL and run_mlm.py share."""
+"""Translates the `TrainingArguments` of transformers' Trainer, which TRL and run_mlm.py share."""
 
 import contextlib
 from pathlib import Path
@@ -105,7 +105,10 @@ def table(lr: float) -> Table:
 
 
 def finish(job: Translation, logging_steps: int) -> int:
-    """Returns the number of accelerators. The batch counts what the Trainer's does."""
+    """Derives the settings that depend on several Trainer flags, and returns the number of accelerators.
+
+    `train.batch_size` is the Trainer's effective batch size, counted in the same unit.
+    """
     value = job.value
     job.require("model_name_or_path")
     if value("use_cpu"):
@@ -140,7 +143,10 @@ def finish(job: Translation, logging_steps: int) -> int:
 
 
 def _use_deepspeed_file(job: Translation) -> None:
-    """What it says other than "auto" would take the place of the flags."""
+    """Takes the ZeRO stage and optimizer offload from a DeepSpeed config.
+
+    A config with optimizer, scheduler or clipping values other than "auto" is refused: they would override the flags.
+    """
     if not (name := job.value("deepspeed")):
         return
     config = read_tree(Path(name))

@@ -1,4 +1,4 @@
-"""From a peer's command to a job file."""
+"""Translates another framework's command into a job file."""
 
 import copy
 import itertools
@@ -42,7 +42,7 @@ def translate(words: Sequence[str]) -> Translation:
 
 
 def _in_order(tree: dict[str, Any]) -> dict[str, Any]:
-    """The schema's, and without empty sections."""
+    """Returns the settings in the schema's order, without empty sections."""
     ordered: dict[str, Any] = {}
     for name, _ in fields():
         section, _, key = name.rpartition(".")
@@ -64,7 +64,7 @@ def job_file(job: Translation) -> str:
 
 
 def move_aside(output_dir: str) -> Path | None:
-    """Returns where an earlier run in the folder has gone."""
+    """Moves an existing run in `output_dir` to an `earlier-N` subfolder, and returns that. None if there is no run."""
     run = RunFolder(Path(output_dir))
     if not run.ledger.exists():
         return None

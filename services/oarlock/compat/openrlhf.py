@@ -1,4 +1,4 @@
-"""OpenRLHF's SFT, reward-model, DPO, KTO and PRM commands, with flat flags and with dotted ones."""
+"""Translates OpenRLHF's SFT, reward-model, DPO, KTO and PRM commands, with flat flags or dotted ones."""
 
 import os
 from typing import Any

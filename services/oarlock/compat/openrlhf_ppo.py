@@ -1,4 +1,4 @@
-"""OpenRLHF's train_ppo_ray."""
+"""Translates OpenRLHF's train_ppo_ray command."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What a table can say of a peer's flag, and the ways to read its value."""
+"""The rules that map another framework's flags to job settings, and the parsers for their values."""
 
 import json
 import math
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-# Raises ValueError, in words that say what it takes.
+# Parses a flag's value. Raises ValueError with a description of the values that it accepts.
 Reader = Callable[[Any], Any]
 
 
@@ -38,12 +38,12 @@ def count(value: Any) -> int:
 
 
 def limit(value: Any) -> int | None:
-    """-1 is none."""
+    """Parses a limit. -1, or anything else below 1, means no limit and gives None."""
     return found if (found := whole(value)) > 0 else None
 
 
 def interval(value: Any) -> int:
-    """-1 is never."""
+    """Parses an interval. -1 means never, and gives 0."""
     return max(0, whole(value))
 
 
@@ -54,7 +54,7 @@ def switch(value: Any) -> bool:
 
 
 def words(value: Any) -> list[str]:
-    """Several words, or one list that was quoted."""
+    """Parses a list of strings, given as several words or as one quoted list."""
     parts = value if isinstance(value, list) else text(value).strip("[]()").replace(",", " ").split()
     return [word for part in parts if (word := text(part).strip("'\" "))]
 
@@ -73,7 +73,7 @@ def modules(value: Any) -> list[str] | None:
 
 
 def scalar(value: Any) -> Any:
-    """A number or a truth value, if it looks like one."""
+    """Parses text as a number, a boolean or other JSON if it looks like one. Anything else is returned unchanged."""
     try:
         return json.loads(value.lower() if value in ("True", "False") else value) if isinstance(value, str) else value
     except ValueError:
@@ -99,39 +99,43 @@ def one_of(*same: str, **renamed: Any) -> Reader:
 
 @dataclass(frozen=True)
 class To:
-    """It becomes this setting. With `.*`, what follows `kwargs.` in the flag is the key."""
+    """A rule that maps a flag to a job setting. In a setting that ends in `.*`, the key is what follows `kwargs.`."""
 
     settings: str
     read: Reader = text
-    default: Any = None  # The peer's, as read.
+    default: Any = None  # The original framework's default, already parsed.
     note: str = ""
 
 
 @dataclass(frozen=True)
 class Used(To):
-    """The peer's `finish` works these settings out from it."""
+    """A rule for a flag from which the program's `finish` function derives these settings."""
 
 
 @dataclass(frozen=True)
 class Needless:
+    """A rule for a flag that Oarlock does not need, and ignores."""
+
     why: str
 
 
 @dataclass(frozen=True)
 class Refused:
+    """A rule for an unsupported flag. `instead` tells the user what to do."""
+
     instead: str
-    unless: tuple[Any, ...] = (False,)  # At these values it asks for nothing that Oarlock lacks.
+    unless: tuple[Any, ...] = (False,)  # Accepted values: they ask for nothing that Oarlock lacks.
 
 
 @dataclass(frozen=True)
 class Secret:
-    """It goes into this variable of the job's environment, and nowhere else."""
+    """A rule for a flag that holds a secret, which goes only into this variable of the job's environment."""
 
     variable: str
 
 
 Rule = To | Needless | Refused | Secret
-# By a flag's spellings, with spaces between them. The first is its name in `finish`. They may have wildcards.
+# Each key lists a flag's spellings, separated by spaces. The first is its name in `finish`. They may have wildcards.
 Table = dict[str, Rule]
 
 MEMORY = Needless("passes are sized by learner.micro_batch_tokens, which never changes the gradient")

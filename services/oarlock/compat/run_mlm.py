@@ -1,4 +1,4 @@
-"""transformers' run_mlm.py."""
+"""Translates the command line of transformers' run_mlm.py."""
 
 import os
 

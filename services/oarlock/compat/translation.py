@@ -1,4 +1,4 @@
-"""A job in the making, with an account of each flag that went into it."""
+"""Builds a job's settings from another framework's flags, and reports what became of each flag."""
 
 import contextlib
 import difflib
@@ -16,15 +16,19 @@ _LAUNCHERS = "it is the launcher's. The job runs on this machine, in this folder
 
 @dataclass(frozen=True)
 class Program:
+    """How to translate one training script: a rule for each flag, and a final pass."""
+
     table: Table
-    finish: Callable[["Translation"], None]  # For whatever depends on several flags.
+    finish: Callable[["Translation"], None]  # Sets whatever depends on several flags.
 
 
 class Translation:
+    """The job settings being built from a command. Index it by dotted key, as in `job["train.lr"]`."""
+
     def __init__(self, command: Command, table: Table) -> None:
         self.command, self.tree = command, dict[str, Any]()
         self.environment = dict(command.environment)
-        self.resumes = True  # Whether the peer would go on with a run that it finds in the folder.
+        self.resumes = True  # Whether the original framework would resume a run that it finds in the folder.
         self.notes: list[str] = []
         self._rules = {
             spelling: (names.split()[0], rule) for names, rule in table.items() for spelling in names.split()
@@ -65,7 +69,7 @@ class Translation:
         return rule.settings.replace("*", flag.name.partition("kwargs.")[2])
 
     def value(self, name: str) -> Any:
-        """As read, or the peer's default. None for a flag that this program lacks."""
+        """Returns a flag's parsed value, or the original framework's default. None if this program lacks the flag."""
         return self._values.get(name)
 
     def is_null(self, name: str) -> bool:
@@ -83,7 +87,7 @@ class Translation:
         return self.value(name)
 
     def __setitem__(self, key: str, value: Any) -> None:
-        """None unsets it."""
+        """Sets a job setting by its dotted key. None unsets it."""
         *sections, last = key.split(".")
         tree = self.tree
         for section in sections:
@@ -106,7 +110,7 @@ class Translation:
         return list(self._refusals)
 
     def account(self) -> list[str]:
-        """A line for each flag, then the settings that no flag gave, then the notes."""
+        """Returns the report: a line for each flag, then the settings that no flag gave, then the notes."""
         rows = [
             ("mapped", flag.typed, "it sets the devices")
             if flag.name in DEVICE_FLAGS

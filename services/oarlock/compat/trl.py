@@ -1,4 +1,4 @@
-"""TRL's `trl sft`, `dpo`, `kto` and `grpo`."""
+"""Translates TRL's `trl sft`, `dpo`, `kto` and `grpo` commands."""
 
 from collections.abc import Callable
 from pathlib import Path

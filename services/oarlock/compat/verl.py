@@ -1,4 +1,4 @@
-"""veRL's main_ppo, with the old and the new spellings of its keys."""
+"""Translates veRL's main_ppo command, with the old and the new spellings of its keys."""
 
 from typing import Any
 
@@ -232,7 +232,7 @@ def _finish(job: Translation) -> None:
         job["critic"] = None
         if value("trainer.critic_warmup") > 1:
             job.refuse("trainer.critic_warmup", "this estimator has no critic. Set it to 0")
-    if job["loss.advantage"] not in ("gae", "reinforce++"):  # veRL's others ignore it.
+    if job["loss.advantage"] not in ("gae", "reinforce++"):  # veRL's other estimators ignore gamma.
         job["loss.gamma"] = None
     if not job.is_given("actor_rollout_ref.actor.ppo_mini_batch_size"):
         job["train.mini_batch_size"] = min(job["train.mini_batch_size"], job["train.batch_size"])
