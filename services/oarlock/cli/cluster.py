@@ -1,4 +1,4 @@
-"""The commands on a cluster itself."""
+"""The commands that manage a cluster: `up`, `down`, `scale` and `credentials`."""
 
 import contextlib
 import sys
@@ -30,7 +30,7 @@ def up(
     credentials: Credentials = None,
     ray: Ray = None,
 ) -> None:
-    """Start a standing cluster, here or on Ray, and print its address. Unfinished jobs in its queue go on."""
+    """Start a long-running cluster, here or on Ray, and print its address. Unfinished jobs in its queue resume."""
     settings = load_cluster(file, ray)
     if not settings.state_dir and cluster and is_address(cluster):
         raise InputError(f"`oarlock up` needs a folder, and --cluster or OARLOCK_CLUSTER is the address {cluster}.")
@@ -52,7 +52,7 @@ def up(
 
 
 def down(cluster: Cluster = None, credentials: Credentials = None) -> None:
-    """Take a checkpoint of each running job, and stop the cluster. `oarlock up` takes the jobs up again."""
+    """Checkpoint each running job, and stop the cluster. `oarlock up` resumes the jobs."""
     client = Client(cluster, credentials)
     folder = Path(client.cluster)
     supervised_here = not is_address(client.cluster) and standing.supervisor_pid(folder)
@@ -80,7 +80,7 @@ def scale(
     cluster: Cluster = None,
     credentials: Credentials = None,
 ) -> None:
-    """Change the number of replicas. Those that go finish their work first."""
+    """Change the number of rollout or reward replicas. Replicas that are removed finish their work first."""
     Client(cluster, credentials).scale(role, count)
     print(f"Scaling to {count} {role} replica(s).", file=sys.stderr)
 

@@ -29,7 +29,7 @@ def doctor(
     port: Annotated[list[int] | None, typer.Option(min=1, max=65535, help="Check this port. May be repeated.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON line for each finding.")] = False,
 ) -> None:
-    """Check this machine, and say how to mend what is wrong. Exits 1 if something would stop a job."""
+    """Check this machine's setup, and say how to fix each problem. Exits 1 if something would stop a job."""
     settings, cluster = load_job(job, overrides or []) if job else None, load_cluster(cluster_file)
     ports = {name: value for name in ("port", "metrics_port") if (value := getattr(cluster, name))}
     ports |= {f"the service's port from {each}": each for each in port or ()}

@@ -15,7 +15,7 @@ def import_command(
     run: Annotated[bool, typer.Option("--run", help="Run the job, in place of printing it.")] = False,
     allow_changes: AllowChanges = False,
 ) -> None:
-    """Print the job file that a command of OpenRLHF, veRL, TRL or run_mlm.py means, and account for its flags."""
+    """Translate an OpenRLHF, veRL, TRL or run_mlm.py command into a job file, and report what became of each flag."""
     from oarlock.compat import importing
 
     job = importing.translate(words)

@@ -1,4 +1,4 @@
-"""The commands on a cluster's jobs."""
+"""The commands that manage a cluster's jobs."""
 
 import dataclasses
 import json
@@ -21,7 +21,7 @@ def submit(
     cluster: Cluster = None,
     credentials: Credentials = None,
 ) -> None:
-    """Queue a job on a standing cluster, and print its id. The same output_dir again resumes that run."""
+    """Queue a job on a running cluster, and print its id. Submitting the same output_dir again resumes that run."""
     client = Client(cluster, credentials)
     submitted = client.submit(job, overrides or [], allow_changes)
     print(submitted.id, flush=True)
@@ -40,7 +40,7 @@ def jobs(
     cluster: Cluster = None,
     credentials: Credentials = None,
 ) -> None:
-    """List the cluster's jobs, in the order of their turns."""
+    """List the cluster's jobs, in queue order."""
     found = [dataclasses.asdict(job) for job in Client(cluster, credentials).jobs()]
     print(json.dumps(found) if as_json else records_table(found, (*JOB_FIELDS, "output_dir", "error")))
 
@@ -61,7 +61,7 @@ def logs(
 def pause(
     job_id: JobId = None, job: JobOption = None, cluster: Cluster = None, credentials: Credentials = None
 ) -> None:
-    """Have a job take a checkpoint and free its services. Returns when it has."""
+    """Checkpoint a job and free its services. Returns once the job is paused."""
     client = Client(cluster, credentials)
     _report(client.wait(client.pause(job_id or job).id, states=("paused", "queued")))
 
@@ -69,7 +69,7 @@ def pause(
 def resume(
     job_id: JobId = None, job: JobOption = None, cluster: Cluster = None, credentials: Credentials = None
 ) -> None:
-    """Queue a paused, failed or cancelled job again."""
+    """Queue a paused, failed or canceled job again."""
     _report(Client(cluster, credentials).resume(job_id or job))
 
 

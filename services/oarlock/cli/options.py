@@ -41,6 +41,6 @@ RewardOptions = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE].
 
 
 def use_credentials(folder: Path | str | None) -> None:
-    """For this process, and the services that it starts."""
+    """Sets the credentials folder for this process and the services that it starts."""
     if folder:
         os.environ[trust.VARIABLE] = os.path.abspath(os.path.expanduser(folder))

@@ -20,7 +20,7 @@ def preview(
         int | None, typer.Option(min=0, help=f"Rows to read; 0 is all. Default: {_SAMPLE_ROWS}, or all with --json.")
     ] = None,
 ) -> None:
-    """Show the tokens that a job would train on, and the rows that it would cut or drop."""
+    """Show the tokens that a job would train on, with their loss mask, and the rows that it would truncate or drop."""
     settings = load_job(job, overrides or [])
     require_libraries("orchestrator")
     work_without_torch()

@@ -14,7 +14,7 @@ Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 
 
 def audit(run: Run) -> None:
-    """Check a run's records against the guarantees. Exits 1, naming the first breach."""
+    """Check a run's records against Oarlock's guarantees. Exits 1, naming the first breach."""
     require_libraries("orchestrator")
     from oarlock.tools.audit.run import audit as audit_run
 
@@ -31,7 +31,7 @@ def fork(
     output: Annotated[Path, typer.Argument(metavar="NEW_RUN", help="The run folder to create.")],
     step: Annotated[int | None, typer.Option(min=1, help="Of the checkpoint. Default: the newest.")] = None,
 ) -> None:
-    """Start a new run from a checkpoint, with its optimizer, its place in the data and its history."""
+    """Start a new run from a checkpoint, with its optimizer state, its position in the data and its history."""
     require_libraries("orchestrator")
     from oarlock.tools.fork import fork_run
 

@@ -3,7 +3,7 @@ from typing import Any
 
 
 def table(rows: list[list[str]]) -> str:
-    """Plain aligned columns, which survive a pipe."""
+    """Formats rows as plain aligned columns, which survive a pipe."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -14,5 +14,5 @@ def records_table(records: Sequence[Mapping[str, Any]], names: Sequence[str]) ->
 
 
 def one_line(text: str) -> str:
-    """A cell may hold a user's text, which must not break the row or steer the terminal."""
+    """Replaces unprintable characters with spaces, so that a user's text cannot break a row or steer the terminal."""
     return "".join(character if character.isprintable() else " " for character in text)

@@ -51,7 +51,7 @@ def evaluate(
 
 
 def _tree(run: RunFolder, model: str, data: str | None, reward: str | None, samples: int | None) -> dict[str, Any]:
-    """A job that only evaluates. A run's own settings say how its rows are read and scored."""
+    """Builds the settings of a job that only evaluates. For a run, its settings say how rows are read and scored."""
     own = read_tree(run.job_file) if run.job_file.is_file() else {}
     tree = {"kind": "sft", "data": {}, "eval": {}} | {k: own[k] for k in _FROM_THE_RUN if k in own}
     if tree["kind"] in ("dpo", "kto"):

@@ -37,7 +37,7 @@ def likelihood(
     batch_tokens: Annotated[int, typer.Option(min=1, help="Most tokens in one forward pass.")] = 16384,
     hub: Literal["huggingface", "modelscope"] = "huggingface",
 ) -> None:
-    """Score each line: by its log-likelihood under a causal model, or its pseudo-log-likelihood under a masked one."""
+    """Score each line of a file by log-likelihood (causal model) or pseudo-log-likelihood (masked model)."""
     from oarlock.tools.likelihood.rescoring import NBest
 
     rescores, weights = bool(scores or reference or weight), weight or [1.0]

@@ -1,4 +1,4 @@
-"""Puts the comparison of two rewards into words."""
+"""Formats the comparison of two rewards as text."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -31,13 +31,13 @@ def swap(
     cluster: Cluster = None,
     credentials: Credentials = None,
 ) -> None:
-    """Have a running job train on another reward, once that has loaded and scored some of its answers."""
+    """Switch a running job to another reward, once the new one has loaded and scored some of the job's completions."""
     _report("reward", Client(cluster, credentials).swap_reward(spec, options or [], job))
 
 
 @app.command()
 def rollback(job: Job = None, cluster: Cluster = None, credentials: Credentials = None) -> None:
-    """Undo the latest swap. The earlier code comes from the run's ledger, not from its file."""
+    """Undo the latest reward swap. The earlier reward's code comes from the run's ledger, not from its file."""
     if (folder := _run_folder(cluster)) and not announced(folder.root):
         undone = reward_history.roll_back_stopped(folder)
         _report("reward", RewardChange(undone.version, undone.previous, undone.from_step, None))
@@ -54,7 +54,10 @@ def shadow(
     cluster: Cluster = None,
     credentials: Credentials = None,
 ) -> None:
-    """Also score a running job's answers with a candidate, without training on it. `reward status` compares them."""
+    """Also score a running job's completions with a candidate reward, without training on it.
+
+    `oarlock reward status` compares the two rewards.
+    """
     if stop == bool(spec):
         raise InputError("Give a reward to compare, or --stop. `oarlock reward status` shows the comparison.")
     _report("shadow", Client(cluster, credentials).shadow_reward(spec, options or [], job))
@@ -67,7 +70,7 @@ def status(
     cluster: Cluster = None,
     credentials: Credentials = None,
 ) -> None:
-    """Show the rewards that a job has had, and how its shadow compares. A run folder needs no running job."""
+    """Show a job's reward history, and how its shadow reward compares. A run folder needs no running job."""
     folder = None if job else _run_folder(cluster)
     report = reward_history.read_report(folder) if folder else Client(cluster, credentials).rewards(job)
     if as_json:

@@ -33,7 +33,7 @@ def test(
     model: Annotated[str | None, typer.Option(help="Whose tokenizer gives the tokens and the chat format.")] = None,
     timeout_s: Annotated[float | None, typer.Option(min=0.001, help="A worker's time for one row.")] = None,
 ) -> None:
-    """Score a file's rows, or score a run's samples again and compare. Exits 1 if none gets a verdict."""
+    """Try a reward on a file's completions, or rescore a run's samples and compare. Exits 1 if none gets a score."""
     require_libraries("orchestrator")
     work_without_torch()
     from oarlock.tools.reward_test import cases
