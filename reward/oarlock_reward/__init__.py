@@ -1,1 +1,1 @@
-"""The reward service: scorers in worker processes, under deadlines."""
+"""The reward service, which runs reward functions, reward models and environments in workers with deadlines."""

@@ -1,4 +1,4 @@
-"""One version of a reward: its parts, which samples each of them scores, and their weighted sum."""
+"""One version of a reward: its parts, the routing of samples to them by data source, and their weighted sum."""
 
 import asyncio
 import fnmatch
@@ -13,16 +13,17 @@ from oarlock_reward.samples import narrowed
 
 
 def applies(part: Part, data_source: str) -> bool:
-    """A file may be named without its folder."""
+    """Whether this part of the reward scores `data_source`. A pattern may name a file without its folder."""
     names = (data_source, data_source.rpartition("/")[2]) if data_source.startswith("/") else (data_source,)
     matches = (name == pattern or fnmatch.fnmatchcase(name, pattern) for pattern in part.data_sources for name in names)
     return not part.data_sources or any(matches)
 
 
 def weighted_sum(given: Sequence[tuple[Part, Verdict]], named: bool) -> Verdict:
-    """A part that abstains is left out. If one fails there is no verdict, since the rest would count it as zero.
+    """Returns the weighted sum of one sample's scores from the reward's parts.
 
-    With `named`, the extras have each part's score under its name, and its own extras behind that.
+    A part that abstains is left out. If a part fails, the sample is unscored, since summing the rest would count that
+    part as zero. With `named`, the extras hold each part's score as `name` and its extras as `name/extra`.
     """
     total, terms = Verdict(), list[float]()
     for part, verdict in given:

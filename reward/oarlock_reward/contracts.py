@@ -1,4 +1,4 @@
-"""The ways in which a user's reward function may expect to be called: Oarlock's own, and the peers'."""
+"""The calling conventions (contracts) of custom reward functions: Oarlock's, TRL's, veRL's and OpenRLHF's."""
 
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -15,20 +15,22 @@ from oarlock_reward.user_code import Signature
 @dataclass
 class Call:
     keywords: Mapping[str, Any]
-    read: Callable[[Any], list[Verdict]]  # Turns what the function returns into a verdict for each sample.
+    read: Callable[[Any], list[Verdict]]  # Turns the function's result into a score (`Verdict`) per sample.
     positional: Sequence[Any] = field(default_factory=list)
 
 
 class Contract:
+    """A calling convention: how to build a reward function's arguments and read its result."""
+
     title: ClassVar[str]
-    whole_groups: ClassVar[bool] = False  # Or else a call has one sample.
+    whole_groups: ClassVar[bool] = False  # If true, a call scores a whole group; otherwise one sample.
     needs_query: ClassVar[bool] = False
 
     def __init__(self, signature: Signature, columns: Sequence[str]) -> None:
         self._signature, self._columns = signature, columns
 
     def check(self, options: Sequence[str]) -> None:
-        """Raises if the function could never be called."""
+        """Raises InputError if the function's signature cannot be satisfied."""
         raise NotImplementedError
 
     def prepare(self, samples: list[Sample]) -> Call:
@@ -36,8 +38,10 @@ class Contract:
 
 
 class Own(Contract):
+    """Oarlock's convention: one call per sample, with `completion` and the row's columns as keyword arguments."""
+
     title = "Oarlock's"
-    # Given only to a function that names them, and only if the row has no such column.
+    # Passed only if the function names them and the row has no such column. `cut_off` means truncated.
     ON_REQUEST: ClassVar[dict[str, Callable[[Sample], Any]]] = {
         "completion_ids": lambda sample: list(sample.sent.completion_ids),
         "cut_off": lambda sample: sample.sent.cut_off,
@@ -127,7 +131,7 @@ class OpenRlhf(Contract):
 
     @property
     def _count(self) -> int:
-        """The oldest functions take no labels."""
+        """The number of positional arguments to pass. The oldest OpenRLHF functions take no labels."""
         return 3 if self._signature.takes_any_position else min(3, len(self._signature.positional))
 
     def check(self, options: Sequence[str]) -> None:
@@ -143,7 +147,10 @@ CONTRACTS = {"oarlock": Own, "trl": Trl, "verl": Verl, "verl-batch": VerlBatch, 
 
 
 def detect(signature: Signature, function_name: str, columns: Sequence[str]) -> type[Contract]:
-    """By the argument that holds the answer; failing that, by the names that the peers give their functions."""
+    """Infers a reward function's calling convention from its signature.
+
+    The name of the completion argument decides. Failing that, the function names usual in veRL and OpenRLHF do.
+    """
     names = set(signature.names)
     for argument, contract in (("completion", Own), ("completions", Trl), ("solution_str", Verl)):
         if argument in names:

@@ -1,4 +1,4 @@
-"""In a worker: the episodes of a user's environment, each with an instance of its class."""
+"""Runs a custom multi-turn environment in a worker process, with one instance of its class per episode."""
 
 import contextlib
 import functools
@@ -13,11 +13,13 @@ from oarlock_reward import openrlhf_agent, results, user_code
 from oarlock_reward.workers.handler import Unusable, UserCode, calls_at_once
 from oarlock_reward.workers.protocol import Traits
 
-# Beyond this the least recently played are closed. One that is still wanted is then played again.
+# Beyond this many, the least recently used episode is closed. If it is needed again, it is replayed.
 MAX_OPEN_EPISODES = 10_000
 
 
 class OwnContract:
+    """Oarlock's calling convention for an environment's `reset` and `step`."""
+
     def __init__(self, kind: type, options: Mapping[str, Any], columns: list[str]) -> None:
         self._reset, self._step = (user_code.Signature(_bound(kind, name)) for name in ("reset", "step"))
         for name, signature in (("__init__", user_code.Signature(kind)), ("reset", self._reset), ("step", self._step)):
@@ -63,7 +65,7 @@ class OwnContract:
 
 
 def _bound(kind: type, name: str) -> Any:
-    """The method without its `self`, for its signature."""
+    """Returns the method with `self` already bound, so that its signature omits it."""
     return functools.partial(getattr(kind, name), None)
 
 
@@ -81,7 +83,7 @@ class Environment(UserCode):
         else:
             self._contract = OwnContract(kind, self._options, list(job.argument_names))
         self.traits = Traits(together=calls_at_once(kind.reset, kind.step))  # type: ignore[attr-defined]
-        # Each instance, and how many actions it has taken.
+        # By episode: its instance, and the number of actions that it has taken.
         self._open: OrderedDict[str, tuple[Any, int]] = OrderedDict()
 
     async def handle(self, request: bytes) -> bytes:

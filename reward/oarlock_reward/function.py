@@ -1,4 +1,4 @@
-"""In a worker: a built-in scorer, or a user's function under its contract."""
+"""Runs a built-in reward or a custom reward function in a worker process."""
 
 import functools
 import json

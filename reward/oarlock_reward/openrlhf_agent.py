@@ -1,4 +1,4 @@
-"""Lets an environment written for OpenRLHF run as it is. Such files import their base classes from OpenRLHF."""
+"""Stand-ins for `openrlhf.utils.agent`, so that an environment (agent) written for OpenRLHF runs unchanged."""
 
 import json
 import sys
@@ -21,16 +21,17 @@ class MultiTurnAgentExecutor:
 
 
 def offer_module() -> None:
+    """Makes `import openrlhf.utils.agent` give this module."""
     sys.modules["openrlhf.utils.agent"] = sys.modules[__name__]
 
 
 def unwrap(kind: Any) -> Any:
-    """The class of the instances, if `kind` is an executor."""
+    """Returns the agent instance class if `kind` is an executor class, and otherwise `kind` itself."""
     return kind().agent_instance_cls if MultiTurnAgentExecutor in getattr(kind, "__mro__", ()) else kind
 
 
 class Contract:
-    """Its texts are in the model's own format, special tokens included."""
+    """OpenRLHF's calling convention for an environment. Texts are in the model's format, with special tokens."""
 
     def reset(self, instance: Any, request: PlayRequest) -> Any:
         return instance.reset({"observation": request.start.rendered_prompt, "label": _label(request)})

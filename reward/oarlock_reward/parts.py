@@ -1,4 +1,4 @@
-"""The terms of a reward, as the service sees them."""
+"""The parts of a reward (the terms of its weighted sum), behind one interface for local and remote ones."""
 
 import asyncio
 import json
@@ -17,12 +17,14 @@ class LoadedPart(Protocol):
     async def start(self) -> AddScorerReply: ...
 
     async def score(self, request: ScoreRequest) -> list[Verdict]:
-        """One for each sample. An error's text can follow the part's name."""
+        """Returns a score (`Verdict`) per sample. An error's text is worded to follow the part's name."""
 
     async def stop(self) -> None: ...
 
 
 class InWorkers:
+    """A part that runs in local worker processes: a built-in, a custom function or a reward model."""
+
     def __init__(self, job: LoadRewardRequest, part: Part) -> None:
         self._size, self._timeout_s = 1 if part.kind == "model" else job.workers, job.timeout_s
         self._pool, self._is_batched = WorkerPool(job, part, self._size), part.kind == "model"
@@ -51,7 +53,7 @@ class InWorkers:
 
 
 class EnvironmentsOwn:
-    """The built-in `environment`: the sum of the rewards that the episode's turns were given."""
+    """The built-in reward `environment`: the sum of the episode's per-turn rewards."""
 
     def __init__(self, job: LoadRewardRequest, part: Part) -> None:
         if not job.has_episodes or json.loads(part.options_json or "{}"):

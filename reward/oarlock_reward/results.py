@@ -1,4 +1,7 @@
-"""Reads what scorers return. Whatever is not as its contract says is refused: never guessed, padded or made zero."""
+"""Validates what rewards return, and converts it to scores (`Verdict` messages).
+
+A result that breaks its calling convention is rejected: never guessed, padded or made zero.
+"""
 
 import decimal
 import itertools
@@ -18,6 +21,7 @@ _BRIEF.maxstring = _BRIEF.maxother = 80
 
 
 def refusal(value: Any, expected: str) -> str:
+    """Returns the error text for a result that is not what was `expected`."""
     return printable(f"returned {_BRIEF.repr(value)}") + ("" if value is None else f", not {expected}")
 
 
@@ -37,13 +41,13 @@ def float_or_inf(value: Any) -> float:
 
 
 def figures(values: Mapping[Any, Any]) -> dict[str, float]:
-    """Those that are numbers."""
+    """Returns the entries that are finite numbers, as extra metrics: at most MAX_EXTRAS."""
     found = ((printable(str(name))[:100], finite_number(value)) for name, value in values.items())
     return dict(itertools.islice(((name, value) for name, value in found if value is not None), MAX_EXTRAS))
 
 
 def one_verdict(result: Any) -> Verdict:
-    """A number, or a dict with a `score`."""
+    """Converts a number, or a dict with a `score` and extra metrics, to a `Verdict`."""
     extras = {}
     if isinstance(result, Mapping) and "score" in result:
         result, extras = result["score"], figures({name: result[name] for name in result if name != "score"})
@@ -62,7 +66,7 @@ def _as_list(values: Any) -> list[Any] | None:
 
 
 def one_each(result: Any, count: int) -> list[Any]:
-    """With any other length, nobody can tell which score is whose."""
+    """Returns `result` as a list of `count` scores. Other lengths raise, as they cannot be matched to samples."""
     if (values := _as_list(result)) is None:
         raise Unusable(refusal(result, "a list with a score for each answer"))
     if len(values) != count:
@@ -71,7 +75,10 @@ def one_each(result: Any, count: int) -> list[Any]:
 
 
 def openrlhf_verdicts(result: Any, count: int) -> list[Verdict]:
-    """`rewards`, with `scores` and `extra_logs` as extras. Older functions return the rewards bare."""
+    """Converts an OpenRLHF result to one `Verdict` per sample.
+
+    `rewards` holds the scores; `scores` and `extra_logs` become extra metrics. Older functions return bare rewards.
+    """
     if not isinstance(result, Mapping):
         result = {"rewards": result}
     if "rewards" not in result:
@@ -89,7 +96,7 @@ def openrlhf_verdicts(result: Any, count: int) -> list[Verdict]:
 
 
 def turn_reward(value: Any) -> float | None:
-    """A turn need not have one."""
+    """Validates the reward of one environment step. Returns None if the step gave none."""
     if (reward := finite_number(value)) is None and value is not None:
         raise Unusable(f"step {refusal(value, 'a finite number')}, as its reward")
     return reward

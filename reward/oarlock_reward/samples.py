@@ -1,4 +1,4 @@
-"""A sample as scorers see it."""
+"""A completion and its dataset row, as reward functions see them."""
 
 import functools
 import json
@@ -15,7 +15,7 @@ class Sample:
 
     @functools.cached_property
     def row(self) -> dict[str, Any]:
-        """`prompt`, `answer` and the other columns. Each sample has its own, so a scorer may change it."""
+        """The dataset row: `prompt`, `answer` and the other columns. It is a copy, so a reward may change it."""
         return json.loads(self.sent.arguments_json or "{}")
 
     @property
@@ -26,7 +26,7 @@ class Sample:
 
     @property
     def turns(self) -> Messages:
-        """All that followed the prompt."""
+        """The messages that followed the prompt: an episode's turns, or the completion alone."""
         turns = [{"role": turn.role, "content": turn.content} for turn in self.sent.turns]
         return turns or [{"role": "assistant", "content": self.completion}]
 
@@ -40,7 +40,7 @@ def samples_of(request: ScoreRequest) -> list[Sample]:
 
 
 def narrowed(request: ScoreRequest, samples: list[ScoreSample]) -> ScoreRequest:
-    """The request for some of its samples, without what only Oarlock's own service needs."""
+    """Returns a copy of the request with just `samples`, without the fields that only Oarlock's service needs."""
     return ScoreRequest(
         samples=samples, step=request.step, last_step=request.last_step, max_new_tokens=request.max_new_tokens
     )

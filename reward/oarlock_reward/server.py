@@ -1,4 +1,4 @@
-"""The Reward contract."""
+"""The gRPC servicer of reward.proto: it loads rewards, scores samples and steps environments."""
 
 import asyncio
 import logging
@@ -27,7 +27,7 @@ class RewardService(WorkerService, RewardServicer):
         super().__init__(options)
         self._job = pb.LoadRewardRequest()
         self._scorers: dict[str, Composite] = {}
-        self._environments: list[WorkerPool] = []  # Of one worker each, which holds its episodes.
+        self._environments: list[WorkerPool] = []  # Each pool has one worker, which holds its episodes' state.
         registry = self.metrics
         self._samples = Counter("oarlock_reward_samples", "Samples, by outcome.", ["outcome"], registry=registry)
         self._turns = Counter("oarlock_reward_turns", "Turns of episodes, by outcome.", ["outcome"], registry=registry)
@@ -103,7 +103,7 @@ class RewardService(WorkerService, RewardServicer):
         if not self._environments:
             raise InputError("The job has no environment.")
         pool = self._environments[zlib.crc32(request.episode.encode()) % len(self._environments)]
-        # A worker that does not have the episode plays all of it again.
+        # A worker that does not hold the episode replays all of it, so allow time for every turn.
         body = await pool.call(request.SerializeToString(), (len(request.actions) + 1) * self._job.timeout_s)
         reply = pb.PlayReply(error=f"failed: {body}") if isinstance(body, str) else pb.PlayReply.FromString(body)
         if reply.error:

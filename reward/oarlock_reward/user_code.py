@@ -1,4 +1,4 @@
-"""Imports a user's code from what was uploaded, so that an edit in mid-run cannot reach a restarted worker."""
+"""Imports custom code from its uploaded copy, so that an edit in mid-run cannot reach a restarted worker."""
 
 import importlib.abc
 import importlib.machinery
@@ -17,7 +17,7 @@ from oarlock_protos.v1.reward_pb2 import Part
 
 class _Uploaded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def __init__(self, folder: Path, files: Mapping[str, bytes]) -> None:
-        """An installed package goes before a file of its name."""
+        """Serves imports from `files`. An installed package takes precedence over a file of the same name."""
         installed = {top for top in map(_top_name, files) if _is_found_elsewhere(top, folder)}
         self._folder = folder
         self._files = {name: source for name, source in files.items() if _top_name(name) not in installed}
@@ -40,7 +40,10 @@ class _Uploaded(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 def _is_found_elsewhere(name: str, folder: Path) -> bool:
-    """The folder may itself be on the path, and what is on its disk must still not be used."""
+    """Whether the module `name` is importable from outside `folder`.
+
+    The folder may itself be on sys.path, and its files on disk must still not be used.
+    """
     if name in sys.modules or not (spec := importlib.util.find_spec(name)):
         return name in sys.modules
     places = spec.submodule_search_locations or [spec.origin or ""]
@@ -53,7 +56,7 @@ def _top_name(file: str) -> str:
 
 
 def load(part: Part, usual_names: Sequence[str], noun: str) -> Any:
-    """The function or class that the part names, or else the one with a usual name."""
+    """Imports the part's file and returns its function or class: the one named, else one with a usual name."""
     module, path = types.ModuleType("oarlock_user_reward"), part.target
     module.__file__, sys.modules[module.__name__] = path, module
     sys.meta_path.insert(0, _Uploaded(Path(path).parent, part.modules))
@@ -98,7 +101,7 @@ class Signature:
         return offered if self.takes_any_keyword else {name: offered[name] for name in self.names if name in offered}
 
     def require(self, offered: Sequence[str], options: Sequence[str], by_position: int = 0) -> None:
-        """Raises unless it can be called with some of `offered` and all of `options`."""
+        """Raises InputError unless the function can be called with some of `offered` and all of `options`."""
         if self.positional_only[by_position:]:
             raise InputError("It is called by keyword: remove the `/` from its signature.")
         if not self.takes_any_keyword and (unknown := [name for name in options if name not in self.names]):

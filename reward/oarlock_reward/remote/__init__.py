@@ -1,1 +1,1 @@
-"""Rewards that other servers give."""
+"""Remote rewards: HTTP and gRPC reward servers, and LLM judges."""

@@ -1,4 +1,4 @@
-"""Calls to another server: its key, a limit on their rate and number, and retries."""
+"""Rate limits, concurrency limits, retries and API keys for calls to a remote reward."""
 
 import asyncio
 import os
@@ -30,7 +30,7 @@ class RemoteOptions(Section):
 
 
 class Passing(Exception):
-    """A failure that another try may not meet."""
+    """A transient failure, which a retry may not meet."""
 
     def __init__(self, problem: str, retry_after_s: float | None = None) -> None:
         super().__init__(problem)
@@ -38,7 +38,7 @@ class Passing(Exception):
 
 
 class RateLimited(Passing):
-    """The server asks for fewer calls. While patience lasts, this uses up no try."""
+    """The server is rate limiting. Within `rate_limit_patience_s`, this does not use up an attempt."""
 
 
 class Calls:
@@ -54,7 +54,10 @@ class Calls:
             raise InputError("Its key has a line break or other character that no header can hold. Mend the variable.")
 
     async def make(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        """Raises Unusable once the tries are used up. A wait for a turn counts towards no limit."""
+        """Runs `attempt` with retries, and raises Unusable once the attempts are used up.
+
+        Time spent queued behind the rate or concurrency limit counts toward no timeout.
+        """
         tries = 0
         while True:
             try:
@@ -63,7 +66,7 @@ class Calls:
                     try:
                         async with asyncio.timeout(self._options.timeout_s):
                             result = await attempt()
-                    except Passing as error:  # While it holds its slot, so that the next in line waits too.
+                    except Passing as error:  # Back off while still holding the slot, so that the next call waits too.
                         self._hold_all(error)
                         raise
                 self._limited_since = None
@@ -80,7 +83,7 @@ class Calls:
             await asyncio.sleep(min(_LONGEST_PAUSE_S, _FIRST_PAUSE_S * 2 ** min(tries, 9)) * random.uniform(0.25, 1))
 
     def _hold_all(self, failure: Passing) -> None:
-        """A rate limit and a `Retry-After` are about the server, so every call waits."""
+        """Delays every call, since a rate limit or a `Retry-After` applies to the whole server."""
         hold_s = failure.retry_after_s or 0.0
         if isinstance(failure, RateLimited):
             self._limited_since = _now() if self._limited_since is None else self._limited_since
@@ -89,7 +92,7 @@ class Calls:
         self._held_until = max(self._held_until, _now() + hold_s)
 
     def _limited_s(self) -> float:
-        """For how long the server has been refusing calls as too many, with none let through."""
+        """Seconds for which the server has been rate limiting, with no call let through."""
         return 0 if self._limited_since is None else _now() - self._limited_since
 
     async def _wait_for_turn(self) -> None:
@@ -102,7 +105,7 @@ class Calls:
                 self._next_at = _now() + 60 / rate
 
     def quoted(self, text: str) -> str:
-        """A server's words, fit for a log. It may have repeated the key."""
+        """Returns a server's text shortened for a log, without the API key, which the server may have echoed."""
         return printable(" ".join(self.without_key(text).split())[:200])
 
     def without_key(self, text: str) -> str:

@@ -1,4 +1,4 @@
-"""JSON over HTTP."""
+"""An HTTP client for remote rewards that exchange JSON."""
 
 import contextlib
 import email.utils
@@ -15,7 +15,7 @@ from oarlock_reward.workers.handler import Unusable
 
 MAX_REPLY_BYTES = 16 << 20
 _PASSING = (408, 409, 425, 429)
-_LASTING = ("insufficient_quota", "Request too large")  # OpenAI answers 429 to these too, and no wait mends them.
+_LASTING = ("insufficient_quota", "Request too large")  # OpenAI gives these a 429 too, but waiting does not help.
 
 
 class Endpoint:
@@ -24,7 +24,7 @@ class Endpoint:
         self._session: aiohttp.ClientSession | None = None
 
     async def ask(self, url: str, body: Any = None) -> Any:
-        """POSTs the body, or with none GETs. Raises Unusable."""
+        """POSTs `body`, or GETs if there is none, and returns the parsed JSON. Raises Unusable on failure."""
         return await self._calls.make(lambda: self._attempt(url, body))
 
     async def _attempt(self, url: str, body: Any) -> Any:
@@ -53,7 +53,7 @@ class Endpoint:
         if reply.status >= 300:
             raise Unusable(f"answered HTTP {reply.status}: {self._calls.quoted(text)}")
         try:
-            # A short key, such as a local server's "EMPTY", may also stand for itself in a sound reply.
+            # A short key, such as a local server's "EMPTY", may occur by chance in a valid reply: leave it.
             return json.loads(self._calls.without_key(text) if len(self._calls.key) >= 16 else text)
         except (ValueError, RecursionError):
             raise Unusable(f"did not answer in JSON: {self._calls.quoted(text)}") from None
@@ -64,7 +64,7 @@ class Endpoint:
 
 
 def retry_after(header: str | None) -> float | None:
-    """Seconds, from a header that has seconds or a date."""
+    """Parses a `Retry-After` header, which holds seconds or a date, into seconds."""
     with contextlib.suppress(ValueError, TypeError):
         return seconds if 0 <= (seconds := float(header or "")) < 1e9 else None
     with contextlib.suppress(ValueError, TypeError, OverflowError):

@@ -1,4 +1,4 @@
-"""A server of the user's own that implements `Score` of reward.proto."""
+"""The client of a custom gRPC reward server, which implements `Score` of reward.proto."""
 
 import json
 from typing import Any

@@ -1,4 +1,4 @@
-"""A language model as judge, behind an OpenAI-compatible endpoint."""
+"""LLM-as-a-judge: a reward from a language model behind an OpenAI-compatible endpoint."""
 
 import json
 import re
@@ -50,7 +50,10 @@ class JudgeOptions(RemoteOptions):
 
 
 def read_score(text: str, low: float, high: float) -> float:
-    """From 0 to 1. The last score counts, since the judge may first quote one from the response."""
+    """Parses the judge's score and scales it to [0, 1].
+
+    The last score in the text counts, since the judge may first quote one from the completion.
+    """
     text = text.rpartition("</think>")[2]
     labels = [label for label in _LABEL.finditer(text) if not _OTHER_KIND.search(text[: label.start()][-20:])]
     label = labels[-1] if labels else None
@@ -84,7 +87,7 @@ class Judge:
         return self._url._replace(path=f"{base}/{name}").geturl()
 
     async def start(self) -> AddScorerReply:
-        """The server is not called, so that its outage cannot keep a restarted service from loading."""
+        """Describes the judge without calling it, so that an outage cannot stop a restarted service from loading."""
         description = f"{self._model or 'a model'} as judge at {self._url.netloc}"
         return AddScorerReply(description=description, concurrency=self._options.max_concurrent // 2 + 1)
 
@@ -109,7 +112,7 @@ class Judge:
 
     def _messages(self, sample: Sample) -> Messages:
         options, row = self._options, {**sample.row, "completion": sample.transcript}
-        if options.prompt is not None:  # In one pass, so that braces in an answer stay as they are.
+        if options.prompt is not None:  # In one pass, so that braces in a completion stay as they are.
             text = _FIELD.sub(lambda field: _text(row.get(field[1], "")) if field[1] else field[0], options.prompt)
             return [{"role": "user", "content": text}]
         material = {"task": row.get("prompt"), "reference": row.get("answer"), "response": row["completion"]}
@@ -134,7 +137,7 @@ def _text(value: Any) -> str:
 
 
 def _content(reply: Any, limit: str) -> str:
-    """The reply's text. `limit` names the option that caps its length."""
+    """Returns the text of the judge's reply. `limit` names the option that caps its length."""
     try:
         choice = reply["choices"][0]
         content, ending = choice["message"]["content"], choice.get("finish_reason")

@@ -1,4 +1,4 @@
-"""A reward server that speaks OpenRLHF's HTTP protocol."""
+"""The client of a remote reward server that speaks OpenRLHF's HTTP protocol."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""The built-in scorers, by name. Each is its options, and a way to score a sample under them."""
+"""The built-in rewards, by name. Each class holds its options and scores one sample at a time."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -5,13 +5,13 @@ from oarlock_reward.samples import Sample
 
 
 class BuiltIn(Section):
-    """Its fields are its options."""
+    """The base of the built-in rewards. A subclass's fields are its options."""
 
     needs_answer: ClassVar[bool] = False
 
     def prepare(self) -> None:
-        """Slow work that should not count against the first sample's time."""
+        """Does any slow setup, so that it does not count against the first sample's timeout."""
 
     def score(self, sample: Sample) -> float:
-        """Raises where there can be no verdict."""
+        """Returns the sample's score. Raising leaves the sample unscored."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""In a worker: a sequence-classification model as a reward."""
+"""A sequence-classification reward model, run in a worker process."""
 
 from typing import Any, Literal
 
@@ -55,7 +55,10 @@ class Classifier(ModelScorer):
 
 
 def choose_label(names: dict[int, Any], wanted: str | None) -> int | None:
-    """None for a model with one output. The first of several is often the bad one, so it is never assumed."""
+    """Returns the index of the rewarded label, or None for a model with one output.
+
+    The first of several labels is often the bad one, so it is never assumed.
+    """
     if len(names) == 1 and not wanted:
         return None
     indices = {str(name).lower(): index for index, name in names.items()}

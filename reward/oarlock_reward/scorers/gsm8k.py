@@ -1,4 +1,4 @@
-"""Compares final numeric answers by value, however they are written."""
+"""The GSM8K rewards, which compare final numeric answers: by value, or strictly as veRL does."""
 
 import re
 from fractions import Fraction

@@ -1,4 +1,4 @@
-"""DAPO's soft penalty on long answers."""
+"""The length penalty: DAPO's soft overlong punishment of long completions."""
 
 from pydantic import Field
 
@@ -8,7 +8,7 @@ from oarlock_reward.scorers.base import BuiltIn
 
 
 def length_penalty(tokens: int, max_tokens: int, buffer: float) -> float:
-    """0 up to `buffer` tokens short of `max_tokens`, and from there a line through -1 at `max_tokens`."""
+    """Returns 0 up to `max_tokens - buffer` tokens, then falls linearly, through -1 at `max_tokens`."""
     return min(0.0, (max_tokens - buffer - tokens) / buffer)
 
 

@@ -1,4 +1,4 @@
-"""Mathematical equivalence, by math-verify. Its timeouts are signals, so it runs on a worker's main thread."""
+"""The `math` reward: equivalence by math-verify. Its timeouts use signals, so it runs on a worker's main thread."""
 
 import functools
 import re
@@ -26,7 +26,10 @@ def _truth(answer: str) -> list[Any]:
 
 
 def equivalent(completion: str, answer: str | float) -> float:
-    """Raises if the check runs out of time, which the library would otherwise report as a wrong answer."""
+    """Returns 1 if the completion is mathematically equivalent to the answer, else 0.
+
+    Raises if the check times out, which math-verify would otherwise report as a wrong answer.
+    """
     from math_verify import parse, verify
 
     truths, candidates = _truth(str(answer)), parse(completion, raise_on_error=True)

@@ -1,4 +1,4 @@
-"""In a worker: a model as a reward. Samples of several groups share a forward pass."""
+"""The base of reward models, run in a worker process. Samples of several groups share a forward pass."""
 
 import json
 from pathlib import Path
@@ -69,15 +69,15 @@ class ModelScorer:
         )
 
     def _class_name(self) -> str:
-        """Of transformers'."""
+        """Returns the name of the transformers class that loads the model."""
         raise NotImplementedError
 
     def _prepare(self) -> str:
-        """Once it has loaded. Returns what it gives, in words."""
+        """Finishes setup once the model has loaded, and returns a description of what its score is."""
         raise NotImplementedError
 
     def _encode(self, sample: Sample) -> tuple[list[int], bool, Any]:
-        """The ids, whether their start was cut off, and whatever `_scores` needs to know of them."""
+        """Returns the token ids, whether they were truncated on the left, and any details that `_scores` needs."""
         raise NotImplementedError
 
     def _scores(self, inputs: dict[str, Any], details: list[Any]) -> list[float]:
@@ -111,8 +111,8 @@ class ModelScorer:
     def _score_batch(self, batch: list[list[int]], details: list[Any]) -> list[float]:
         import torch
 
-        # A causal model reads its score at the last token that is not padding. If it names no such token, one that
-        # the batch lacks is used: with the end token, it would skip the real one that ends a turn.
+        # A causal model reads its score at the last token that is not padding. If it has no pad token, use an id that
+        # is not in the batch: padding with EOS would make it skip the real EOS that ends a turn.
         used, pad = {token for ids in batch for token in ids}, self._own_pad_id
         if pad is None:
             pad = self._config.pad_token_id = next(token for token in range(len(used) + 1) if token not in used)
@@ -124,6 +124,7 @@ class ModelScorer:
 
 
 def judges_steps(folder: str) -> bool:
+    """Whether the model in `folder` is a process reward model (PRM)."""
     config = _read_config(folder)
     is_token_classifier = any(name.endswith("ForTokenClassification") for name in config.get("architectures") or ())
     return is_token_classifier or bool(config.get(FORMAT_KEY, {}).get("prm"))

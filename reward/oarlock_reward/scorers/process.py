@@ -1,4 +1,4 @@
-"""In a worker: a process reward model, which judges each step of an answer."""
+"""A process reward model (PRM), which scores each step of a completion, run in a worker process."""
 
 import math
 import statistics
@@ -35,7 +35,10 @@ class ProcessScorer(ModelScorer):
         return f"the {self._options.steps} of its steps' chances"
 
     def _encode(self, sample: Sample) -> tuple[list[int], bool, Any]:
-        """An empty answer is one empty step. Steps that a long text leaves no room for, at its start, are left out."""
+        """Splits the completion into steps, and returns the ids, whether they were truncated, and step positions.
+
+        An empty completion is one empty step. A long text is truncated on the left, and the steps there are left out.
+        """
         prm, prompt = self._prm, self._as_text(self._prompt(sample))
         text = sample.transcript.replace(prm.placeholder, "") if prm.placeholder else sample.transcript
         steps = [step for step in text.split(prm.separator) if step.strip()] or [""]

@@ -1,4 +1,4 @@
-"""Scorers that look at the answer as text."""
+"""Rule-based rewards on a completion's text: exact match, regex and format."""
 
 import re
 import unicodedata
@@ -22,11 +22,11 @@ Pattern = Annotated[str, AfterValidator(_compiles)]
 
 
 class Exact(BuiltIn):
-    """Equal to the row's answer, or to one of a list of them, but for white space."""
+    """Exact match: 1 if the completion equals the row's answer, or one of a list of them, whitespace aside."""
 
     needs_answer = True
     ignore_case: bool = False
-    pattern: Pattern | None = None  # Compare only its last match, or that match's first group.
+    pattern: Pattern | None = None  # Compare only the pattern's last match, or that match's first group.
 
     def score(self, sample: Sample) -> float:
         said: str | None = sample.completion
@@ -45,7 +45,7 @@ class Exact(BuiltIn):
 
 class Regex(BuiltIn):
     pattern: Pattern
-    whole: bool = False  # It must match all of the answer, but for white space at its ends.
+    whole: bool = False  # The pattern must match the whole completion, apart from whitespace at its ends.
 
     def score(self, sample: Sample) -> float:
         if self.whole:
@@ -54,13 +54,13 @@ class Regex(BuiltIn):
 
 
 class Format(BuiltIn):
-    """Each tag opens and closes once, in order, with only white space outside them."""
+    """Format reward: 1 if each tag opens and closes once, in order, with only whitespace outside the tags."""
 
     tags: Annotated[list[str], BeforeValidator(lambda v: v.split(",") if isinstance(v, str) else v)] = Field(
         default=["think", "answer"], min_length=1
     )
-    opened: bool = False  # The prompt has opened the first.
-    free_text: bool = False  # Text may stand outside them.
+    opened: bool = False  # The prompt already has the first opening tag.
+    free_text: bool = False  # Allow text outside the tags.
 
     def score(self, sample: Sample) -> float:
         marks = [mark for tag in self.tags for mark in (f"<{tag.strip()}>", f"</{tag.strip()}>")]

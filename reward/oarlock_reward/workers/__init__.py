@@ -1,1 +1,1 @@
-"""Scorers and environments in processes of their own, under limits of time and memory."""
+"""Worker processes that run rewards and environments under time and memory limits."""

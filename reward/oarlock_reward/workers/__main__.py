@@ -1,4 +1,4 @@
-"""A worker process. It runs the user's code on its main thread, where that may use signals."""
+"""A reward worker's entry point. It runs custom code on the main thread, so that the code may use signals."""
 
 import socket
 import sys

@@ -1,4 +1,4 @@
-"""What a worker runs."""
+"""Handlers, which serve the requests inside a reward worker."""
 
 import asyncio
 import inspect
@@ -22,14 +22,14 @@ class Handler(Protocol):
 
 
 class Unusable(Exception):
-    """A call gave no result. The message can follow the name of what was called."""
+    """A call gave no usable result. The message is worded to follow the name of what was called."""
 
 
 class UserCode:
-    """A handler that calls a user's code, plain or async.
+    """The base of handlers that call custom code, sync or async.
 
-    Async calls overlap, on one event loop that lasts as long as the worker. Plain ones run with no loop around them,
-    so that they can start their own.
+    Async calls overlap, on one event loop that lasts as long as the worker. Sync calls run outside any loop, so that
+    they can start their own.
     """
 
     traits: Traits
@@ -53,7 +53,7 @@ class UserCode:
             next(answer(index).__await__(), None)  # It never suspends: see `call`.
 
     async def call(self, function: Callable[[], Any], samples: int = 1) -> Any:
-        """Raises Unusable in place of anything that the function raises."""
+        """Calls `function`, awaits its result if need be, and turns anything that it raises into Unusable."""
         limit = None
         try:
             if not inspect.isawaitable(result := function()):
@@ -69,7 +69,7 @@ class UserCode:
             raise Unusable(f"raised {explain(error, self._path)}") from None
 
     def _show_once(self, error: BaseException) -> None:
-        """The way to it, from the user's file on. A fault that every sample meets would otherwise fill the log."""
+        """Prints the traceback from the user's file on, once per place, so that a common error cannot fill the log."""
         frames = traceback.extract_tb(error.__traceback__)
         first = next((index for index, frame in enumerate(frames) if frame.filename == self._path), len(frames))
         own = traceback.format_list(frames[first:])

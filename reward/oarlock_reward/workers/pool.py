@@ -1,4 +1,4 @@
-"""Shares calls among workers. One that hangs, dies or grows costs only the call that was to blame."""
+"""A pool of reward workers. A worker that hangs, dies or outgrows its memory fails only the call to blame."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ from oarlock_reward.workers.protocol import Traits
 
 log = logging.getLogger(__name__)
 
-# Quick calls go to a worker several at a time, but never so many that they keep it for longer than this.
+# Quick calls are sent to a worker in batches, sized to take no longer than this.
 _ERRAND_S = 0.02
 
 
@@ -24,7 +24,7 @@ class _Call:
     request: bytes
     allowed_s: float
     reply: asyncio.Future[bytes | str]
-    alone: bool = False  # It was one of several in a failure, and any of them may have been the cause.
+    alone: bool = False  # Retry it alone: its batch failed, and any of the calls may have been the cause.
 
 
 class WorkerPool:
@@ -41,7 +41,7 @@ class WorkerPool:
         return self._traits
 
     def call(self, request: bytes, allowed_s: float) -> asyncio.Future[bytes | str]:
-        """Gives the worker's reply, or as text the reason why there is none."""
+        """Queues a request. The future gives the worker's reply as bytes, or the reason for a failure as str."""
         call = _Call(request, allowed_s, asyncio.get_running_loop().create_future())
         self._queue.append(call)
         self._has_work.set()
@@ -89,7 +89,7 @@ class WorkerPool:
         self._call_s = (time.monotonic() - started) / len(calls)
 
     async def stop(self) -> None:
-        """Calls under way are never answered."""
+        """Stops the workers. The futures of calls in flight never resolve."""
         for task in self._serving:
             task.cancel()
         await asyncio.gather(*self._serving, return_exceptions=True)

@@ -1,4 +1,4 @@
-"""One worker process at a time, watched for time and memory while it works."""
+"""One restartable reward worker process, with a watchdog on its time and memory."""
 
 import asyncio
 import mmap
@@ -47,14 +47,17 @@ class WorkerProcess:
         return traits
 
     async def make_ready(self) -> None:
-        """Replaces one that has died or grown between calls, so that this costs no verdict."""
+        """Restarts the worker if it died or outgrew its memory between calls, so that no sample goes unscored."""
         if not self._child or self._child.has_ended or self._has_outgrown_its_limit():
             await self.start()
 
     async def ask(
         self, requests: Sequence[bytes], on_reply: Callable[[int, bytes], None], allowed_s: Callable[[], float]
     ) -> None:
-        """`allowed_s` says how long the next reply may take. Raises, and ends the process, if one does not come."""
+        """Sends a batch of requests, and calls `on_reply` with each reply and its request's index.
+
+        `allowed_s` says how long the next reply may take. If one does not come, this ends the process and raises.
+        """
         message = number(len(requests)) + b"".join(map(framed, requests))
         await self._exchange(message, len(requests), lambda b: on_reply(int.from_bytes(b[:4]), b[4:]), allowed_s)
 
@@ -65,7 +68,7 @@ class WorkerProcess:
         try:
             self._writer.write(message)
             await first_of(self._read(replies, on_frame), self._watch(allowed_s))
-        except BaseException:  # Also when cancelled: a late reply must not be taken for the next request's.
+        except BaseException:  # Also when canceled: a late reply must not be taken for the next request's.
             await self.stop()
             raise
 
@@ -79,7 +82,10 @@ class WorkerProcess:
             raise OarlockError(await self._child.exit_reason()) from None
 
     async def _watch(self, allowed_s: Callable[[], float]) -> NoReturn:
-        """Time is counted in ticks, so that a pause of the whole service is not taken for the worker's."""
+        """Raises when the worker dies, times out or outgrows its memory limit.
+
+        Time is counted in ticks, so that a pause of the whole service is not blamed on the worker.
+        """
         assert self._child
         while True:
             before, had_ended = time.monotonic(), self._child.has_ended
@@ -99,7 +105,10 @@ class WorkerProcess:
         return self._memory() > self._memory_limit
 
     def _memory(self) -> int:
-        """Resident and private. A limit on address space would break libraries that reserve more than they use."""
+        """Returns the worker's private resident memory, in bytes.
+
+        A limit on address space would break libraries that reserve more than they use.
+        """
         assert self._child
         try:
             _, resident, shared, *_ = map(int, Path(f"/proc/{self._child.pid}/statm").read_bytes().split())
