@@ -1,4 +1,4 @@
-"""What every role needs. Nothing here imports torch."""
+"""Code that the orchestrator, learner, rollout and reward services share. Nothing here imports torch."""
 
 import sys
 

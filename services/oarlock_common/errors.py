@@ -8,7 +8,7 @@ class OarlockError(Exception):
 
 
 class InputError(OarlockError):
-    """A setting or a file is wrong. Trying again will not help until the user mends it."""
+    """A setting or a file is wrong. Trying again will not help until the user fixes it."""
 
     exit_status = 2
 
@@ -26,7 +26,7 @@ class DeadlineError(UnavailableError):
 
 
 class OutOfMemoryError(OarlockError):
-    """The work did not fit. A smaller piece of it might."""
+    """The work ran out of memory. A smaller piece of it might fit."""
 
 
 class DeniedError(InputError):
@@ -38,7 +38,7 @@ class SupersededError(OarlockError):
 
 
 class DamagedError(OarlockError):
-    """A stored file is not as it was written."""
+    """A stored file is corrupt: it is not as it was written."""
 
 
 class VerificationError(OarlockError):
@@ -53,6 +53,6 @@ def first_cause(error: BaseException) -> BaseException:
 
 
 def describe(error: BaseException) -> str:
-    """One message: our own errors as written, any other with its type."""
+    """Returns an error's message for the user: Oarlock's errors as written, any other with its type."""
     error = first_cause(error)
     return str(error) if isinstance(error, OarlockError) else f"{type(error).__name__}: {error}"

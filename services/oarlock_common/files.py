@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all."""
+"""File helpers: atomic writes of files and folders, locks and hashes."""
 
 import fcntl
 import os
@@ -40,7 +40,7 @@ def remove(path: Path) -> None:
 
 @contextmanager
 def written_aside(target: Path) -> Iterator[Path]:
-    """Yields a path at which to write a file or a folder, then syncs it and renames it to `target`."""
+    """Writes atomically: yields a temporary path for a file or folder, then fsyncs it and renames it to `target`."""
     aside = target.with_name(f".{target.name}.partial")
     try:
         with writing(target):
@@ -66,7 +66,7 @@ def move_into_place(source: Path, target: Path) -> None:
 
 @contextmanager
 def writing(target: Path) -> Iterator[None]:
-    """Gives the system's errors a message that names the place."""
+    """Turns an OSError into an OarlockError that names `target`."""
     try:
         yield
     except OSError as error:
@@ -74,7 +74,7 @@ def writing(target: Path) -> Iterator[None]:
 
 
 def size_of(path: Path) -> int:
-    """Bytes in a file, or in all of a folder's."""
+    """Returns the bytes in a file, or in all the files under a folder."""
     return sum(each.stat().st_size for each in (path, *path.rglob("*")) if each.is_file())
 
 
@@ -82,7 +82,7 @@ class Lock:
     """A lock on a file, which the system frees when its process dies. The file has the owner's process id."""
 
     def __init__(self, path: Path) -> None:
-        """Raises BlockingIOError if it is held."""
+        """Takes the lock. Raises BlockingIOError if it is held."""
         self._descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o644)
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -114,7 +114,7 @@ def write_text(target: Path, text: str) -> None:
 
 
 def for_each_file(work: Callable[[Path], T], paths: Iterable[Path]) -> list[T]:
-    """The results in order, from several threads. Reading, hashing and syncing all release the GIL."""
+    """Maps `work` over `paths` in threads, keeping the order. Reading, hashing and syncing all release the GIL."""
     with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
         return list(threads.map(work, paths))
 

@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-# A package stands for the modules in it too.
+# From old module path to new. An entry for a package covers its modules too.
 MOVED = {
     "oarlock.agreement": "oarlock.records.agreement",
     "oarlock.audit": "oarlock.tools.audit",
@@ -153,7 +153,7 @@ def todays_path(name: str) -> str | None:
 
 
 class ReleasedPaths(MetaPathFinder, Loader):
-    """Gives the very module that today's path gives, so its classes and its state are the same under both."""
+    """An import hook that aliases an old path to the moved module itself, so both share classes and state."""
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
         return ModuleSpec(name, self) if todays_path(name) else None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 
 class Stopwatch:
-    """Stretches that overlap count once."""
+    """Measures the time during which any `running()` block is active. Overlapping blocks count once."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock, self._users = clock, 0

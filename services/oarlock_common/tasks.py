@@ -10,14 +10,17 @@ T = TypeVar("T")
 
 
 async def _cancel(tasks: Sequence[asyncio.Future[Any]]) -> None:
-    """Once each, since a second cancellation would cut a task's clearing up short."""
+    """Cancels the tasks and waits for them. Each is canceled once, since a second time would cut its cleanup short."""
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def all_of(work: Iterable[Awaitable[T]]) -> list[T]:
-    """Results in order. The first failure cancels the rest and is raised as it is, not in a group."""
+    """Awaits all of `work` concurrently, and returns the results in order.
+
+    The first failure cancels the rest and is raised as it is, not in an exception group.
+    """
     tasks = [asyncio.ensure_future(item) for item in work]
     together = asyncio.gather(*tasks)
     together.add_done_callback(lambda _: together.cancelled() or together.exception())
@@ -28,7 +31,7 @@ async def all_of(work: Iterable[Awaitable[T]]) -> list[T]:
 
 
 async def first_of(*work: Awaitable[T]) -> T:
-    """The outcome of whichever ends first, the earliest listed on a tie. The rest are cancelled."""
+    """Returns the outcome of whichever awaitable ends first (on a tie, the first listed), and cancels the rest."""
     tasks = [asyncio.ensure_future(item) for item in work]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -38,7 +41,7 @@ async def first_of(*work: Awaitable[T]) -> T:
 
 
 async def to_the_end(work: Awaitable[T]) -> T:
-    """For work that must not be left half done. A cancellation takes effect once it has ended."""
+    """Awaits work that must not be left half done, delaying any cancellation until it has ended."""
     task = asyncio.ensure_future(work)
     try:
         return await asyncio.shield(task)
@@ -48,7 +51,7 @@ async def to_the_end(work: Awaitable[T]) -> T:
 
 
 def in_background(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """For work whose result may turn out not to be needed. Its failure is raised only where it is awaited."""
+    """Starts a task whose result may never be needed. Its failure is raised only where it is awaited."""
     task = asyncio.create_task(work)
     task.add_done_callback(lambda _: task.cancelled() or task.exception())
     return task
@@ -63,11 +66,11 @@ async def nap(event: asyncio.Event, seconds: float) -> None:
 
 
 class StopSignals:
-    """Takes over the signals that ask a process to end. Only SIGINT leaves it no time to wind up."""
+    """Handles the signals that ask a process to stop. SIGINT is urgent; SIGTERM and SIGHUP allow a graceful exit."""
 
     def __init__(self) -> None:
         self.asked, self.urgent = asyncio.Event(), asyncio.Event()
-        self.status = 0  # The shell's, for the first signal.
+        self.status = 0  # The shell's exit status for the first signal received.
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
                 asyncio.get_running_loop().add_signal_handler(number, self._note, number)

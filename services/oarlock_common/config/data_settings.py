@@ -8,7 +8,7 @@ from oarlock_common.config.section import Float, Int, Section
 
 
 class Source(Section):
-    """One part of a mixture. What it leaves unset is taken from `data`."""
+    """One dataset in a mixture. Keys that it leaves unset are taken from `data`."""
 
     path: str = Field(min_length=1)
     weight: Float | None = Field(default=None, gt=0)

@@ -4,17 +4,17 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 KindName = Literal["grpo", "ppo", "sft", "pretrain", "reward_model", "dpo", "kto", "prm", "mlm"]
-# What a model gives at a position: the next token's distribution, a masked token's, a score, or a step's verdict.
+# A model's output at a position: next-token logits, masked-token logits, a scalar score, or a PRM step's label.
 Head = Literal["causal", "masked", "score", "steps"]
 
 
 @dataclass(frozen=True)
 class Kind:
     head: Head
-    sections: tuple[str, ...] = ()  # Those that it uses, of the ones that not every kind does.
-    defaults: dict[str, dict[str, Any]] = field(default_factory=dict)  # Where they are not the schema's.
-    in_pairs: bool = False  # A row's two sequences make one term of the loss.
-    accuracy: str = "accuracy"  # The name under which an evaluation reports it.
+    sections: tuple[str, ...] = ()  # The optional sections of the job file that it uses.
+    defaults: dict[str, dict[str, Any]] = field(default_factory=dict)  # Overrides of the schema's defaults.
+    in_pairs: bool = False  # A row's chosen and rejected sequences make one term of the loss.
+    accuracy: str = "accuracy"  # The metric name under which an evaluation reports accuracy.
     perplexity: bool = False  # Its loss is a cross-entropy over the vocabulary.
 
 

@@ -1,4 +1,4 @@
-"""The sections of a job file that shape its objective."""
+"""The sections of a job file that define the objective: `loss`, `kl`, the auxiliary models and each method's own."""
 
 from typing import Any, Literal, Self
 
@@ -9,7 +9,7 @@ from oarlock_common.config.section import Float, Int, Section
 Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
 KlEstimator = Literal["k1", "k2", "k3", "abs", "k1+", "k3+"]
 
-# Those that are worked out for each token, and then whitened over the step.
+# The advantage estimators that are computed per token, and then whitened over the step's batch.
 WHITENED = ("gae", "reinforce++", "reinforce++_baseline")
 _BUILT_IN = {"advantage": ("grpo", "dr_grpo", "rloo", *WHITENED), "policy": ("clip", "gspo")}
 
@@ -98,6 +98,8 @@ class KlSettings(Section):
 
 
 class AuxiliarySettings(Section):
+    """The settings of an auxiliary model: the reference model or the critic."""
+
     model: str | None = Field(
         default=None, min_length=1, description="It must have the same tokens as the job's `model`. Unset: that model."
     )

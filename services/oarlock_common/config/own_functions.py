@@ -1,4 +1,7 @@
-"""A user's own advantage or loss. Its file travels in the settings, so that a replay runs the code that first ran."""
+"""Loads a custom advantage or loss function.
+
+Its source travels in the settings, so that a replayed step runs the code that first ran.
+"""
 
 import functools
 import inspect
@@ -11,12 +14,15 @@ from typing import Any
 from oarlock_common.config.objective_settings import LossSettings, is_own_function
 from oarlock_common.errors import InputError
 
-# What each may ask for, by name.
+# The arguments that each kind of custom function may take, by name.
 ARGUMENTS = {"advantage": ("rewards", "lengths"), "policy": ("logprobs", "old_logprobs", "advantages", "lengths")}
 
 
 def own_function(loss: LossSettings, setting: str) -> Callable[..., Any] | None:
-    """None if the setting names a built-in. It takes all of ARGUMENTS by keyword, and raises only InputError."""
+    """Returns the custom function that `loss.<setting>` names, or None for a built-in.
+
+    The function takes all of its ARGUMENTS by keyword. Its errors become InputError, except for running out of memory.
+    """
     spec = getattr(loss, setting)
     if is_own_function(spec) and setting not in loss.code:
         raise InputError(f"loss.code lacks the file of loss.{setting}. Submit the job with Oarlock's own client.")

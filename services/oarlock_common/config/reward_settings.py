@@ -10,7 +10,7 @@ from oarlock_common.config.section import Float, Int, Section
 
 Contract = Literal["auto", "oarlock", "trl", "verl", "verl-batch", "openrlhf"]
 
-# Not every `key` or `token`: a function may well take an `answer_key` or a `stop_token`.
+# Only these prefixes mark a `key` or `token` as a secret: a function may well take an `answer_key` or a `stop_token`.
 _OWNERS = "api|access|secret|private|subscription|auth|bearer|hf|openai|anthropic|azure|wandb"
 _SECRET = re.compile(rf"(.*[-_])?(password|secret|authorization|({_OWNERS})[-_]?(key|token))s?", re.IGNORECASE)
 _SECRET_IN_QUERY = re.compile(rf"key|token|code|sig|signature|{_SECRET.pattern}", re.IGNORECASE)
@@ -26,7 +26,7 @@ class Spec(NamedTuple):
 
 
 def parse_spec(spec: str) -> Spec:
-    """Raises ValueError, in words that can follow a setting's name."""
+    """Parses a reward's SPEC. Raises ValueError, with a message worded to follow a setting's name."""
     scheme, _, rest = spec.partition(":")
     if scheme == "judge":
         return Spec("judge", _address(rest, ("http", "https")))
@@ -43,7 +43,7 @@ def parse_spec(spec: str) -> Spec:
 
 
 def _address(url: str, schemes: tuple[str, ...]) -> str:
-    """The messages never repeat it, since it may hold a secret."""
+    """Validates a remote reward's URL. Error messages never repeat the URL, since it may hold a secret."""
     try:
         parts = urlsplit(url)
         sound = parts.scheme in schemes and parts.hostname and parts.port != 0
@@ -83,7 +83,7 @@ Options = Annotated[dict[str, JsonValue], AfterValidator(_without_secrets)]
 
 
 class RewardPart(Section):
-    """One term of a weighted sum. docs/rewards.md describes the keys."""
+    """One term of a reward's weighted sum. docs/rewards.md describes the keys."""
 
     use: SpecText
     weight: Float = 1

@@ -16,7 +16,7 @@ class RolloutSettings(Section):
     )
     group_size: Int = Field(default=8, ge=1, description="Answers sampled for each prompt. PPO's default is 1.")
     max_new_tokens: Int = Field(default=256, ge=1, description="Longest answer, or turn of an episode.")
-    # vLLM raises anything lower to 0.01, which the learner would not know.
+    # vLLM silently raises a lower temperature to 0.01, and the learner would not know.
     temperature: Float = Field(default=1.0, ge=0.01, description="For sampling, and for the learner's logits.")
     top_p: Float = Field(default=1.0, description="Must be 1.")
     top_k: Int = Field(default=0, description="Must be 0 or -1 (off).")

@@ -124,8 +124,8 @@ class JobSettings(Section):
     recovery: RecoverySettings = RecoverySettings()
     track: TrackSettings = TrackSettings()
     timeouts: TimeoutSettings = TimeoutSettings()
-    # The dotted names of the settings that the user left out. It is no setting itself, and it outlasts the choice
-    # of their values: only these may be chosen for the user, or taken from the run that is being resumed.
+    # The dotted names of the settings that the user left out. This is not itself a setting, and it is kept after their
+    # values are filled in: only these may be chosen for the user, or taken from the run that is being resumed.
     unset: frozenset[str] = frozenset()
 
     @field_serializer("unset")
@@ -142,35 +142,35 @@ class JobSettings(Section):
 
     @property
     def samples_answers(self) -> bool:
-        """Whether the job needs rollout replicas and a reward."""
+        """Whether the job samples completions (online RL), and so needs rollout replicas and a reward."""
         return "rollout" in self.traits.sections
 
     @property
     def has_token_advantages(self) -> bool:
-        """Whether the learner works them out, from a reward on each answer's last token."""
+        """Whether the learner computes token advantages, from a reward on each completion's last token."""
         return self.loss.advantage in WHITENED or bool(self.kl.in_reward and self.kl.coef)
 
     @property
     def auxiliary_models(self) -> dict[str, AuxiliarySettings]:
-        """The models that the learner needs beside the one that it trains."""
+        """The auxiliary models (critic, reference) that the job needs beside the trained one, by name."""
         needed = {"critic": self.train.steps != 0, "reference": not self.samples_answers or self.kl.coef > 0}
         return {name: getattr(self, name) for name in needed if name in self.traits.sections and needed[name]}
 
     @property
     def models(self) -> list[str]:
-        """All that it reads: its own, its companions' and its reward's."""
+        """Every model that the job reads: the trained model, the auxiliary models and any reward models."""
         specs = [parse_spec(part.use) for part in self.reward.parts] if self.reward else []
         others = [each.model for each in self.auxiliary_models.values() if each.model]
         return [self.model, *others, *(spec.target for spec in specs if spec.kind == "model")]
 
     @property
     def auxiliary_ranks(self) -> dict[str, int]:
-        """Of those that have a learner service of their own."""
+        """The rank count of each auxiliary model that runs as a separate learner service."""
         return {name: each.ranks for name, each in self.auxiliary_models.items() if each.ranks}
 
     @property
     def max_sampled_tokens(self) -> int:
-        """In one answer, or in all the turns of an episode."""
+        """The most tokens sampled in one completion, or in all the turns of an episode."""
         return self.rollout.max_new_tokens * (self.environment.max_turns if self.environment else 1)
 
     def services_needed(self) -> dict[str, int]:
@@ -197,7 +197,10 @@ class JobSettings(Section):
     @model_validator(mode="before")
     @classmethod
     def _note_what_is_unset(cls, tree: Any) -> Any:
-        """The last of its kind here, so that it runs before the others add their defaults."""
+        """Records in `unset` the settings that the user left out.
+
+        It is the last `before` validator defined here, so that it runs before the others add their defaults.
+        """
         if not isinstance(tree, dict) or "unset" in tree:
             return tree
         unset = [name for name in _left_out(cls, tree) if name not in SECTIONS and name != "unset"]
@@ -276,7 +279,7 @@ SECTIONS = {name: section for name, field in JobSettings.model_fields.items() if
 
 
 def _left_out(section: type[Section], given: Mapping[str, Any]) -> list[str]:
-    """The optional keys that have no value. A `null` is a value where it is not the default, as in `dual_clip`."""
+    """Returns the optional keys left out. `null` counts as a value where it is not the default, as in `dual_clip`."""
     return [
         key
         for key, field in section.model_fields.items()

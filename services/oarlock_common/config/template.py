@@ -10,7 +10,7 @@ _ADVICE = "Use {} for the prompt, {name} for a column, and {{ and }} for literal
 
 
 def lookup(row: Row, key: str) -> Any:
-    """A column, or with dots a field inside one. Letter case matters only between two that differ by it."""
+    """Returns a row's column or, for a dotted key, a nested field. Case is ignored unless there is an exact match."""
     if key in row:
         return row[key]
     for name in row:

@@ -22,7 +22,7 @@ _OWNED = {
     "lora_target_modules": "lora.target_modules",
     "generation_config override_generation_config": "rollout.temperature",
 }
-# From patterns to the harm that they would do.
+# From patterns of vLLM's argument names to the reason that they are refused.
 _UNSAFE = {
     "logprobs_mode max_logprobs logits_processors watermark_config enable_trace_replay diffusion_config": (
         "the learner needs each token's log-probability in the policy's own distribution"

@@ -1,4 +1,4 @@
-"""A checkpoint's manifest, which says what wrote the folder and lets damage be found before it is loaded."""
+"""A checkpoint's manifest, which records the settings that wrote it and file hashes to detect corruption."""
 
 import contextlib
 import json
@@ -34,14 +34,17 @@ def files_in(folder: Path) -> list[str]:
 
 
 def sync_and_hash(folder: Path, names: Sequence[str]) -> dict[str, str]:
-    """The hashes of some new files. It syncs all the folder's, since only this machine can flush what it wrote."""
+    """Returns the hashes of the new files `names`, after an fsync of every file in the folder.
+
+    All are synced because only this machine can flush what it wrote.
+    """
     with writing(folder):
         for_each_file(sync, [folder / name for name in files_in(folder)])
         return _hashes(folder, names)
 
 
 def hash_stored(folder: Path, names: Sequence[str]) -> dict[str, str]:
-    """The hashes of some of a checkpoint's files. One that cannot be read is damage."""
+    """Returns the hashes of some of a checkpoint's files. Raises DamagedError if one cannot be read."""
     with _reading(folder):
         return _hashes(folder, names)
 
@@ -53,7 +56,7 @@ def _hashes(folder: Path, names: Sequence[str]) -> dict[str, str]:
 def seal(
     folder: Path, step: int, weights_hash: str, loaded: LoadLearnerRequest, hashes: Mapping[str, str] | None = None
 ) -> None:
-    """Adds the manifest. Unless it is given their `hashes`, it first syncs and hashes the files, which is slow."""
+    """Writes a checkpoint's manifest. Without `hashes`, it first syncs and hashes the files, which is slow."""
     if hashes is None:
         hashes = sync_and_hash(folder, files_in(folder))
     manifest = {
@@ -92,7 +95,10 @@ def listed_files(folder: Path) -> list[str]:
 
 
 def read(folder: Path, hashes: Mapping[str, str] | None = None) -> Checkpoint:
-    """Also checks every file against its hash. `hashes` has the files' present ones, if they were found elsewhere."""
+    """Reads a checkpoint's manifest, and checks every file against its hash.
+
+    `hashes` has the files' current hashes, if they were computed elsewhere.
+    """
     with _reading(folder):
         manifest = _manifest(folder)
         expected = manifest.pop("files")
@@ -104,7 +110,7 @@ def read(folder: Path, hashes: Mapping[str, str] | None = None) -> Checkpoint:
 
 
 def verify(folder: Path, learner: LearnerSettings, hashes: Mapping[str, str] | None = None) -> None:
-    """Raises unless this learner can load it."""
+    """Raises unless the checkpoint is intact and a learner with these settings can load it."""
     for name, saved in read(folder, hashes).settings.learner.checkpoint_layout().items():
         if saved != (wanted := learner.checkpoint_layout()[name]):
             raise InputError(

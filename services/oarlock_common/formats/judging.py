@@ -1,4 +1,4 @@
-"""How text is put to a reward model or a PRM. Training and serving share this, so that the two cannot differ."""
+"""The input format of a reward model or a PRM. Training and serving share it, so that the two cannot differ."""
 
 import bisect
 import re
@@ -14,11 +14,11 @@ from oarlock_common.errors import InputError
 
 FORMAT_KEY = "oarlock"  # In an exported model's config.json.
 
-Steps = tuple[list[int], list[int]]  # Token ids, and the position at which each step is judged.
+Steps = tuple[list[int], list[int]]  # Token ids, and the position at which each step is scored.
 
 
 class JudgeFormat(Section):
-    """The settings under which a model's rows were read."""
+    """The data settings that a reward model was trained with, stored in its exported config."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -34,7 +34,7 @@ class JudgeFormat(Section):
         return cls(**settings.data.model_dump(), prm=settings.prm if settings.kind == "prm" else None)
 
     def is_chat(self, has_template: bool) -> bool:
-        """Whether a prompt that is text goes as a user's message."""
+        """Whether a plain-text prompt is sent as a user message, through the chat template."""
         return bool(self.system_prompt) or (has_template and not self.template) if self.chat is None else self.chat
 
 
@@ -43,7 +43,7 @@ def _start(tokenizer: Any) -> list[int]:
 
 
 def separated_steps(tokenizer: Any, prompt: str, steps: Sequence[str], separator: str) -> Steps:
-    """TRL's layout. Each part is tokenized alone, and a step is judged at the end of its separator."""
+    """Tokenizes PRM steps in TRL's layout: each part alone, with a step scored at the end of its separator."""
     head, end, *bodies = tokenizer([prompt, separator, *steps], add_special_tokens=False, verbose=False)["input_ids"]
     ids, places = _start(tokenizer) + head, []
     for body in bodies:
@@ -53,7 +53,7 @@ def separated_steps(tokenizer: Any, prompt: str, steps: Sequence[str], separator
 
 
 def marked_steps(tokenizer: Any, text: str, placeholder: str) -> Steps:
-    """OpenRLHF's layout. A step is judged at the last token of its placeholder."""
+    """Tokenizes PRM steps in OpenRLHF's layout: a step is scored at the last token of its placeholder."""
     found = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     lead, starts = _start(tokenizer), [start for start, _ in found["offset_mapping"]]
     ends = (match.end() for match in re.finditer(re.escape(placeholder), text))
@@ -61,7 +61,7 @@ def marked_steps(tokenizer: Any, text: str, placeholder: str) -> Steps:
 
 
 def reward_token_ids(tokenizer: Any, prm: PrmSettings) -> list[int]:
-    """Of the good token, and of the bad one."""
+    """Returns the ids of a PRM's good-step and bad-step tokens."""
     found = [tokenizer.encode(text, add_special_tokens=False) for text in prm.reward_tokens]
     if any(len(ids) != 1 for ids in found) or found[0] == found[1]:
         raise InputError(f"prm.reward_tokens must be two different single tokens, and {prm.reward_tokens} are not.")

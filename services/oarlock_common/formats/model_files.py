@@ -16,7 +16,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def weights_fingerprint(folder: Path) -> str:
-    """Reads all of them."""
+    """Returns a hash of the model's weight files, which it reads in full."""
     return xxhash.xxh3_128_hexdigest("".join(map(hash_file, weight_files(folder))).encode())
 
 

@@ -34,7 +34,7 @@ class Child:
     async def start(
         cls, name: str, command: Sequence[str], environment: Mapping[str, str] | None = None, **options: Any
     ) -> Self:
-        """`environment` is added to this process's. `options` are those of `subprocess.Popen`."""
+        """Starts `command`. `environment` is added to this process's, and `options` are `subprocess.Popen`'s."""
         quiet = subprocess.DEVNULL
         guard = subprocess.Popen(
             ["/bin/sh", "-c", _GUARD], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
@@ -61,7 +61,7 @@ class Child:
         return self._ended.is_set()
 
     def signal(self, number: int) -> None:
-        """To the child alone."""
+        """Sends a signal to the child alone, not to its process group."""
         with contextlib.suppress(ProcessLookupError):
             self._process.send_signal(number)
 

@@ -55,7 +55,7 @@ def _listing(columns: str = "index,uuid,compute_cap") -> str:
 
 
 def _described(gpus: list[Device]) -> list[Device]:
-    """With their own memory, and their host's."""
+    """Fills in each GPU's memory size, and its host's name and memory size."""
     sizes = gpu_memory_bytes() if gpus else {}
     for gpu in gpus:
         gpu.memory_bytes = sizes.get(gpu.id, 0)
@@ -64,12 +64,12 @@ def _described(gpus: list[Device]) -> list[Device]:
 
 
 def all_gpus() -> list[Device]:
-    """Whether this process may use them or not."""
+    """Returns all of the machine's GPUs, whether or not they are visible to this process."""
     return _described(parse_gpus(_listing(), None))
 
 
 def gpu_memory_bytes() -> dict[str, int]:
-    """By id."""
+    """Returns each GPU's total memory, by id."""
     return {uuid: int(size) << 20 for uuid, size in re.findall(r"(\S+), (\d+) MiB", _listing("uuid,memory.total"))}
 
 
@@ -93,7 +93,7 @@ def cpu() -> Device:
 
 
 def host() -> tuple[str, int]:
-    """A name for the host memory that this process draws on, and its bytes: the machine's, or a container's limit."""
+    """Returns a name for this process's host memory, and its size in bytes: the machine's, or a container's limit."""
     name, size = socket.gethostname(), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for path in _MEMORY_LIMITS:
         if path.is_file() and (text := path.read_text().strip()).isdigit() and int(text) < size:
@@ -102,7 +102,7 @@ def host() -> tuple[str, int]:
 
 
 def visibility(gpu_ids: Sequence[str]) -> dict[str, str]:
-    """The environment in which a process sees just these GPUs. It numbers them, as not every library takes UUIDs."""
+    """Returns the environment in which a process sees just these GPUs, by index: not every library takes UUIDs."""
     numbers = {gpu.id: str(number) for number, gpu in enumerate(all_gpus())}
     visible = ",".join(numbers.get(gpu_id, gpu_id) for gpu_id in gpu_ids)
     return {"CUDA_VISIBLE_DEVICES": visible, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # nvidia-smi's order.

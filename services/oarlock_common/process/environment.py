@@ -14,18 +14,18 @@ NO_TELEMETRY = {
 }
 # By default glibc gives freed memory back at once, so every pass pays for its tensors in page faults.
 _KEEP_MEMORY = {"hugetlb": 1, "arena_max": 1, "mmap_max": 0, "trim_threshold": 1 << 40}
-# The scraps that aligning a tensor leaves would sit in these caches, and keep freed tensors from merging.
+# The fragments left by aligning a tensor would sit in these caches, and keep freed tensors' memory from merging.
 _NO_SMALL_CACHES = {"tcache_count": 0, "mxfast": 0}
 
 
 def cpu_engine_environment() -> dict[str, str]:
-    """For a process that computes on the CPU. Whatever the user has set stands."""
+    """Returns glibc malloc tuning for a process that computes on the CPU. The user's GLIBC_TUNABLES wins."""
     ours = ":".join(f"glibc.malloc.{name}={value}" for name, value in (_KEEP_MEMORY | _NO_SMALL_CACHES).items())
     return {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", ours)}
 
 
 def mismatched_packages() -> list[str]:
-    """CUDA builds that pip has put beside a CPU torch. They cannot load, and break any text model's import."""
+    """Returns the CUDA builds installed beside a CPU torch. They cannot load, and break any text model's import."""
     if not torch_is_cpu_only():
         return []
     versions = {name: installed_version(name) for name in ("torchvision", "torchaudio", "torchcodec")}
@@ -48,7 +48,7 @@ def _prepend(environment: dict[str, str], name: str, folder: Path) -> None:
 
 
 def work_without_torch() -> None:
-    """transformers imports torch wherever it is installed, which costs seconds and memory for nothing."""
+    """Blocks `import torch` in this process. transformers would import it, costing seconds and memory for nothing."""
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ.update(NO_TELEMETRY)
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

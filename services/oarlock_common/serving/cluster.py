@@ -9,12 +9,14 @@ from pathlib import Path
 from oarlock_common.errors import InputError, UnavailableError
 from oarlock_common.files import write_text
 
-# Lies in a cluster's folder, and in a run folder, for as long as an orchestrator works on it.
+# Exists in a cluster's folder, or in a run folder, for as long as an orchestrator is using that folder.
 ADDRESS_FILE = "cluster.json"
 
 
 @dataclass(frozen=True)
 class Announcement:
+    """The contents of cluster.json: where a folder's orchestrator listens."""
+
     address: str
     pid: int
     metrics_port: int = 0
@@ -34,7 +36,7 @@ def announced(folder: Path) -> Announcement | None:
 
 
 def default_folder() -> Path:
-    """Of the standing cluster, unless another is named."""
+    """Returns the folder of the cluster that commands use unless another is named."""
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "oarlock" / "cluster"
 
 
@@ -43,7 +45,7 @@ def is_address(cluster: str) -> bool:
 
 
 def orchestrator_address(cluster: str) -> str:
-    """`cluster` is HOST:PORT, a cluster's folder or a run folder."""
+    """Returns the orchestrator's HOST:PORT. `cluster` is HOST:PORT, a cluster's folder or a run folder."""
     if is_address(cluster):
         return cluster
     if not Path(cluster).is_dir():

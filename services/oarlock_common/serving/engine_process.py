@@ -1,4 +1,7 @@
-"""A service's heavy child. It serves the service's own contract on a private socket, and the parent relays calls."""
+"""Runs a service's engine in a child process, which serves the same gRPC API on a private socket.
+
+The parent relays calls to it.
+"""
 
 import asyncio
 import contextlib
@@ -20,11 +23,11 @@ from oarlock_common.tasks import StopSignals, first_of
 
 T = TypeVar("T")
 
-# Names, in the child's environment, a folder that only this user can enter. It is removed when the child ends.
+# This variable gives the child a scratch folder that only this user can enter. It is removed when the child ends.
 SCRATCH = "OARLOCK_SCRATCH"
 _MAX_SOCKET_FOLDER = 80  # A socket's whole path may have 107 bytes.
 _PING_S = 1.0
-_DISMISSED = "dismissed"  # A file in that folder, which tells the parent's SIGTERM from anyone else's.
+_DISMISSED = "dismissed"  # A marker file in that folder, which tells the parent's SIGTERM from anyone else's.
 
 
 class EngineProcess:
@@ -89,9 +92,9 @@ def engine_class(variable: str, default: str) -> Any:
 
 
 async def serve_parent(service: str, servicer: object, outlasts_warnings: bool = False) -> int:
-    """The child's side: serves until told to end.
+    """Serves the parent's calls, in the child process, until told to stop.
 
-    A scheduler may send its warning SIGTERM to every process. With `outlasts_warnings`, the child then serves on
+    A scheduler may send its warning SIGTERM to every process. With `outlasts_warnings`, the child then keeps serving
     until its parent dismisses it or dies.
     """
     signals = StopSignals()

@@ -1,4 +1,7 @@
-"""A service's /metrics, probes and pages. With credentials, they are over TLS and all but probes need a token."""
+"""The HTTP server for a service's /metrics, health probes and pages.
+
+With credentials it uses TLS, and everything but the probes needs a token.
+"""
 
 import base64
 import contextlib
@@ -18,7 +21,7 @@ from oarlock_common.serving.trust import Credentials, Level
 MAX_READERS = 32
 READER_TIMEOUT_S = 10
 
-# Takes the query's parameters, and returns a content type and a body. It runs on the reader's thread.
+# Takes the query's parameters, and returns a content type and a body. It runs on the request's thread.
 Route = Callable[[Mapping[str, str]], tuple[str, bytes]]
 
 _HEADERS = {
@@ -47,7 +50,7 @@ class MetricsServer(ThreadingHTTPServer):
         return self._places.acquire(blocking=False)
 
     def finish_request(self, request: Any, client_address: Any) -> None:
-        """On the reader's own thread, so that a stalled handshake holds up nobody else."""
+        """Does the TLS handshake on the request's own thread, so that a stalled one holds up nobody else."""
         try:
             request.settimeout(READER_TIMEOUT_S)
             with contextlib.suppress(OSError), self._tls.wrap_socket(request, True) if self._tls else request as line:
@@ -78,7 +81,7 @@ class _Handler(MetricsHandler):
                 self._reply(status, body=str(error).encode(errors="replace"))
 
     def _is_admitted(self) -> bool:
-        """A browser gives the token as a password."""
+        """Whether the request has a valid token, or needs none. A browser sends it as the Basic auth password."""
         offered = self.headers.get("Authorization", "")
         try:
             if self.server.credentials:
@@ -90,7 +93,10 @@ class _Handler(MetricsHandler):
         return True
 
     def _names_this_machine(self) -> bool:
-        """Or any web site could read the pages, by pointing a name of its own at loopback."""
+        """Whether the Host header is a loopback name or address.
+
+        Without this check, any web site could read the pages by pointing its own name at loopback (DNS rebinding).
+        """
         with contextlib.suppress(ValueError):
             name = urlsplit(f"//{self.headers.get('Host', '')}").hostname or ""
             return name == "localhost" or ipaddress.ip_address(name).is_loopback

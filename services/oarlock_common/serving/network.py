@@ -34,7 +34,7 @@ def reachable_address(host: str) -> str:
 
 
 def meeting_address(host: str) -> str:
-    """The address at which a learner's other nodes find its first. It is loopback only if `host` says so itself."""
+    """Returns the rendezvous address of a multi-node learner. It is loopback only if `host` explicitly is."""
     address = reachable_address(host)
     if _is_loopback(address) and host not in (address, "localhost"):
         why = "this machine has no other address" if host == _EVERY_ADDRESS else f"{host} resolves to it here"
@@ -65,7 +65,7 @@ def _is_loopback(address: str) -> bool:
 
 
 def _interface_addresses() -> dict[str, str]:
-    """By name, the first IPv4 address of each interface that is up."""
+    """Returns the first IPv4 address of each interface that is up, by interface name."""
     addresses = {}
     with socket.socket() as probe:
         for _, name in socket.if_nameindex():

@@ -63,7 +63,7 @@ _CODES: dict[type[OarlockError], grpc.StatusCode] = {
 }
 _ERRORS = {code: kind for kind, code in _CODES.items()} | {grpc.StatusCode.CANCELLED: UnavailableError}
 
-# What a method needs. Any that is not here needs the services' own credential.
+# The credential level that each method needs. Any method not listed needs the `service` level.
 _LEVELS = {
     **{f"/oarlock.v1.Orchestrator/{name}": Level.read for name in ("Status", "Find", "ReadLog", "ReadRewards")},
     **{
@@ -79,7 +79,10 @@ caller: contextvars.ContextVar[Mapping[str, str]] = contextvars.ContextVar("call
 
 
 def channel(address: str, credentials: Credentials | None = None, api: Any = grpc.aio) -> Any:
-    """`api` is `grpc` for a blocking channel. Calls on it must pass `bearer(credentials)` as their metadata."""
+    """Opens a gRPC channel, over TLS if there are credentials.
+
+    Pass `api=grpc` for a blocking channel. Calls on it must pass `bearer(credentials)` as their metadata.
+    """
     if not credentials:
         return api.insecure_channel(address, options=CHANNEL_OPTIONS)
     options = [*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", SERVER_NAME)]
@@ -126,7 +129,7 @@ class Server:
 
 
 async def start_server(service: str, servicer: object, address: str, credentials: Credentials | None = None) -> Server:
-    """Serves `servicer` as, say, "Learner", with health and reflection."""
+    """Starts a gRPC server for `servicer`, with health checks and reflection. `service` is, say, "Learner"."""
     server = grpc.aio.server(
         options=_SERVER_OPTIONS, interceptors=[_AuthInterceptor(credentials)] if credentials else None
     )
@@ -168,7 +171,7 @@ def handler(method: Callable[[Any, Any], Awaitable[T]]) -> Callable[[Any, Any, A
 
 
 def as_error(error: Any, peer: str = "") -> OarlockError:
-    """The error that a failed call's handler raised, under the name `peer`."""
+    """Converts a failed gRPC call to the error that its handler raised, with `peer` before the message."""
     return _ERRORS.get(error.code(), OarlockError)(f"{peer}: {error.details()}" if peer else error.details())
 
 

@@ -31,13 +31,13 @@ class ServiceOptions(BaseModel, extra="forbid", frozen=True):
     """The flags of `oarlock service`. A role's process gets them as JSON, in its first argument."""
 
     id: str = ""
-    cluster: str = ""  # With none, a service registers nowhere and takes anyone's calls.
+    cluster: str = ""  # If empty, the service registers nowhere and takes anyone's calls.
     host: str = "127.0.0.1"  # Empty for OARLOCK_HOST, which a launcher sets once it knows the machine.
     port: int = 0
     metrics_port: int = 0
     insecure: bool = False
     quiet: bool = False  # Logs only what goes wrong.
-    nodes: int = 1  # A learner's. Each further one is a service too, with the first's id as its `leader`.
+    nodes: int = 1  # A learner's node count. Each further node is a service too, with the first's id as its `leader`.
     leader: str = ""
 
 
@@ -59,7 +59,7 @@ class Service:
         ProcessCollector(namespace="oarlock", registry=self.metrics)
 
     def on_loop(self, read: Callable[[], T]) -> T:
-        """For an HTTP reader's thread, which may not touch the service's state itself."""
+        """Runs `read` on the event loop for an HTTP thread, which must not touch the service's state itself."""
 
         async def reading() -> T:
             return read()
@@ -111,12 +111,12 @@ def bind_address(options: ServiceOptions) -> str:
 
 
 def public_name(address: str) -> str:
-    """What others should call a service that listens on `address`."""
+    """Returns the host name or address by which others reach a service that listens on `address`."""
     return socket.gethostname() if address == "0.0.0.0" else address
 
 
 class PlainHandler(logging.Handler):
-    """For a person at a terminal. It writes to whatever stderr now is, so that lines land above a progress bar."""
+    """A log handler for terminals. It writes to the current sys.stderr, so that lines land above a progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if not getattr(record, "shown_by_bar", False):

@@ -1,7 +1,7 @@
-"""Credentials: what a process proves about itself, and what it asks of its callers.
+"""Credentials: the TLS certificates and access tokens that services and clients authenticate with.
 
-A folder made by `oarlock credentials` has the cluster's `ca.pem` and one `token`. The services' folder also has
-their certificate and key, the hashes of the tokens that they accept, and the weight channel's key pair.
+A folder made by `oarlock credentials` has the cluster's `ca.pem` and one `token`. The services' folder also has their
+certificate and key, the hashes of the tokens that they accept, and the weight channel's key pair.
 """
 
 import enum
@@ -22,7 +22,7 @@ SERVER_NAME = "oarlock"
 
 
 class Level(enum.IntEnum):
-    """Each may do all that those before it may."""
+    """A token's access level. Each level includes the lower ones."""
 
     read = 1
     submit = 2
@@ -59,7 +59,7 @@ class Credentials:
 
     @functools.cached_property
     def accepted(self) -> dict[str, Level]:
-        """By the hash of the token."""
+        """The access level of each accepted token, by the token's hash."""
         try:
             return {digest: Level[name] for digest, name in json.loads(self.read("accepted.json"))["tokens"].items()}
         except (ValueError, KeyError, TypeError, AttributeError):
@@ -87,12 +87,15 @@ class Credentials:
         return context
 
     def weight_keys(self) -> tuple[bytes, bytes]:
-        """The public and the secret CURVE key, which both ends use."""
+        """Returns the weight channel's public and secret CURVE keys, which both ends use."""
         return self.read("weights.public"), self.read("weights.secret")
 
 
 def credentials(folder: str | Path | None = None) -> Credentials | None:
-    """Those in `folder`, or else this process's, if it has any. The folder that has all three stands for `service`."""
+    """Returns the credentials in `folder`, or else in OARLOCK_CREDENTIALS, or None.
+
+    The parent folder, which has all three levels, stands for its `service` folder.
+    """
     folder = folder or os.environ.get(VARIABLE)
     if not folder:
         return None

@@ -1,4 +1,7 @@
-"""A service that works for the orchestrator: it keeps a lease, runs one job at a time, and refuses stale calls."""
+"""The base of the learner, rollout and reward services.
+
+A worker keeps a lease with the orchestrator, runs one job at a time, and refuses stale calls.
+"""
 
 import asyncio
 import contextlib
@@ -27,7 +30,10 @@ def renewal_s(lease_s: float) -> float:
 
 
 def fence(service: ServiceInfo, claim: int) -> rpc.Metadata:
-    """The metadata that makes a call good for one process, in one term, for one spell of work."""
+    """Returns the fencing metadata that makes a call valid only for one process, orchestrator term and claim.
+
+    A claim numbers one assignment of work to the service.
+    """
     term = f"{service.term.cluster}/{service.term.number}"
     return ("oarlock-term", term), ("oarlock-instance", service.instance), ("oarlock-claim", str(claim))
 
@@ -38,7 +44,7 @@ class WorkerService(Service):
     def __init__(self, options: ServiceOptions) -> None:
         super().__init__(options)
         self._changing_job = asyncio.Lock()
-        self._news = asyncio.Event()  # The orchestrator should hear from us now.
+        self._news = asyncio.Event()  # Set to renew the lease now, so that the orchestrator sees a change.
         self._in_touch = False
         self._watcher: asyncio.Task[None] | None = None
         self._chores: set[asyncio.Task[Any]] = set()
@@ -49,7 +55,7 @@ class WorkerService(Service):
         raise NotImplementedError
 
     async def watch(self) -> None:
-        """Raises when the job's processes are no longer sound."""
+        """Raises when the job's processes are no longer healthy."""
         await asyncio.Event().wait()
 
     def require_job(self, job_id: str) -> None:
@@ -60,7 +66,7 @@ class WorkerService(Service):
             raise RefusedError(f"Job {job_id!r} is not running here: the service is {self.info.state}.{why}")
 
     def _claim(self) -> int:
-        """The present call's. Raises unless it is for this process, from its present orchestrator."""
+        """Returns the current call's claim. Raises unless it is for this process, from its current orchestrator."""
         if not self.options.cluster:
             return 0
         given = rpc.caller.get()
@@ -72,7 +78,10 @@ class WorkerService(Service):
         return claim
 
     async def load(self, job_id: str, start: Callable[[], Awaitable[T]], kept: Callable[[], T | None]) -> T:
-        """Returns `kept()`, unless that is None: then what is loaded gives way to `start()`."""
+        """Loads a job with `start()`, after unloading whatever is loaded.
+
+        If this job is already loaded and `kept()` is not None, that reply is returned and nothing is reloaded.
+        """
         async with self._changing_job:
             self.info.claim = self._claim()
             if (self.info.job, self.info.state) == (job_id, "ready") and (reply := kept()) is not None:
@@ -95,7 +104,7 @@ class WorkerService(Service):
             self.fail(error)
 
     def fail(self, error: BaseException) -> None:
-        """The job's processes are of no more use. Calls are refused until the next Load."""
+        """Marks the job as failed here and ends its processes. Calls are refused until the next Load."""
         if self.info.state == "ready":
             log.error("%s", describe(error))
             self.info.state, self.info.version, self.info.problem = "failed", "", describe(error)[:1000]
@@ -148,7 +157,7 @@ class WorkerService(Service):
         return 0
 
     async def _drain(self, signals: StopSignals) -> None:
-        """Waits to be told to end, and then for the orchestrator to finish with this service (with no limit)."""
+        """Waits for a stop signal, and then for the orchestrator to finish with this service (with no time limit)."""
         await signals.wait()
         self.info.draining = True
         self._news.set()
@@ -167,7 +176,7 @@ class WorkerService(Service):
         return self._in_touch and not self.info.draining
 
     async def registered(self) -> Sequence[ServiceInfo]:
-        """The services that the orchestrator knows of. None, if it does not answer."""
+        """Returns the services that the orchestrator knows of, or an empty list if it does not answer."""
         with contextlib.suppress(OarlockError):
             async with self._orchestrator() as channel:
                 asking = OrchestratorStub(channel).Status(StatusRequest(), metadata=rpc.bearer(self.credentials))

@@ -1,4 +1,4 @@
-"""How a LoRA adapter changes its base. The learner's export and the replicas share this one definition."""
+"""Merges a LoRA adapter into its base weights. The learner's export and the replicas share this one definition."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,7 +12,7 @@ Tensor = Any  # A torch tensor; this package does not import torch.
 def merged(
     base: Iterable[tuple[str, Tensor]], adapter: Mapping[str, Tensor], config_json: str
 ) -> Iterator[tuple[str, Tensor]]:
-    """Each base tensor, with scale * B @ A added in fp32 where the adapter has that layer. Those come out in fp32."""
+    """Yields each base tensor, with scale * B @ A added where the adapter has that layer. Merged ones are fp32."""
     config = json.loads(config_json)
     unused: dict[str, str] = {}  # From a layer's path without its first part, which some checkpoints leave out.
     for key in adapter:

@@ -1,8 +1,8 @@
-"""The difference between two versions of a bucket of weights, without loss.
+"""Lossless delta compression for weight sync: a patch is the difference between two versions of a bucket.
 
 A small learning rate changes few 16-bit weights in a step, and those by little. A patch is zlib over two lists: the
 gaps between the 16-bit words that changed (32 bits each), and by how much each did (modulo 2**16). Each list is
-little-endian, and stored one byte's place at a time, so that the high bytes, which are nearly all alike, cost nothing.
+little-endian and stored one byte plane at a time, so that the high bytes, which are nearly all alike, cost nothing.
 """
 
 import zlib
@@ -18,7 +18,7 @@ MOST_CHANGED = 0.125
 
 
 def make(old: memoryview, new: memoryview) -> bytes | None:
-    """None if `new` is better sent whole."""
+    """Returns the patch from `old` to `new`, or None if `new` is better sent whole."""
     if len(old) != len(new) or len(new) % _WORD.itemsize:
         return None
     before, after = np.frombuffer(old, _WORD), np.frombuffer(new, _WORD)
@@ -32,7 +32,7 @@ def make(old: memoryview, new: memoryview) -> bytes | None:
 
 
 def apply(patch: memoryview | bytes, bucket: memoryview) -> None:
-    """In place. A patch for other contents gives wrong ones, which the version's hash then shows."""
+    """Applies a patch to `bucket` in place. The wrong base gives wrong weights, which the version's hash then shows."""
     try:
         words = np.frombuffer(bucket, _WORD)
         raw = zlib.decompressobj().decompress(patch, _CHANGE_BYTES * len(words) + 1)

@@ -1,4 +1,4 @@
-"""How far a replica is from the learner on a probe, and the widest gaps that a job's settings allow."""
+"""The log-probability gap between a replica and the learner on a fixed text (the probe), and its limits."""
 
 import math
 import statistics
@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from oarlock_common.config.settings import JobSettings
 
-# A probe starts with a short text, of up to so many tokens. Any more make it a long probe.
+# A probe starts with a short text of up to this many tokens. Any tokens after it are the long probe.
 SHORT_PROBE_TOKENS = 32
-# A long probe is judged by its worst stretch, so that a fault at late positions is not averaged away.
+# A long probe is judged by its worst segment, so that a fault at late positions is not averaged away.
 STRETCHES = 8
 _LEAST_STRETCH_TOKENS = 64
-# In a replica's error, if only the long probe shows its fault.
+# Appears in a replica's error message if only the long probe shows its fault.
 ON_LONG_PROBE = "on the long probe"
 
 
@@ -24,7 +24,7 @@ def widest_probe_limit(settings: JobSettings) -> float:
 
 
 def long_probe_limit(settings: JobSettings) -> float:
-    """Rounding weighs more on its scrambled text, and at late positions."""
+    """Returns the long probe's gap limit. It is wider: rounding matters more on scrambled text and late positions."""
     return max(0.02, 2 * widest_probe_limit(settings))
 
 
@@ -37,7 +37,7 @@ def probe_gaps(differences: Sequence[float]) -> tuple[float, float]:
 
 
 def _gap(differences: Sequence[float]) -> float:
-    """The mean without the largest tenth, since in a mixture of experts rounding sends a few tokens another way."""
+    """Returns the mean without the largest tenth, since in an MoE model rounding routes a few tokens differently."""
     if not all(map(math.isfinite, differences)):
         return math.inf
     return statistics.fmean(sorted(differences)[: len(differences) - len(differences) // 10]) if differences else 0.0

@@ -1,7 +1,7 @@
-"""An anonymous file in memory, which other processes of the same user on the same machine can map.
+"""Shared memory for weight sync: an anonymous file (memfd) that the same user's local processes can map.
 
-Unlike one in /dev/shm, it meets no container's limit and cannot be left behind. A reader holds a shared lock on
-it, and its owner rewrites it only under an exclusive one.
+Unlike a file in /dev/shm, it meets no container's limit and cannot be left behind. A reader holds a shared lock on it,
+and its owner rewrites it only under an exclusive one.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ class SharedFile:
         return _path(self.address)
 
     def lock(self) -> bool:
-        """For rewriting it. False if somebody is reading it."""
+        """Takes the exclusive lock, to rewrite the file. Returns False if a process is reading it."""
         return _lock(self._descriptor, fcntl.LOCK_EX)
 
     def unlock(self) -> None:
@@ -40,7 +40,7 @@ class SharedFile:
 
 @contextlib.contextmanager
 def reading(address: SharedMemory) -> Iterator[BinaryIO | None]:
-    """The file, which stays as it is meanwhile. None if it is out of this process's reach, or being rewritten."""
+    """Yields the shared file under a read lock, or None if it is out of this process's reach or being rewritten."""
     with contextlib.ExitStack() as stack:
         try:
             # On another machine, or in another container, the same numbers may name anything.
@@ -52,7 +52,7 @@ def reading(address: SharedMemory) -> Iterator[BinaryIO | None]:
 
 
 def path_of(file: BinaryIO) -> str:
-    """By which other processes here can open a file that this one has open."""
+    """Returns a path by which other local processes can open a file that this one has open."""
     return _path(SharedMemory(pid=os.getpid(), descriptor=file.fileno()))
 
 

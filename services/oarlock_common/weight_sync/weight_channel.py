@@ -1,4 +1,4 @@
-"""Encryption and admission on the weight channel. With credentials, both ends must hold the services' key pair."""
+"""Encryption and authentication of weight sync over ZeroMQ. With credentials, both ends need the services' keys."""
 
 import zmq
 from zmq.auth.asyncio import AsyncioAuthenticator
@@ -17,7 +17,10 @@ class _OnlyKey:
 
 
 def secure_receiver(socket: zmq.Socket, credentials: Credentials) -> AsyncioAuthenticator:
-    """CURVE alone admits anyone who knows the public key. The authenticator must be kept."""
+    """Makes `socket` a CURVE server that admits only the services' key. The caller must keep the result alive.
+
+    CURVE alone would admit anyone who knows the public key.
+    """
     public, secret = credentials.weight_keys()
     authenticator = AsyncioAuthenticator(socket.context)
     authenticator.configure_curve_callback(_DOMAIN, _OnlyKey(public))

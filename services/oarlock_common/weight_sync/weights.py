@@ -21,13 +21,16 @@ def size_of(manifest: WeightsManifest) -> int:
 
 
 def suits_patches(manifest: WeightsManifest) -> bool:
-    """Whether it is worth keeping, for patches to the next. In fp32, or in an adapter, a step changes nearly all."""
+    """Whether these weights are worth keeping as the base for the next version's patches.
+
+    In fp32, or in a LoRA adapter, a step changes nearly every value.
+    """
     narrow = sum(spec.size_bytes for spec in manifest.tensors if spec.dtype in ("bfloat16", "float16"))
     return bool(manifest.probe_token_ids) and not manifest.adapter_config_json and 2 * narrow > size_of(manifest)
 
 
 def content_hash(tensors: Iterable[TensorSpec], pieces: Iterable[memoryview]) -> str:
-    """Identifies weights. It is the same however their bytes are cut into `pieces`."""
+    """Returns the hash that identifies a set of weights. It is the same however their bytes are cut into `pieces`."""
     digest = xxhash.xxh3_128()
     for spec in tensors:
         digest.update(f"{spec.name} {spec.dtype} {list(spec.shape)}\n".encode())
