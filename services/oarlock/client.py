@@ -1,4 +1,4 @@
-"""A typed client for a standing cluster, or for the orchestrator of one run."""
+"""The Python client for a long-running cluster (`oarlock up`), or for the orchestrator of one run."""
 
 import codecs
 import copy
@@ -60,14 +60,14 @@ class Service:
 
 @dataclass(frozen=True)
 class RewardChange:
-    version: str | None  # None if a shadow was ended.
+    version: str | None  # None if a shadow reward was removed.
     previous: str | None  # The same as `version` if nothing changed.
     from_step: int
     description: str | None
 
 
 class Client:
-    """Where a method takes a job's id, it may be left out if only one job can be meant."""
+    """Submits, inspects and controls jobs. A method's `job_id` may be left out if only one job can be meant."""
 
     def __init__(
         self,
@@ -76,8 +76,10 @@ class Client:
         timeout_s: float = 20,
         patience_s: float = 120,
     ) -> None:
-        """`cluster` is HOST:PORT, a cluster's folder or a run folder. `wait` and `logs` outlast `patience_s` without
-        an orchestrator, as when it restarts."""
+        """Creates a client for `cluster`: HOST:PORT, a cluster's folder or a run folder.
+
+        `wait` and `logs` keep retrying for `patience_s` while no orchestrator answers, as when it restarts.
+        """
         self.cluster = os.fspath(cluster or os.environ.get("OARLOCK_CLUSTER") or default_folder())
         self._credentials, self._timeout_s, self._patience_s = trust.credentials(credentials), timeout_s, patience_s
         self._channel: Any = None
@@ -100,7 +102,10 @@ class Client:
         overrides: Sequence[str] = (),
         allow_changes: bool = False,
     ) -> Job:
-        """`job` is a job file, or what one would hold. Its `model` may be the run folder of an unfinished job."""
+        """Submits a job, given as a job file's path or as a mapping with the same contents.
+
+        The job's `model` may be the run folder of an unfinished job.
+        """
         coming = [each.output_dir for each in self.jobs() if each.state != "done"]
         if isinstance(job, Mapping):
             settings = build_job(copy.deepcopy(dict(job)), overrides, coming)
@@ -118,11 +123,11 @@ class Client:
         return [_typed(Service, service) for service in self._call("Status", pb.StatusRequest()).services]
 
     def replica_counts(self) -> dict[str, int]:
-        """Those that `scale` has set."""
+        """Returns the service counts that `scale` has set, by role."""
         return dict(self._call("Status", pb.StatusRequest()).replicas)
 
     def status(self) -> dict[str, list[dict[str, Any]]]:
-        """What `oarlock status --json` prints."""
+        """Returns the jobs and services, as `oarlock status --json` prints them."""
         reply = self._call("Status", pb.StatusRequest())
         return {
             "jobs": [_as_dict(job, (*JOB_FIELDS, "limited_by")) for job in reply.jobs],
@@ -133,7 +138,7 @@ class Client:
         return self._about("Find", job_id)
 
     def pause(self, job_id: str | None = None) -> Job:
-        """Returns at once. The job is "paused" when it has taken its checkpoint."""
+        """Asks the job to pause, and returns at once. Its state becomes "paused" once it has saved a checkpoint."""
         return self._about("Pause", job_id)
 
     def resume(self, job_id: str | None = None) -> Job:
@@ -143,7 +148,7 @@ class Client:
         return self._about("Cancel", job_id)
 
     def wait(self, job_id: str | None = None, timeout_s: float | None = None, states: Sequence[str] = ()) -> Job:
-        """Until it has ended, or is in one of `states`. Raises TimeoutError."""
+        """Blocks until the job has ended or is in one of `states`. Raises TimeoutError after `timeout_s`."""
         job, started = self._about("Find", job_id, patient=True), time.monotonic()
         while not (job.has_ended or job.state in states):
             if timeout_s is not None and time.monotonic() - started > timeout_s:
@@ -153,7 +158,7 @@ class Client:
         return job
 
     def logs(self, job_id: str | None = None, service: str | None = None, follow: bool = False) -> Iterator[str]:
-        """A job's log, or a service's, in pieces. With `follow` it goes on until the job ends."""
+        """Yields a job's log, or a service's, in chunks. With `follow`, it goes on until the job ends."""
         self._connect()
         request = pb.ReadLogRequest(job_id=job_id or self._own_job, service=service)
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -172,9 +177,11 @@ class Client:
         self._call("Scale", pb.ScaleRequest(role=role, count=count))
 
     def swap_reward(self, reward: Any, options: Sequence[str] = (), job_id: str | None = None) -> RewardChange:
-        """`reward` is a SPEC, a YAML file, or what a job file has under `reward`. `options` are its `key=value`.
+        """Replaces a running job's reward.
 
-        Returns once the reward has loaded and passed its trial. If it raises InputError, the job keeps the old one.
+        `reward` is a SPEC, a YAML file, or what a job file has under `reward`. `options` are its `key=value` options.
+        Returns once the new reward has loaded and passed its trial. If this raises InputError, the job keeps the old
+        one.
         """
         return self._change_reward("swap", read_scorer(build_reward(reward, options)), job_id)
 
@@ -183,11 +190,11 @@ class Client:
         return self._change_reward("rollback", None, job_id)
 
     def shadow_reward(self, reward: Any, options: Sequence[str] = (), job_id: str | None = None) -> RewardChange:
-        """Also scores the job's answers with this reward, without training on it. None ends that."""
+        """Also scores the job's completions with `reward`, without training on it. `reward=None` stops that."""
         return self._change_reward("shadow", read_scorer(build_reward(reward, options)) if reward else None, job_id)
 
     def rewards(self, job_id: str | None = None) -> dict[str, Any]:
-        """What `oarlock reward status --json` prints."""
+        """Returns the report on a job's rewards, as `oarlock reward status --json` prints it."""
         self._connect()
         return json.loads(self._call("ReadRewards", pb.JobRequest(job_id=job_id or self._own_job)).report_json)
 
@@ -202,7 +209,7 @@ class Client:
             ) from None
 
     def shutdown(self) -> None:
-        """Returns at once. The cluster ends when its jobs have taken their checkpoints."""
+        """Asks the cluster to shut down, and returns at once. It ends when its jobs have saved checkpoints."""
         self._call("Shutdown", pb.ShutdownRequest())
 
     def _about(self, method: str, job_id: str | None, patient: bool = False) -> Job:

@@ -33,10 +33,10 @@ def cache_folder() -> Path:
 
 
 def download_model(name: str, hub: str, weights: bool) -> Path:
-    """The model's folder. Without `weights`, it need hold only the configuration and the tokenizer."""
+    """Downloads a model and returns its folder. Without `weights`, only the config and tokenizer are fetched."""
     client, revisions = _client(hub, name, "model"), revisions_in_force()
     unwanted = ["*/*"] if revisions.has_consolidated(name) else ["*/*", _CONSOLIDATED]
-    # The first is asked for twice, since a snapshot can come back without its largest file.
+    # The first pattern is tried twice, since a snapshot can come back without its largest file.
     for wanted in [[pattern] for pattern in (WEIGHT_PATTERNS[0], *WEIGHT_PATTERNS)] if weights else [[]]:
         try:
             path = client.download([*_SMALL_FILES, *wanted], unwanted, cached=is_offline())
@@ -53,7 +53,7 @@ def download_model(name: str, hub: str, weights: bool) -> Path:
 
 
 class HubDataset:
-    """A dataset's list of files, from which only those that are needed are fetched."""
+    """A dataset on a Hub. It lists the files, and downloads only those that are asked for."""
 
     def __init__(self, name: str, hub: str) -> None:
         self.name, self._client, self._cached = name, _client(hub, name, "dataset"), is_offline()
@@ -69,7 +69,7 @@ class HubDataset:
             self._failure = error
 
     def download(self, files: list[str]) -> Path:
-        """The folder that now holds them."""
+        """Downloads `files`, and returns the folder that holds them."""
         try:
             folder = self._client.download([glob.escape(file) for file in files], [], self._cached)
             if missing := [file for file in files if not (folder / file).is_file()]:
@@ -78,12 +78,12 @@ class HubDataset:
             what = f"{self.name}/{files[0]}" if len(files) == 1 else f"Part of {self.name}"
             raise _not_fetched(what, self._client, self._failure or error) from None
         if not self._cached:
-            with suppress(OarlockError):  # Only an offline run needs it, and can do without.
+            with suppress(OarlockError):  # Only an offline run reads the listing, and it can do without.
                 write_text(self._listing(folder), json.dumps(self.files))
         return folder
 
     def _cached_files(self) -> list[str]:
-        """The list that the Hub last gave, so that a download that broke off is not taken for a whole split."""
+        """Returns the file list that the Hub last gave, so that a partial download is not taken for a whole split."""
         folder = self._client.download(["*"], ["*"], cached=True)
         with suppress(OSError, ValueError):
             return list(json.loads(self._listing(folder).read_bytes()))
@@ -97,7 +97,7 @@ class HubDataset:
 
 class _Client(Protocol):
     title: str
-    variables: str  # What the user can set to get through.
+    variables: str  # The environment variables that an error message tells the user to check.
 
     def files(self) -> list[str]: ...
 
@@ -136,7 +136,10 @@ class _HuggingFace:
         return {"repo_type": self._kind, "revision": self._commit}
 
     def _of_commit(self, call: Callable[[], T]) -> T:
-        """If the commit is gone, the newest will do: the run's fingerprints show whether its files are the same."""
+        """Runs `call` on the pinned commit, or on the newest if that commit is gone.
+
+        The fallback is safe: the run's fingerprints show whether the files are the same.
+        """
         from huggingface_hub.errors import RevisionNotFoundError
 
         try:
@@ -164,7 +167,7 @@ class _ModelScope:
 
         class Anonymous(HubConfig):
             def get_session_id(self) -> str:
-                """In place of an identifier that the client keeps on disk and sends as telemetry."""
+                """Returns a constant, in place of the identifier that the client stores and sends as telemetry."""
                 return "0" * 32
 
         self._api, self._name, self._kind = HubApi(Anonymous()), name, kind
@@ -173,7 +176,7 @@ class _ModelScope:
         return [file.path for file in self._api.list_repo_files(self._name, self._kind) if file.type != "tree"]
 
     def download(self, allow: list[str], ignore: list[str], cached: bool) -> Path:
-        with nullcontext() if sys.stderr.isatty() else redirect_stderr(StringIO()):  # Its bars have no switch.
+        with nullcontext() if sys.stderr.isatty() else redirect_stderr(StringIO()):  # Hides its progress bars.
             return self._api.download_repo(
                 self._name, self._kind, allow_patterns=allow, ignore_patterns=ignore, local_files_only=cached
             )

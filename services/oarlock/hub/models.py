@@ -20,13 +20,13 @@ class ModelFolder:
     def context_length(self) -> int | None:
         config = self.config.get("text_config") or self.config
         length, kind = config.get("max_position_embeddings") or config.get("n_positions"), config.get("model_type", "")
-        # Their positions count on from the padding token's id.
+        # In these families, position ids start after the padding token's id.
         is_offset = any(family in kind for family in ("roberta", "camembert", "mpnet", "longformer", "data2vec-text"))
         return length - config.get("pad_token_id", 1) - 1 if length and is_offset else length
 
     @property
     def stop_token_ids(self) -> set[int]:
-        """The end tokens that the model's own files name."""
+        """The EOS token ids in the model's config.json and generation_config.json."""
         generation = self.path / "generation_config.json"
         found = [
             self.config.get("eos_token_id"),
@@ -40,7 +40,10 @@ class ModelFolder:
 def resolve_model(
     name: str, hub: str = "huggingface", weights: bool = True, overrides: Mapping[str, Any] | None = None
 ) -> ModelFolder:
-    """`name` is an absolute path, or a Hub name. `overrides` are the job's `model_overrides`."""
+    """Returns a model's local folder and config, downloading it if need be.
+
+    `name` is an absolute path or a Hub name. `overrides` are the job's `model_overrides`.
+    """
     path = Path(name) if Path(name).is_absolute() else download_model(name, hub, weights)
     if not (path / "config.json").is_file():
         problem = "has no config.json" if path.is_dir() else "is not a folder"

@@ -1,4 +1,4 @@
-"""Which commit of each Hub repository a run reads, so that a later commit there does not reach it on resume."""
+"""Pins the revision (commit) of each Hub repository that a run reads, so that a resume ignores later commits."""
 
 import contextlib
 import re
@@ -13,7 +13,7 @@ _PREFIX = "hub/"
 
 @dataclass
 class Revisions:
-    """`entries` are stored among the fingerprints of a run's inputs."""
+    """The Hub commits that a run has pinned. `entries` are stored among the fingerprints of its inputs."""
 
     entries: dict[str, str] = field(default_factory=dict)
     # Whether a model with no entry is fetched with its `consolidated*.safetensors`, as the first release did.
@@ -34,7 +34,7 @@ class Revisions:
                 self.entries[key] = found["commit"]
 
     def has_consolidated(self, name: str) -> bool:
-        """Whether the model's fingerprint covers that second copy of its weights, which must then be fetched too."""
+        """Whether the model's fingerprint covers `consolidated*.safetensors`, which must then be fetched too."""
         noted = self.entries.get(f"{_PREFIX}consolidated/{name}")
         return self.consolidated_by_default if noted is None else noted == "yes"
 
@@ -43,7 +43,7 @@ class Revisions:
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
-        """Whatever this thread fetches meanwhile is of these commits, and is added to them."""
+        """Within this context, the thread's downloads use these commits, and newly fetched ones are recorded."""
         token = _in_force.set(self)
         try:
             yield

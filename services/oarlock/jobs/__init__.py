@@ -1,1 +1,1 @@
-"""Turns a job file into checked settings, with their defaults and the user's code."""
+"""Turns a job file into validated settings, with their defaults and any custom code."""

@@ -11,7 +11,7 @@ from oarlock_protos.v1.orchestrator_pb2 import Device, ServiceInfo
 
 _PROMPT_TOKENS = 1024
 _SUPERVISED_TOKENS = 2048
-# A replica's share of a GPU that it has to itself. The others are for a job with no plan.
+# A replica's share of GPU memory: on a dedicated GPU; then, for a job with no plan, colocated with and without sleep.
 OWN_GPU_SHARE = 0.85
 _TAKING_TURNS_SHARE = 0.6
 _BESIDE_LEARNER_SHARE = 0.35
@@ -36,7 +36,10 @@ def with_dtypes(settings: JobSettings, training: Sequence[Device]) -> JobSetting
 
 
 def for_devices(settings: JobSettings, learner: ServiceInfo, replicas: Sequence[ServiceInfo]) -> JobSettings:
-    """Resolves what a plan has left open. The memory shares here are for a job that has none."""
+    """Fills in the device-dependent settings that the memory plan left open.
+
+    The GPU memory shares chosen here are for a job that has no plan.
+    """
     rollout = settings.rollout
     training = learner.devices[: settings.learner.ranks]
     sampling = [device for replica in replicas for device in replica.devices[: rollout.tensor_parallel_size]]
@@ -64,7 +67,10 @@ def for_devices(settings: JobSettings, learner: ServiceInfo, replicas: Sequence[
 
 
 def for_replica(settings: JobSettings, replica: ServiceInfo, services: Iterable[ServiceInfo]) -> JobSettings:
-    """The job's share suits its most crowded replica. One whose GPUs none of the other `services` sees gets more."""
+    """Returns the settings for one replica, with a larger memory share if no other service sees its GPUs.
+
+    The default `rollout.memory_share` is sized for the most crowded replica. A share that the user set is kept.
+    """
     own = {device.id for device in replica.devices[: settings.rollout.tensor_parallel_size] if device.kind != "cpu"}
     others = {
         device.id for each in services if each.id != replica.id and each.state != "lost" for device in each.devices

@@ -26,7 +26,7 @@ Schema = typing.TypeVar("Schema", bound=BaseModel)
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, where PyYAML would keep the last and silently drop the rest."""
+    """A YAML loader that refuses a repeated key, where PyYAML would silently keep only the last."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -47,7 +47,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 
 def fields(model: type[BaseModel] = JobSettings, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    """Every setting, by its dotted name."""
+    """Yields every setting's dotted name and field."""
     for name, field in model.model_fields.items():
         kinds = [field.annotation, *typing.get_args(field.annotation)]
         if not prefix and (
@@ -74,9 +74,10 @@ def read_tree(path: Path) -> dict[str, Any]:
 
 
 def build_job(tree: dict[str, Any], overrides: Sequence[str], coming: Collection[str] = ()) -> JobSettings:
-    """Paths in the result are absolute, taken from the working directory.
+    """Validates a job file's contents and overrides, and returns settings with absolute paths.
 
-    `coming` has the run folders of jobs that have yet to finish, whose results may be any of its models.
+    Relative paths are taken from the working directory. `coming` has the run folders of unfinished jobs, whose results
+    this job may name as any of its models.
     """
     # A heading with nothing under it is the same as none.
     tree = {"data": {}} | {key: value for key, value in tree.items() if not (key in _SECTIONS and value is None)}
@@ -89,9 +90,10 @@ class _OnlyReward(BaseModel):
 
 
 def build_reward(spec: str | Any, options: Sequence[str] = ()) -> RewardSettings:
-    """`spec` is a reward's SPEC, what a job file has under `reward`, or a YAML file that has such a section.
+    """Returns the validated settings of a reward on its own, outside a job.
 
-    `options` are `key=value`, and go to the reward itself.
+    `spec` is a reward's SPEC, what a job file has under `reward`, or a YAML file that has such a section. `options` are
+    `key=value`, and go to the reward itself.
     """
     if isinstance(spec, str) and spec.endswith((".yaml", ".yml")) and "://" not in spec:
         if not (section := read_tree(Path(spec)).get("reward")):
@@ -118,7 +120,7 @@ def _checked(schema: type[Schema], tree: dict[str, Any], overrides: Sequence[str
 
 
 def _without_unused(settings: JobSettings) -> JobSettings:
-    """Says which settings only other kinds would use, and puts them back to their defaults."""
+    """Warns of settings that this kind of training ignores, and resets them to their defaults."""
     usual = {name: JobSettings.model_fields[name].default for name in settings.unused_sections}
     if not settings.samples_answers:
         usual["loss"] = LossSettings(
@@ -142,7 +144,7 @@ def _parse(text: str, source: str) -> Any:
 
 
 def _is_prose(text: str) -> bool:
-    """YAML would drop some of it as a comment, or make it a mapping."""
+    """Whether `text` is plain prose that YAML would misread, as a mapping or as having a comment."""
     return not text.startswith(("[", "{", '"', "'")) and ("#" in text or ": " in text or text.endswith(":"))
 
 

@@ -19,14 +19,14 @@ def _absolute(path: str) -> str:
 
 
 def _local_or_hub(name: str) -> str:
-    """An absolute path, unless `name` can only be meant as a Hub name, perhaps with `@directory`."""
+    """Returns `name` as an absolute path, unless it can only be a Hub name, perhaps with `@directory`."""
     path = Path(name.partition("@")[0])
     local = os.path.exists(name) or name.startswith((".", "~", "/")) or path.suffix.lower() in _DATA_SUFFIXES
     return _absolute(name) if local or len(path.parts) > 2 else name
 
 
 def model_location(name: str) -> str:
-    """A folder's absolute path, or a Hub name. A run folder stands for its result."""
+    """Returns a model folder's absolute path, or a Hub name. A run folder stands for that run's final model."""
     location = _local_or_hub(name)
     run = RunFolder(Path(location))
     if not (run.root.is_absolute() and run.ledger.exists()):

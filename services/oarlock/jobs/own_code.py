@@ -1,4 +1,4 @@
-"""Reads the files of a job's own advantage and loss into its settings, and checks them without running them."""
+"""Reads a job's custom advantage and loss functions into its settings, and checks them without running them."""
 
 import ast
 import os
@@ -12,7 +12,10 @@ from oarlock_common.errors import InputError
 
 
 def with_own_code(loss: LossSettings) -> LossSettings:
-    """A run's resolved job file has the code in it, which serves if the file has gone."""
+    """Returns the loss settings with the source of each custom function in `code`.
+
+    A run's resolved job file already holds that source, which is used if the Python file has gone.
+    """
     specs, code = {}, {}
     for setting in (name for name in ARGUMENTS if is_own_function(getattr(loss, name))):
         written, _, name = getattr(loss, setting).rpartition(":")

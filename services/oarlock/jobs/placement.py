@@ -1,4 +1,4 @@
-"""Which GPUs each local service gets."""
+"""GPU placement: which GPUs each local service gets."""
 
 from collections.abc import Mapping, Sequence
 from typing import Self, TypeVar
@@ -16,7 +16,7 @@ def visible_gpus() -> list[str]:
 
 
 def place(gpus: Sequence[Gpu], ranks: int, replicas: int, replica_size: int) -> tuple[list[Gpu], list[list[Gpu]]]:
-    """The learner's GPUs, and each replica's. Replicas take those that the learner leaves, then wrap round."""
+    """Returns the learner's GPUs and each replica's. Replicas take the free ones, then wrap around (colocation)."""
     for setting, wanted in (
         ("learner.ranks", ranks),
         ("rollout.tensor_parallel_size", replica_size),
@@ -35,9 +35,9 @@ def reward_device(settings: JobSettings) -> str:
 
 
 def set_aside_for_reward(settings: JobSettings, gpus: Sequence[Gpu]) -> tuple[list[Gpu], Gpu | None]:
-    """The GPUs for the learner and the replicas, and a reward model's: the one that it names, or else the last.
+    """Returns the GPUs for the learner and replicas, and the reward model's GPU: the one it names, or the last.
 
-    It has that GPU to itself, unless the others need just as many as there are.
+    The reward model has that GPU to itself, unless the other services need exactly as many as there are.
     """
     if not (device := reward_device(settings)) or not gpus:
         return list(gpus), None
@@ -64,9 +64,10 @@ class Layout:
         gpus: Sequence[str] | None = None,
         reward_gpu: str | None = None,
     ) -> None:
-        """`companion_gpus` has an entry for each further service of a learner.
+        """Checks that the services fit on the GPUs.
 
-        `gpus` are those for learners and replicas, by default all. With no `reward_gpu`, reward services see all.
+        `auxiliary_gpus` has the GPU count of each auxiliary model (critic, reference) that runs as a separate service.
+        `gpus` are the GPUs for learners and replicas, by default all. With no `reward_gpu`, reward services see all.
         """
         self.companions, self._sizes = len(auxiliary_gpus), [learner_gpus, *auxiliary_gpus] * counts["learner"]
         self.counts, self._replica_gpus = counts, replica_gpus
@@ -83,7 +84,10 @@ class Layout:
         return cls(settings.services_needed(), *sizes, gpus, for_reward if reward_device(settings) == "cuda" else None)
 
     def environment(self, role: str, index: int) -> dict[str, str]:
-        """Among the learners' services, each learner's companions follow it."""
+        """Returns the environment variables that give a service its GPUs.
+
+        For the learner role, `index` counts each learner and then the services of its auxiliary models.
+        """
         if role == "reward":
             return devices.visibility([self._reward_gpu]) if self._reward_gpu else {}
         if not self._gpus:

@@ -14,7 +14,7 @@ MAX_BYTES = 16 << 20
 
 
 def read_python(path: Path) -> bytes:
-    """The same bytes, whichever line ends and byte-order mark an editor gave it."""
+    """Returns a Python file's bytes, normalized so that line endings and byte-order marks make no difference."""
     source = read_bytes(path)
     if source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return read_text(path).encode()
@@ -22,7 +22,7 @@ def read_python(path: Path) -> bytes:
 
 
 def imported_modules(path: Path, source: bytes) -> dict[str, bytes]:
-    """By their paths from its folder. It follows `import` statements, in those modules too."""
+    """Returns the local modules that the file imports, directly or not, by their paths from its folder."""
     modules: dict[str, bytes] = {}
     unread, size = [(list[str](), source)], len(source)
     while unread and size <= MAX_BYTES:
@@ -38,7 +38,7 @@ def imported_modules(path: Path, source: bytes) -> dict[str, bytes]:
 
 
 def _imports(package: list[str], source: bytes) -> Iterator[str]:
-    """Every module that the code may import, as a path with no suffix."""
+    """Yields every module that the code may import, as a path with no suffix."""
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(source)

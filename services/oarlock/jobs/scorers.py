@@ -1,4 +1,4 @@
-"""Turns a reward's settings into the scorer that reward services load. Its version follows from its contents."""
+"""Turns a reward's settings into the `Scorer` message that reward services load, versioned by its contents."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ from oarlock_protos.v1.reward_pb2 import LoadRewardRequest, Part, Scorer
 
 
 def read_scorer(reward: RewardSettings) -> Scorer:
-    """Files are read now, and never again."""
+    """Builds a reward's `Scorer`. Its Python files are read now, and never again."""
     scorer, names = Scorer(), set[str]()
     for settings in reward.parts:
         part = _read_part(settings)
@@ -55,7 +55,7 @@ def _read_part(settings: RewardPart) -> Part:
 def load_request(
     job_id: str, reward: RewardSettings, names: Iterable[str], sources: Iterable[str], environment: Part | None
 ) -> LoadRewardRequest:
-    """`names` are those of the arguments that samples have."""
+    """Builds the request that loads a job on a reward service. `names` are the arguments that its samples offer."""
     return LoadRewardRequest(
         job_id=job_id,
         argument_names=sorted(names),
@@ -69,7 +69,10 @@ def load_request(
 
 
 def pinned(scorer: Scorer, hub: str = "huggingface") -> Scorer:
-    """A copy with a version, whose models are folders with a known fingerprint. Slow if it has to fetch one."""
+    """Returns a copy with a version, and with each reward model resolved to a folder and its fingerprint.
+
+    This is slow if a model has to be downloaded.
+    """
     result = Scorer(parts=scorer.parts)
     for part in result.parts:
         if part.kind == "model" and not part.fingerprint:
@@ -85,7 +88,7 @@ def pinned(scorer: Scorer, hub: str = "huggingface") -> Scorer:
 
 
 def digest(*parts: Part) -> str:
-    """Of what they do, and not of where their files lie."""
+    """Returns a short hash of the parts' code, weights and options. The paths of their files do not affect it."""
     hashed = hashlib.sha256()
     for part in parts:
         place = "" if part.kind in ("file", "model") else part.target

@@ -21,7 +21,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 or UTF-32 with a byte-order mark. Every line ends in a plain newline."""
+    """Reads UTF-8, or UTF-16 or UTF-32 with a byte-order mark, and normalizes the line endings."""
     raw = read_bytes(path)
     encoding = next((name for mark, name in _MARKS.items() if raw.startswith(mark)), "utf-8-sig")
     try:

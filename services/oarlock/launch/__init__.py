@@ -1,1 +1,1 @@
-"""Starts services. A role is only ever started as a process, never imported."""
+"""Launchers, which start and supervise the services. A role is only ever started as a process, never imported."""

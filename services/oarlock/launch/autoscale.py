@@ -1,17 +1,17 @@
-"""Sets the number of rollout replicas by who waits for whom."""
+"""Autoscales the rollout replicas, by how long the learner and the replicas sit idle."""
 
 import math
 
 from oarlock.records.bottleneck import RECENT_STEPS
 from oarlock_protos.v1.orchestrator_pb2 import StatusReply
 
-LEARNER_WAITS = 0.25  # Past this share of its time, replicas are added.
-_HEADROOM = 0.8  # One goes only if the rest would then be busy for no more than this share of the time.
+LEARNER_WAITS = 0.25  # Replicas are added when the learner is idle for more than this share of its time.
+_HEADROOM = 0.8  # A replica is removed only if the rest would then be busy for less than this share of the time.
 
 
 def next_count(count: int, learner_idle: float, replicas_idle: float) -> int:
-    """The shares are of a step's time."""
-    if learner_idle > LEARNER_WAITS and 1 - replicas_idle > learner_idle / 2:  # Else it waits for something else.
+    """Returns the replica count to use next. `learner_idle` and `replicas_idle` are shares of a step's time."""
+    if learner_idle > LEARNER_WAITS and 1 - replicas_idle > learner_idle / 2:  # Else rollout is not the bottleneck.
         return min(2 * count, math.ceil(count / max(0.5, 1 - learner_idle)))
     return count - 1 if count * (1 - replicas_idle) < _HEADROOM * (count - 1) else count
 
@@ -19,10 +19,13 @@ def next_count(count: int, learner_idle: float, replicas_idle: float) -> int:
 class Autoscaler:
     def __init__(self, least: int, most: int) -> None:
         self._least, self._most = least, most
-        self._since: dict[str, int] = {}  # The step of each job at which the present replicas were all at work.
+        self._since: dict[str, int] = {}  # By job, the step from which all the current replicas were working.
 
     def decide(self, count: int, report: StatusReply) -> int:
-        """It goes only by steps that were taken wholly with `count` replicas, and by the job that is worst off."""
+        """Returns the wanted number of replicas, going by the job that needs the most.
+
+        Only steps that ran entirely with `count` replicas are considered.
+        """
         jobs = [job for job in report.jobs if job.state == "running" and job.HasField("replicas_idle_share")]
         working = [
             each for each in report.services if each.role == "rollout" and each.state == "ready" and each.version

@@ -1,4 +1,4 @@
-"""The schema of a standing cluster's file."""
+"""The schema of a cluster file, which configures a long-running cluster (`oarlock up`)."""
 
 import os
 from pathlib import Path
@@ -55,7 +55,7 @@ class ClusterSettings(Section):
 
     @property
     def services(self) -> dict[str, int]:
-        """By role. Each of a learner's nodes and companions is one."""
+        """The number of services, by role. Each learner node and each auxiliary model (`companions`) counts as one."""
         return self.counts | {"learner": self.learners * (self.learner_nodes + self.companions)}
 
     def orchestrator_options(self) -> OrchestratorOptions:
@@ -67,7 +67,7 @@ class ClusterSettings(Section):
 
 
 def load_cluster(path: Path | None, ray: str | None = None) -> ClusterSettings:
-    """Paths in the result are absolute, taken from the working directory."""
+    """Reads and validates a cluster file. Paths in the result are absolute, taken from the working directory."""
     try:
         settings = ClusterSettings.model_validate(read_tree(path) if path else {})
     except ValidationError as error:

@@ -19,9 +19,12 @@ from oarlock_common.serving.service import PlainHandler
 async def run_locally(
     settings: JobSettings, allow_changes: bool, stdout: TextIO | None = None, cluster: ClusterSettings | None = None
 ) -> int:
-    """Returns the exit status. The orchestrator shares this process's output, and reports the job's progress."""
+    """Runs the job to its end, and returns the exit status.
+
+    The orchestrator shares this process's output, and reports the job's progress there.
+    """
     logging.basicConfig(handlers=[PlainHandler()])
-    if (credentials := trust.credentials()) and credentials.is_a_clients:  # Those are for some other cluster.
+    if (credentials := trust.credentials()) and credentials.is_a_clients:  # They belong to some other cluster.
         del os.environ[trust.VARIABLE]
     settings, is_planned = planned(settings, FreeDevices(devices.detect()))
     layout = Layout.of_job(settings)

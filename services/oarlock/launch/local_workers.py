@@ -31,7 +31,7 @@ class LocalWorkers:
         self._options, self._layout, self._logs = options, layout, options.home / "logs"
         self.counts: Mapping[str, int] = layout.counts
         self._slots: dict[tuple[str, int], Slot] = {}
-        self._orphans_end = 0.0  # When the engines of the last worker that was killed will have gone too.
+        self._orphans_end = 0.0  # By this time, the engines of the last killed worker will have exited too.
         self._wanted: Mapping[str, int] = {}  # Empty until the orchestrator has been heard from.
 
     def note(self, wanted: Mapping[str, int], report: StatusReply) -> None:

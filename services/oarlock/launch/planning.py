@@ -1,4 +1,4 @@
-"""Plans a job before a launcher starts its services."""
+"""Makes a job's memory plan before a launcher starts its services."""
 
 import sys
 
@@ -9,10 +9,10 @@ from oarlock_common.errors import OarlockError
 
 
 def planned(settings: JobSettings, hardware: FreeDevices, may_grow: bool = False) -> tuple[JobSettings, bool]:
-    """The settings to start the services by, and whether they are a plan's. Raises InputError if the job does not fit.
+    """Returns the settings to launch with, and whether a plan chose them. Raises InputError if the job does not fit.
 
-    With no plan, the orchestrator finds the same obstacle and reports it, or plans once the services have come.
-    `may_grow` is for a cluster that may add the nodes that the job lacks.
+    If no plan can be made here, the orchestrator meets the same obstacle and reports it, or plans once the services
+    have registered. `may_grow` is for a cluster that may add the nodes that the job lacks.
     """
     require_libraries("orchestrator")
     from oarlock.plan import report

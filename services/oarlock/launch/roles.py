@@ -26,7 +26,7 @@ def worker_command(role: str, options: ServiceOptions) -> list[str]:
 async def run_in_foreground(
     name: str, command: list[str], environment: dict[str, str] | None = None, **options: Any
 ) -> int:
-    """Runs a role's tool until it ends or this process is told to. Returns the exit status."""
+    """Runs a command until it exits or this process gets a stop signal, and returns the exit status."""
     signals = StopSignals()
     child = await Child.start(name, command, environment, **options)
     try:

@@ -1,4 +1,4 @@
-"""Places for processes on this machine, which are filled again when the process ends."""
+"""Restarts local processes when they exit, with exponential backoff."""
 
 import contextlib
 import signal
@@ -10,7 +10,7 @@ from typing import Any, TextIO
 from oarlock_common.files import writing
 from oarlock_common.process.children import Child
 
-# A service that lived this long is started again at once. After each shorter life the wait doubles.
+# A service that ran this long is restarted at once. After each shorter run, the wait doubles.
 SETTLED_S = 20
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 0.25, 30
 _MAX_FALSE_STARTS = 5
@@ -18,15 +18,15 @@ _MAX_FALSE_STARTS = 5
 
 @dataclass
 class Slot:
-    """A place for one service, and the process that now fills it."""
+    """The restart state of one service, and its current process."""
 
     name: str
     child: Child | None = None
     started: float = 0
     short_lives: int = 0
     not_before: float = 0
-    heard_from: bool = False  # Some process in it has got as far as serving.
-    absent_s: float = 0  # For which the orchestrator has not known of it.
+    heard_from: bool = False  # One of its processes has got as far as serving.
+    absent_s: float = 0  # How long the process has been missing from the orchestrator's status.
     draining: bool = False
 
     @property
@@ -47,7 +47,7 @@ class Slot:
         return self.child
 
     async def bury(self) -> str:
-        """Clears up after a child that has ended, sets the wait before the next, and says what happened."""
+        """Cleans up after a process that has exited, sets the backoff, and returns a message for the log."""
         child, self.child = self.child, None
         assert child
         await child.stop(grace_s=0)

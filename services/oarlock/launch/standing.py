@@ -1,4 +1,4 @@
-"""A standing cluster on this machine: its supervisor's process, and starting and stopping that."""
+"""Starts and stops a long-running local cluster (`oarlock up`), and is its supervisor's entry point."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ from oarlock_common.process.environment import child_environment, python_module
 from oarlock_common.serving.network import free_port
 from oarlock_common.serving.service import bind_address, run_process
 
-# Starts the supervisor again if a signal kills it, once its services have had the time to end.
+# A shell loop that restarts the supervisor if a signal kills it, once its services have had time to exit.
 _KEEPER = 'while "$@"; status=$?; [ $status -gt 128 ]; do sleep 6; done; exit $status'
 _START_S = 300
 
@@ -44,7 +44,7 @@ def make_folders(home: Path) -> None:
 
 
 def _plan(settings: ClusterSettings) -> Supervisor:
-    """Refuses what it can before anything starts."""
+    """Builds the supervisor, and raises for whatever can be found wrong before anything starts."""
     options = settings.orchestrator_options()
     bind_address(options)
     roles.require_libraries("orchestrator")
@@ -67,7 +67,7 @@ async def supervise(settings: ClusterSettings) -> int:
 
 
 def start(settings: ClusterSettings) -> None:
-    """In the background, in a session of its own. Returns when the services have registered."""
+    """Starts the cluster in the background, in a new session, and returns when its services have registered."""
     _plan(settings)
     folder = Path(settings.state_dir or "")
     logs = folder / "logs"
@@ -87,7 +87,7 @@ def start(settings: ClusterSettings) -> None:
 
 
 def missing_services(folder: Path, counts: Mapping[str, int]) -> list[str] | None:
-    """A role for each that has not registered. None if the orchestrator does not answer."""
+    """Returns the role of each service that has not registered, or None if the orchestrator does not answer."""
     with contextlib.suppress(UnavailableError), Client(folder, timeout_s=2, patience_s=0) as client:
         found = Counter[str](service.role for service in client.services())
         return list((Counter({**counts, **client.replica_counts()}) - found).elements())
@@ -103,7 +103,7 @@ def failure_to_start(folder: Path, exit_status: int) -> OarlockError:
 
 
 def stop(folder: Path) -> None:
-    """Returns when every process has ended."""
+    """Stops the cluster, and returns when every process has ended."""
     if pid := supervisor_pid(folder):
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGTERM)

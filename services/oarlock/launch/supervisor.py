@@ -1,4 +1,4 @@
-"""Runs the orchestrator, starts it again when it dies or freezes, and has the other services follow `scale`."""
+"""The supervisor: it restarts an orchestrator that dies or freezes, and keeps the other services at their counts."""
 
 import asyncio
 import contextlib
@@ -28,18 +28,18 @@ _FROZEN_ORCHESTRATOR_LEASES = 10
 
 
 class Workers(Protocol):
-    """The services other than the orchestrator."""
+    """A launcher of the services other than the orchestrator, on this machine or on Ray."""
 
     counts: Mapping[str, int]  # By role, before any `scale`.
 
     def note(self, wanted: Mapping[str, int], report: StatusReply) -> None:
-        """Called every POLL_S, while the orchestrator answers."""
+        """Takes the wanted counts and the latest status. Called every POLL_S, while the orchestrator answers."""
 
     async def keep(self, ending: asyncio.Event) -> NoReturn:
         """Keeps the wanted numbers running, but starts none once `ending` is set."""
 
     async def close(self, for_good: bool) -> None:
-        """It is not for good if a signal has ended the supervisor."""
+        """Shuts down. `for_good` is false if a signal ended the supervisor."""
 
 
 class Supervisor:
@@ -51,7 +51,7 @@ class Supervisor:
         stdout: TextIO | None = None,
         autoscaler: Autoscaler | None = None,
     ) -> None:
-        """The orchestrator of a single job shares this process's output. Every other service has a log."""
+        """Sets up logging: a single job's orchestrator shares this process's output; other services get log files."""
         self._options = options.model_copy(update={"id": "orchestrator", "supervised": True})
         self._workers, self._autoscaler, self._stdout = workers, autoscaler, stdout
         self._home, self._logs, self._log_bytes = options.home, options.home / "logs", log_mb * 1e6
@@ -62,7 +62,7 @@ class Supervisor:
         return self._signals.asked.is_set()
 
     async def run(self) -> int:
-        """Returns the orchestrator's exit status."""
+        """Supervises the services until the orchestrator finishes, and returns its exit status."""
         self._signals = StopSignals()
         try:
             workers = self._workers.keep(self._signals.asked)
@@ -99,12 +99,15 @@ class Supervisor:
             await asyncio.sleep(slot.not_before - time.monotonic())
 
     def _find_orchestrator(self) -> Announcement | None:
-        """Until this orchestrator has announced itself, the folder and its logs may be another run's."""
+        """Returns the current orchestrator's announcement, or None if it has not written one yet.
+
+        Until it has, the folder and its logs may be another run's.
+        """
         slot, entry = self._orchestrator, announced(self._home)
         if not (entry and slot.child and entry.pid == slot.child.pid):
             return None
         slot.heard_from = True
-        # A standing cluster's address is known to its users, so it stays.
+        # A long-running cluster's users know its address, so a restart keeps the ports.
         ports = {"port": int(entry.address.rpartition(":")[2]), "metrics_port": entry.metrics_port}
         self._options = self._options.model_copy(update={"restarted": True} if self._options.job else ports)
         return entry
@@ -138,7 +141,7 @@ class Supervisor:
             await rpc.call(stub.Scale(ScaleRequest(role="rollout", count=count), **calling), timeout_s=_ANSWER_S)
 
     def _rotate_logs(self) -> None:
-        """By copying, since the services and their engines hold the files open."""
+        """Rotates large logs by copying and truncating, since the services and their engines hold the files open."""
         for path in self._logs.glob("*.log"):
             with contextlib.suppress(OSError):
                 rotates_itself = self._options.job and path.stem == "orchestrator"

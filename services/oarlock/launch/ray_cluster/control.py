@@ -1,4 +1,4 @@
-"""What `up`, `run` and `down` do on Ray. The command may end at any time, and the services go on."""
+"""`oarlock up`, `run` and `down` on Ray. The command may exit at any time, and the services keep running."""
 
 import asyncio
 import contextlib
@@ -40,7 +40,7 @@ _POLL_S, _START_S, _PLACE_S, _ANSWER_S = 0.25, 600, 60, 15
 
 
 def _connect(address: str, home: Path) -> str:
-    """Returns the address that `address` stands for. It never starts a Ray of its own, as `local` would."""
+    """Joins a Ray cluster and returns its GCS address. It never starts a new Ray instance, as `local` would."""
     if address != "auto" and not is_address(address):
         raise InputError(f"Ray's address must be `auto` or HOST:PORT, as for `ray start --address`; got {address!r}.")
     try:
@@ -82,7 +82,7 @@ def _for_the_job(cluster: ClusterSettings, options: OrchestratorOptions) -> tupl
 
 
 def _launch(cluster: ClusterSettings, options: OrchestratorOptions) -> bool:
-    """Returns False if it is there already."""
+    """Starts the supervisor on Ray's head node. Returns False if it is already running."""
     home = options.home
     if "runtime_resources" in home.parts:
         raise InputError(
@@ -98,7 +98,7 @@ def _launch(cluster: ClusterSettings, options: OrchestratorOptions) -> bool:
         RunFolder(home).claim().close()
     else:
         standing.make_folders(home)
-    # The workers' group may be scaled to nothing, and the head has no GPU; so go by what is installed, too.
+    # The worker group may be scaled to zero, and the head has no GPU; so also go by which torch is installed.
     gpus = bool(ray.cluster_resources().get("GPU")) or not devices.torch_is_cpu_only()
     plan = Plan(
         cluster=cluster, orchestrator=options, gpus=gpus if cluster.gpus is None else cluster.gpus, gcs_address=address
@@ -114,7 +114,10 @@ def _launch(cluster: ClusterSettings, options: OrchestratorOptions) -> bool:
 
 
 def up(cluster: ClusterSettings) -> bool:
-    """Returns False if it was up already. Services that Ray has no room for yet are not waited for."""
+    """Starts a cluster on Ray, and returns False if it was already up.
+
+    Services that Ray has no room for yet are not waited for.
+    """
     options = cluster.orchestrator_options()
     if not _launch(cluster, options):
         return False
@@ -134,7 +137,7 @@ def up(cluster: ClusterSettings) -> bool:
 
 
 def run(job: JobSettings, allow_changes: bool, cluster: ClusterSettings) -> int:
-    """Shows the job's progress until it ends, and returns its exit status."""
+    """Runs a job on Ray, shows its progress until it ends, and returns its exit status."""
     options = cluster.orchestrator_options().model_copy(update={"job": job, "allow_changes": allow_changes})
     log = options.home / "logs" / f"{SUPERVISOR}.log"
     offset = log.stat().st_size if log.exists() else 0
@@ -145,7 +148,7 @@ def run(job: JobSettings, allow_changes: bool, cluster: ClusterSettings) -> int:
 
 async def _follow(home: Path, log: Path, offset: int) -> int:
     record, signals, stopping = Record(home), StopSignals(), False
-    deadline = time.monotonic() + _START_S  # For the first sign of life, or for an answer to a request to stop.
+    deadline = time.monotonic() + _START_S  # For the first output, or for a reply to a request to stop.
     while True:
         status = record.exit_status
         text, offset = read_page(log, offset)
@@ -171,7 +174,7 @@ async def _follow(home: Path, log: Path, offset: int) -> int:
 
 
 def remove(home: Path) -> None:
-    """For a cluster whose orchestrator does not answer."""
+    """Forcibly removes a cluster's actors from Ray, for when its orchestrator does not answer."""
     record = Record(home)
     if not ray.is_initialized():
         _connect(record.address, home)

@@ -1,4 +1,4 @@
-"""The actor that holds one of Oarlock's processes. It ends with that process, so that Ray starts both again."""
+"""The Ray actor that wraps one Oarlock process. It exits with that process, so that Ray restarts both."""
 
 import asyncio
 import os
@@ -19,9 +19,9 @@ _POLL_S, _RETRY_S = 0.2, 3
 
 class Keeper:
     def __init__(self, module: str, argument: str, environment: dict[str, str], log: str) -> None:
-        """A restart runs only this. The process finds its node's address in OARLOCK_HOST."""
+        """Starts the process, which finds its node's address in OARLOCK_HOST. On a restart, Ray runs only this."""
         self._slot = Slot(Path(log).stem)
-        self._leave_by = self._frozen = 0  # A signal, and a process id.
+        self._leave_by = self._frozen = 0  # The signal to stop it with, and the id of a frozen process to kill.
         environment = {**environment, "OARLOCK_HOST": ray.util.get_node_ip_address()}
         self._itself = ray.get_runtime_context().current_actor
         asyncio.set_event_loop_policy(None)  # Ray may have installed uvloop, which cannot start a process in a group.
@@ -30,7 +30,7 @@ class Keeper:
 
     async def _keep(self, command: list[str], environment: dict[str, str], log: Path) -> None:
         try:
-            # Ray has given the process its GPUs. It gives it threads by its CPUs, which are only bookkeeping.
+            # Keep Ray's choice of GPUs, but not its thread count: that follows the CPUs, which are only bookkeeping.
             if b"\0OMP_NUM_THREADS=" not in b"\0" + Path("/proc/self/environ").read_bytes():  # Else it is the user's.
                 os.environ.pop("OMP_NUM_THREADS", None)
             child = await self._slot.start(command, environment, log)
@@ -49,22 +49,22 @@ class Keeper:
         os._exit(1)
 
     def leave(self, at_once: bool = False) -> None:
-        """The process finishes its work, unless `at_once`, and the actor is not started again."""
+        """Stops the process and the actor for good. The process first finishes its work, unless `at_once`."""
         self._leave_by = signal.SIGINT if at_once else self._leave_by or signal.SIGTERM
 
     def kill(self, pid: int) -> None:
-        """For a process that is frozen."""
+        """Kills the process, if it is still the frozen one with this `pid`."""
         self._frozen = pid
 
 
 def start(name: str, module: str, argument: str, environment: dict[str, str], logs: Path, **options: Any) -> Any:
-    """It outlives its creator. An actor of that name stays as it is."""
+    """Starts a detached Keeper actor, which outlives its creator. An existing actor of that name is left as is."""
     actor = ray.remote(Keeper).options(name=name, lifetime="detached", max_restarts=-1, get_if_exists=True, **options)
     return actor.remote(module, argument, environment, str(logs / f"{name}.log"))
 
 
 def running() -> dict[str, Any]:
-    """By name, all in this namespace, including those that wait for a place."""
+    """Returns the actors in this namespace by name, including those that Ray has yet to schedule."""
     found = {}
     for name in ray.util.list_named_actors():
         try:

@@ -29,7 +29,7 @@ def namespace(home: Path) -> str:
 
 
 class Record:
-    """Says that a folder's services are on Ray, and once they are not, how they ended."""
+    """The state file that says that a folder's services are on Ray or, afterward, how they exited."""
 
     def __init__(self, home: Path) -> None:
         self._path = home / "state" / "ray.json"
@@ -42,7 +42,7 @@ class Record:
 
     @property
     def address(self) -> str:
-        """Of the Ray cluster. Empty if they have ended."""
+        """The Ray cluster's address. Empty if the services have ended."""
         return str(self.read().get("address", ""))
 
     @property

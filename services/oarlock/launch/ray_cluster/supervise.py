@@ -1,4 +1,4 @@
-"""The supervisor's process, on Ray's head: it runs the orchestrator there, and asks Ray for the rest."""
+"""The supervisor process on Ray's head node. It runs the orchestrator there, and the other services as actors."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 async def _after_the_last_orchestrator(home: Path) -> None:
-    """That of a supervisor that was killed has a few seconds left."""
+    """Waits for the previous orchestrator's lock. If its supervisor was killed, it lives a few seconds longer."""
     deadline = time.monotonic() + 3 * ORPHAN_S
     while time.monotonic() < deadline:
         with contextlib.suppress(BlockingIOError):

@@ -15,7 +15,7 @@ def _describe_node() -> list[bytes]:
 
 
 def free_gpus() -> list[Device]:
-    """As many as Ray has free on each node, the most first. Empty if a node does not say what it has."""
+    """Returns the GPUs that Ray has free, the node with the most first. Empty if a node cannot describe its GPUs."""
     free = {node: int(resources.get("GPU", 0)) for node, resources in available_resources_per_node().items()}
     nodes = sorted((node for node in free if free[node]), key=lambda node: -free[node])
     describe = ray.remote(_describe_node)

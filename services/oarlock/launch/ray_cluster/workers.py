@@ -1,4 +1,4 @@
-"""Learners, replicas and reward services as Ray's actors. Those that wait for a place are demand for its autoscaler."""
+"""Learners, replicas and reward services as Ray actors. Pending actors are demand for Ray's autoscaler."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ from oarlock_protos.v1.orchestrator_pb2 import StatusReply
 log = logging.getLogger(__name__)
 
 _TEND_S, _LEAVE_S = 1.0, 20
-Spec = tuple[str, ServiceOptions, int]  # The role, its options, and which of its learner's services it is.
+Spec = tuple[str, ServiceOptions, int]  # The role, its options, and its index among its learner's services.
 
 
 class RayWorkers:
@@ -71,19 +71,22 @@ class RayWorkers:
             "reward": (cluster.cpus_per_reward, cluster.gpus_per_reward),
         }[role]
         needs: dict[str, Any] = {"num_cpus": cpus, "num_gpus": gpus * self._plan.gpus}
-        if node >= cluster.learner_nodes:  # A companion may be anywhere.
+        if node >= cluster.learner_nodes:  # An auxiliary model may run on any node.
             needs["num_gpus"] = cluster.gpus_per_companion * self._plan.gpus
         elif role == "learner":
             group = self._placement_group(options.leader or options.id, {"CPU": cpus, "GPU": needs["num_gpus"]})
             needs["scheduling_strategy"] = PlacementGroupSchedulingStrategy(group, node)
         environment = {trust.VARIABLE: os.environ.get(trust.VARIABLE, "")}
-        if not needs["num_gpus"]:  # Ray would leave it all of its node's.
+        if not needs["num_gpus"]:  # Ray would let it see all of its node's GPUs.
             environment["CUDA_VISIBLE_DEVICES"] = ""
         logs = self._home / "logs"
         keeper.start(options.id, f"oarlock_{role}", options.model_dump_json(), environment, logs, **needs)
 
     def _placement_group(self, learner: str, bundle: dict[str, float]) -> Any:
-        """A learner gets all of its nodes or none, so that two cannot each hold half of what both need."""
+        """Returns a learner's placement group, creating it if need be.
+
+        A learner gets all of its nodes or none, so that two cannot each hold half of what both need.
+        """
         name = f"{namespace(self._home)}-{learner}"
         with contextlib.suppress(ValueError):
             return ray.util.get_placement_group(name)
@@ -91,7 +94,7 @@ class RayWorkers:
         return ray.util.placement_group(bundles, "STRICT_SPREAD", name, lifetime="detached")
 
     async def close(self, for_good: bool) -> None:
-        """Otherwise they work on until Ray has started the supervisor again."""
+        """Removes the actors if `for_good`. Otherwise they keep working until Ray has restarted the supervisor."""
         if for_good:
             await asyncio.to_thread(remove_workers, self._home)
 
@@ -113,5 +116,5 @@ def remove_workers(home: Path) -> None:
 
 
 def _is_placed(actor: Any) -> bool:
-    """The public way to ask needs Ray's dashboard, which a cluster may lack."""
+    """Whether Ray has scheduled the actor. The public API for this needs the dashboard, which a cluster may lack."""
     return ray._private.state.actors(actor._actor_id.hex()).get("State") == "ALIVE"
