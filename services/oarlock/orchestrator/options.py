@@ -1,4 +1,4 @@
-"""How an orchestrator is started."""
+"""The orchestrator's start-up options."""
 
 from pathlib import Path
 
@@ -9,18 +9,18 @@ ORCHESTRATOR_LOCK = "orchestrator.lock"  # In the state folder.
 
 
 class OrchestratorOptions(ServiceOptions, frozen=True):
-    # A standing cluster's folder; or else one job, whose run folder serves as that.
+    # Either a standing cluster's state folder, or a single job, whose run folder then holds the state.
     state_dir: str = ""
     job: JobSettings | None = None
     allow_changes: bool = False
     planned: bool = False  # The launcher has chosen the one job's unset settings, and started the services to suit.
     lease_s: float = 30
-    supervised: bool = False  # Something acts on `oarlock scale`.
-    restarted: bool = False  # By that supervisor, so the one job goes on as it was submitted.
+    supervised: bool = False  # A supervisor carries out `oarlock scale`.
+    restarted: bool = False  # The supervisor restarted it, so the single job continues as submitted.
 
     @property
     def lease(self) -> float:
-        """In seconds."""
+        """The length of a service's lease, in seconds."""
         return self.job.timeouts.lease_s if self.job else self.lease_s
 
     @property

@@ -32,9 +32,10 @@ MAX_WAITING_JOBS = 1000
 
 class Scheduler:
     def __init__(self, queue: JobQueue, registry: Registry, home: Path, standing: bool, planned: bool = False) -> None:
-        """Unless `standing`, there is one job, which starts at once and whose results go to stdout.
+        """Sets up scheduling for a standing cluster or, unless `standing`, for a single job.
 
-        It is `planned` if its launcher has already chosen its unset settings.
+        A single job starts at once, and its results go to stdout. It is `planned` if its launcher has already chosen
+        its unset settings.
         """
         self._planned = planned
         self._queue, self._registry, self._home, self._standing = queue, registry, home, standing
@@ -42,7 +43,7 @@ class Scheduler:
         self._active: dict[str, tuple[Job, asyncio.Task[None]]] = {}
         self._waits: dict[str, str] = {}  # Why each queued job has not started.
         self._closing = False
-        # So that their services keep their engines.
+        # Interrupted jobs count as active, so that their services keep their engines loaded.
         registry.active_jobs = {queued.id for queued in queue.jobs.values() if queued.state == "running"}
 
     def submit(self, settings: JobSettings, scorer: Scorer, allow_changes: bool) -> JobStatus:
@@ -60,7 +61,7 @@ class Scheduler:
         return self.status(jobs[job_id])
 
     def find(self, job_id: str, *states: str) -> QueuedJob:
-        """With no id: the only job in one of `states`, or else the only job."""
+        """Returns the job with this id. With no id, returns the only job in one of `states`, or else the only job."""
         jobs = self._queue.jobs
         if job_id in jobs:
             return jobs[job_id]
@@ -71,7 +72,7 @@ class Scheduler:
         raise InputError(f"There is no job {job_id!r}. {known}" if job_id or not jobs else f"Say which job. {known}")
 
     def change(self, queued: QueuedJob, state: str) -> JobStatus:
-        """To "paused", "cancelled" or "queued". It is on disk before it is acted on."""
+        """Sets a job's state to "paused", "cancelled" or "queued". The change is on disk before it is acted on."""
         if queued.state == "done" or (state == "paused" and queued.state in ENDED):
             raise InputError(
                 f"Job {queued.id} is already {queued.state}. To train on, submit it again with more steps."
@@ -126,14 +127,14 @@ class Scheduler:
         self._registry.active_jobs = set(self._active)
 
     def _consider(self, queued: QueuedJob, before: QueuedJob | None) -> None:
-        """`before` is the unfinished job whose result it starts from."""
+        """Starts a queued job, fails it, or notes why it waits. `before` is the unfinished job that it starts from."""
         interrupted = queued.state == "running"
         before = None if interrupted or queued.step else before
         if queued.crashes >= queued.settings.recovery.attempts:
             deaths = queued.crashes + 1
             self._fail(queued, OarlockError(f"The orchestrator died {deaths} times with no step of this job."))
         elif queued.crashes and any(self._queue.jobs[name].crashes for name in self._active):
-            # One at a time, or a job that kills the orchestrator would take its neighbours with it.
+            # One at a time, or a job that kills the orchestrator would take its neighbors with it.
             self._waits[queued.id] = "another job to take a step, after repeated restarts of the orchestrator"
         elif before and before.state in ENDED:
             self._fail(queued, OarlockError(f"It starts from the result of job {before.id}, which is {before.state}."))
@@ -149,7 +150,7 @@ class Scheduler:
             self._active[queued.id] = job, asyncio.create_task(self._run(queued, job))
 
     def _scarce_role(self, queued: QueuedJob) -> str:
-        """Every running job must be able to have one of each role that it needs."""
+        """Returns a role with too few services to start this job, or "". A running job needs one of each it uses."""
         needs = [self._queue.jobs[name].settings.services_needed() for name in self._active]
         for role, count in queued.settings.services_needed().items():
             if count and len(self._registry.usable(role)) <= sum(need[role] > 0 for need in needs):
@@ -205,11 +206,11 @@ class Scheduler:
     def _save(self, queued: QueuedJob) -> None:
         try:
             self._queue.save(queued)
-        except OarlockError as error:  # A restart then takes the job up from its ledger, which is safe.
+        except OarlockError as error:  # A restart then resumes the job from its ledger, which is safe.
             log.warning("%s", error)
 
     async def close(self, with_checkpoints: bool) -> None:
-        """Running jobs stay in the queue as they are, to go on at the next start."""
+        """Stops the running jobs. They keep their state in the queue, and resume at the next start."""
         self._closing = True
         for job, task in self._active.values():
             job.stop.set()

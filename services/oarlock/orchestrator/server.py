@@ -1,4 +1,4 @@
-"""The Orchestrator contract, and the life of the orchestrator's process."""
+"""The orchestrator's gRPC service, and its process's start-up and shutdown."""
 
 import asyncio
 import contextlib
@@ -146,7 +146,7 @@ class OrchestratorService(Service, OrchestratorServicer):
         return pb.ShutdownReply()
 
     async def serve(self) -> int:
-        """Until it is stopped, or its one job is over."""
+        """Serves until the orchestrator is stopped or its single job is over. Returns the exit status."""
         signals, scheduler = StopSignals(), self._scheduler
         async with self.listening():
             here = Announcement(self.info.address, self.info.pid, self.metrics_port, tls=bool(self.credentials))
@@ -171,7 +171,7 @@ class OrchestratorService(Service, OrchestratorServicer):
         queued = next(iter(self._queue.jobs.values()), None)
         if not queued or queued.state == "done":
             self._scheduler.submit(job, scorer_of(job), self.options.allow_changes)
-        elif queued.state == "paused":  # A job that runs announces itself, once the folder is its own.
+        elif queued.state == "paused":  # A running job writes the address file itself, once it has the folder's lock.
             here.write(self._home)
         self.info.job = next(iter(self._queue.jobs))
 
@@ -201,7 +201,7 @@ class OrchestratorService(Service, OrchestratorServicer):
         return signals.status or 1
 
     def _scrape_targets(self) -> list[dict[str, Any]]:
-        """For Prometheus's `http_sd_configs` and `file_sd_configs`, since services come and go."""
+        """Returns the current services as targets for Prometheus's `http_sd_configs` and `file_sd_configs`."""
         return [
             {"targets": [info.metrics_url.split("/")[2]], "labels": {"role": info.role, "service": info.id}}
             for info in (self.info, *self._registry.everyone())

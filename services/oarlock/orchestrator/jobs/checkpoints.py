@@ -1,4 +1,4 @@
-"""When a run takes a checkpoint, which it keeps, and which it resumes from."""
+"""Checkpoint policy: when to save, which checkpoints to keep, and which to resume from."""
 
 import asyncio
 import logging
@@ -24,25 +24,28 @@ class Checkpoints:
         self._settings, self._store, self._learner, self._goal = settings.checkpoint, store, learner, goal
         self._ledger, self._folder = store.ledger, store.folder
         self._log_share = settings.storage.batch_log_gb * 1e9 / settings.checkpoint.keep
-        self.save_s: float | None = None  # How long the last one took.
+        self.save_s: float | None = None  # Duration of the last save.
         self._note_newest()
 
     def _note_newest(self) -> None:
         newest = max(self._ledger.checkpoints(), default=0)
-        self.size_bytes = size_of(self._folder.checkpoint(newest))  # What the next is likely to need.
+        self.size_bytes = size_of(self._folder.checkpoint(newest))  # Estimates the next one's size.
         self._saved_at = time.monotonic()
         self._logged_before = self._store.batches.written_bytes - self._store.batches.bytes_after(newest)
 
     def is_late(self) -> bool:
-        """Whether `checkpoint.every_s` has passed since the last one."""
+        """Whether `checkpoint.every_s` has passed since the last checkpoint."""
         return 0 < self._settings.every_s <= time.monotonic() - self._saved_at
 
     def is_overdue(self) -> bool:
-        """By the clock, or by the size of the batch log that a replay would need."""
+        """Whether a checkpoint is due, by elapsed time or by the size of the batch log that a replay would need."""
         return self.is_late() or self._store.batches.written_bytes - self._logged_before > self._log_share
 
     async def load(self, job: Job, probe_ids: list[int], may_keep_ranks: bool) -> LoadLearnerReply:
-        """A damaged one is passed over if there is an older. With none sound, it raises and never starts afresh."""
+        """Loads the newest checkpoint into the learner, or the initial model if the run has none.
+
+        A damaged checkpoint is skipped for an older one. If none is intact, this raises and never starts afresh.
+        """
         *older, step = candidates = self._ledger.checkpoints() or [0]
         keep = self._ledger.incarnation() if may_keep_ranks else ""
         while True:
@@ -71,14 +74,14 @@ class Checkpoints:
         return reply
 
     def best(self, steps: Sequence[int]) -> int | None:
-        """The one of `steps` with the best evaluation, the earliest on a tie. None unless the best is to be kept."""
+        """Returns the step in `steps` with the best evaluation, the earliest on a tie. None unless `keep_best`."""
         name, sign = self._goal
         evaluations = self._store.comparable_evaluations() if self._settings.keep_best else []
         scores = {e["step"]: sign * e[name] for e in evaluations if e["step"] in steps and e[name] is not None}
         return max(scores, key=lambda step: scores[step], default=None)
 
     async def save(self, step: int) -> None:
-        """Nothing is removed until the new one is in the ledger."""
+        """Saves a checkpoint and prunes old ones. Nothing is removed until the new one is in the ledger."""
         if step not in self._ledger.checkpoints():
             started = time.monotonic()
             await self._learner.save(step, self._folder.checkpoint(step))
@@ -95,7 +98,7 @@ class Checkpoints:
         if best:
             self._folder.best_checkpoint.symlink_to(self._folder.checkpoint(best).name)
         for path in list(self._folder.checkpoints.iterdir()):
-            if path.name.startswith((".step-", "..step-")):  # Saves that were cut short.
+            if path.name.startswith((".step-", "..step-")):  # Interrupted saves.
                 remove_leftover(path)
             elif step_of(path) not in (None, *kept):
                 remove(path)

@@ -1,4 +1,4 @@
-"""Holds a job back before its disk fills."""
+"""Pauses a job before its disk fills."""
 
 import asyncio
 import logging
@@ -17,7 +17,7 @@ def has_room(folder: Path, needed_bytes: float) -> bool:
 
 
 async def wait_for_room(folder: Path, needed_bytes: float, activity: Activity) -> None:
-    """Nothing is deleted to make room. The job goes on by itself when there is some."""
+    """Pauses the job until `folder` has `needed_bytes` free. Nothing is deleted to make room."""
     if (free := shutil.disk_usage(folder).free) >= needed_bytes:
         return
     problem = f"{folder} has {free / 1e9:.3g} GB free, and the job wants {needed_bytes / 1e9:.3g} GB"

@@ -1,4 +1,4 @@
-"""How long the learner's next step will take, and whether a pre-emption warning would leave time for it."""
+"""Predicts the learner's next step time, and whether a preemption warning would leave time to finish the step."""
 
 from collections import deque
 
@@ -6,7 +6,7 @@ from oarlock.state.ledger import Intent, Ledger
 
 _RECENT_STEPS = 3
 _MARGIN = 1.25
-_UNTIMED_SAVE_SHARE = 0.25  # Of the grace, which a save is taken to need until one has been timed.
+_UNTIMED_SAVE_SHARE = 0.25  # Share of the grace period that a save is assumed to need, until one has been timed.
 # Saving before every step must not take over a third of the learner's time. Quicker steps are cheap to replay.
 _LEAST_STEP_IN_SAVES = 2
 _LEAST_STEP_S = 2
@@ -21,18 +21,18 @@ class StepForecast:
                 self.note(intent, intent.metrics.get("learner_seconds", 0))
 
     def note(self, intent: Intent, seconds: float) -> None:
-        """Takes in a step that was trained or replayed."""
+        """Records the duration of a step that was trained or replayed."""
         if tokens := intent.batch_metrics["tokens"]:
             self._recent.append((seconds, tokens))
 
     def seconds(self, intent: Intent | None) -> float:
-        """The longest recent step, scaled up for a larger batch if `intent` is known. 0 before any step."""
+        """Predicts a step's duration: the longest recent one, scaled up if `intent` has a larger batch. 0 at first."""
         wanted = intent.batch_metrics["tokens"] if intent else 0
         return max((seconds * max(1, wanted / tokens) for seconds, tokens in self._recent), default=0)
 
 
 def calls_for_checkpoint(work_s: float, save_s: float | None, stop_s: float) -> bool:
-    """Whether to save before some work, since a warning as it begins would leave no time to finish it and save."""
+    """Whether to checkpoint before `work_s` of work, because the grace period is too short to finish it and save."""
     if not stop_s or work_s < max(_LEAST_STEP_S, _LEAST_STEP_IN_SAVES * (save_s or 0)):
         return False
     return _MARGIN * (work_s + (_UNTIMED_SAVE_SHARE * stop_s if save_s is None else save_s)) > stop_s

@@ -1,4 +1,4 @@
-"""Sets a job up, runs it through the step loop, and lets its services go."""
+"""One job's life cycle: set-up, the step loop, and releasing its services."""
 
 import asyncio
 import contextlib
@@ -55,22 +55,26 @@ class Job:
         on_plan: Callable[[JobSettings], None],
         planned: bool = False,
     ) -> None:
-        """`on_plan` is given the settings, once they are resolved and accepted.
+        """Prepares a queued job to run.
 
-        The job is `planned` if its launcher has already chosen its unset settings.
+        `on_plan` is called with the settings once they are resolved and accepted. `planned` means that the launcher has
+        already chosen the unset settings.
         """
         self._planned = planned
         self._queued, self._given, self._registry, self._on_plan = queued, queued.settings, registry, on_plan
         self.folder = RunFolder(Path(self._given.output_dir))
         self.activity = Activity(queued.id, metrics)
-        self.stop = asyncio.Event()  # Set to have it take a checkpoint and return.
+        self.stop = asyncio.Event()  # Set it to make the job checkpoint and return.
         self._metrics, self._learner = JobMetrics(metrics), Learner(registry, queued.id, self._given)
         self._metrics.replicas_wanted.set(self._given.services_needed()["rollout"])
-        self._source: BatchSource | None = None  # Once the job has passed its checks.
+        self._source: BatchSource | None = None  # Set once the job has passed its checks.
         self._has_ended = False
 
     async def run(self) -> list[str] | None:
-        """The results, as lines of text, or None if it was stopped. The caller holds the folder's lock."""
+        """Runs the job, and returns its results as lines of text, or None if it was stopped.
+
+        The caller holds the run folder's lock.
+        """
         try:
             self._store = RunStore(self.folder)
             with contextlib.closing(self._store):
@@ -153,7 +157,10 @@ class Job:
         return Context(settings, inputs, *parts, order, cursor, last_step, reward)
 
     async def _replicas(self) -> list[ServiceInfo]:
-        """Those on whose devices the defaults depend. One is enough, but others that are starting get a moment."""
+        """Waits for the rollout replicas, whose devices the defaults depend on.
+
+        One is enough, but others that are starting get a few seconds to register.
+        """
         wanted, registry = self._given.services_needed()["rollout"], self._registry
         deadline = registry.clock() + self._given.timeouts.register_s
         if not wanted:
@@ -205,7 +212,7 @@ class Job:
 
 
 def _planned_for(services: RunningServices, inputs: Inputs, history: History) -> JobSettings:
-    """Raises InputError if the job does not fit."""
+    """Returns the settings that the memory planner chooses. Raises InputError if the job does not fit."""
     try:
         plan = make_plan(inputs.settings, services, history, inputs.model.path)
     except NoPlanError as error:

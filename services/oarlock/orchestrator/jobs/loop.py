@@ -1,4 +1,4 @@
-"""The step loop, which is the same for every kind of training."""
+"""The training loop, shared by every kind of job: log a batch, train, commit, then sync, checkpoint and evaluate."""
 
 import asyncio
 import logging
@@ -40,14 +40,17 @@ class StepLoop:
         context.metrics.watch_disk(store.folder.root, self._room_needed)
 
     async def run(self, loaded: LoadLearnerReply) -> None:
-        """The learner holds any step up to the last logged. This may be cancelled at any point, and run again."""
+        """Replays any committed steps that the learner lacks, trains to the last step, and exports the model.
+
+        The learner may hold any step up to the last logged. This may be canceled at any point, and run again.
+        """
         self._base = loaded.base
         weights = await self._replay(loaded.weights)
         self._last_commit = self._last_commit or time.monotonic()
         if self._ledger.last_logged() == self._ledger.last_committed():
             await self._publish_save_evaluate(weights)
         for step in range(self._ledger.last_committed() + 1, self._last_step + 1):
-            if not (intent := self._ledger.intent(step)):  # An open intent is sent again as it is.
+            if not (intent := self._ledger.intent(step)):  # A logged, uncommitted step is resent unchanged.
                 intent = await self._log_batch(step)
                 if self._is_at_risk(step - 1):  # The batch is larger than was expected.
                     await self._save(step - 1)
@@ -57,15 +60,16 @@ class StepLoop:
             await self._export()
 
     async def wind_up(self, deadline: float = math.inf) -> None:
-        """After `run` was cancelled: saves the newest step that the learner can have by `deadline`, if there is room.
+        """Checkpoints the newest step that the learner can finish by `deadline`, if the disk has room.
 
-        It begins no step. `deadline` is on the monotonic clock, and is given only if the job itself is stopping.
+        Call it after canceling `run`. It begins no new step. `deadline` is on the monotonic clock, and is given only if
+        the job itself is stopping.
         """
         held = self._learner.step_reached
         if held is None:
             return  # It was loading, so the last checkpoint is the best that there can be.
         if self._settings.rollout.take_turns and math.isfinite(deadline):
-            await self._source.close()  # Or the learner's turn would come only after the groups under way.
+            await self._source.close()  # Or the colocated learner would wait for the rollouts in flight.
         began = self._learner.step_began
         if began is not None or held > self._ledger.last_committed():
             intent = self._ledger.intent(min(held + 1, self._ledger.last_logged()))
@@ -79,14 +83,14 @@ class StepLoop:
             await self._save(held)
 
     def _end_with_save(self, intent: Intent, began: float) -> float:
-        """When a step under way, and a checkpoint after it, are expected to have ended."""
+        """Returns the expected time at which the running step, and a checkpoint after it, will have ended."""
         return max(began + self._forecast.seconds(intent), time.monotonic()) + (self._checkpoints.save_s or 0)
 
     def _is_saved(self, step: int) -> bool:
         return not step or step in self._ledger.checkpoints()
 
     def _is_at_risk(self, step: int, other_work_s: float = 0) -> bool:
-        """Whether to save `step` now, because after a warning the learner's next work would leave no time to."""
+        """Whether to checkpoint `step` now, because a preemption during the next work would leave no time to."""
         if not self._settings.checkpoint.before_long_steps or self._is_saved(step):
             return False
         work_s = max(other_work_s, self._forecast.seconds(self._ledger.intent(step + 1)))
@@ -118,7 +122,7 @@ class StepLoop:
         return reply.weights
 
     async def _train(self, intent: Intent) -> StepReply:
-        """The learner gets the batch from the log, so that what is logged is what was trained."""
+        """Runs a step on the learner. The batch is read back from the log, so what is logged is what was trained."""
         started = time.monotonic()
         examples = await asyncio.to_thread(self._store.batches.read, intent.step, intent.batch_hash)
         reply = await self._learner.step(intent, examples)
@@ -178,7 +182,7 @@ class StepLoop:
 
     async def _save(self, step: int, then_go_on: bool = False) -> None:
         await self._wait_for_room()
-        if step == self._ledger.last_committed():  # A crash may have come first, and saving prunes their batch.
+        if step == self._ledger.last_committed():  # A crash may have left samples/ behind; saving prunes the batch.
             self._store.write_samples(step, self._source.keeps_tokens)
         if then_go_on:
             self._source.prepare(step + 1)
@@ -198,10 +202,10 @@ class StepLoop:
         return self._settings.storage.min_free_gb * 1e9 + self._checkpoints.size_bytes
 
     async def _replay(self, weights: WeightsManifest) -> WeightsManifest:
-        """Takes the learner through the committed steps after its own. Nothing is generated again."""
+        """Replays, from the batch log, the committed steps that the learner lacks. Nothing is generated again."""
         held = weights.version.step
         if (own := self._ledger.intent(held)) and own.weights_hash is not None:
-            self._note_replayed(own, weights)  # A learner that was kept may have replayed it unseen.
+            self._note_replayed(own, weights)  # A surviving learner may have replayed it without a reply.
         for step in range(held + 1, self._ledger.last_committed() + 1):
             intent = self._ledger.intent(step)
             assert intent
@@ -219,7 +223,7 @@ class StepLoop:
         return weights
 
     def _note_replayed(self, intent: Intent, weights: WeightsManifest) -> None:
-        """The ledger must have the hash before a checkpoint of these weights is taken."""
+        """Records a replayed step's weights hash if it changed. The ledger needs it before these weights are saved."""
         if weights.version.hash != intent.weights_hash:
             log.info("Its weights differ in rounding, as they can on a GPU or with other memory settings.")
             self._ledger.record_replayed_hash(intent.step, weights.version.hash)

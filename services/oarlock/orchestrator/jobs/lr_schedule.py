@@ -1,4 +1,4 @@
-"""The learning rate of each step."""
+"""The learning rate schedule: warmup, then constant, linear or cosine."""
 
 import math
 
@@ -6,7 +6,7 @@ from oarlock_common.config.settings import TrainSettings
 
 
 def learning_rate(train: TrainSettings, step: int, last_step: int) -> float:
-    """`step` counts from 1, and all its updates share the rate. A warm-up's first step has a rate of 0."""
+    """Returns the learning rate for all the updates of `step`, counted from 1. The first warmup step gets 0."""
     done = step - 1
     warmup = train.warmup_steps or math.ceil(round(train.warmup_ratio * last_step, 9))
     if done < warmup:

@@ -1,4 +1,4 @@
-"""Keeps the step loop going through the failures of its learner."""
+"""Fault tolerance: reloads a failed learner and restarts the step loop."""
 
 import asyncio
 import logging
@@ -30,15 +30,18 @@ class Recovery:
         self._counted_at = ledger.last_committed()
         self._may_keep_ranks = True
         self._savings = Savings(context.settings, ledger, self._learner)
-        self._stop_by = 0.0  # On the monotonic clock, once it has been told to stop.
+        self._stop_by = 0.0  # Monotonic deadline, set once the job is told to stop.
 
     async def run(self, stop: asyncio.Event) -> bool:
-        """Returns whether the job has finished. If `stop` is set first, it takes a checkpoint."""
+        """Runs the step loop through learner failures, and returns whether the job finished.
+
+        If `stop` is set first, it takes a checkpoint.
+        """
         while not stop.is_set():
             try:
                 if await first_of(self._attempt(), self._stopped(stop)):
                     return True
-                if not stop.is_set():  # Only the learner is to leave, though the job's own warning may follow.
+                if not stop.is_set():  # Only the learner is draining, though the job may be stopped next.
                     await first_of(self._loop.wind_up(), self._stopped(stop))
                 if stop.is_set():
                     await self._stopped(stop)
@@ -50,19 +53,19 @@ class Recovery:
         return False
 
     async def _stopped(self, stop: asyncio.Event) -> bool:
-        """Returns False once `stop` is set, and notes when the time for winding up ends."""
+        """Waits for `stop`, sets the deadline for the last checkpoint, and returns False."""
         await stop.wait()
         self._stop_by = self._stop_by or time.monotonic() + self._context.settings.timeouts.stop_s
         return False
 
     async def _attempt(self) -> bool:
-        """Returns False if the learner is to leave."""
+        """Loads a learner and trains. Returns True when the job is finished, or False if the learner is draining."""
         with self._activity.phase("register", "a learner"):
             remote = await self._learner.acquire()
 
         async def lost() -> bool:
             await remote.lost.wait()
-            await asyncio.sleep(1)  # A call that was under way says more.
+            await asyncio.sleep(1)  # A call in flight gives a more specific error.
             raise LearnerFailure(remote.error)
 
         return await first_of(self._load_and_train(), lost(), _false_once(remote.leaving))
@@ -75,7 +78,7 @@ class Recovery:
         return True
 
     def _judge(self, failure: LearnerFailure) -> None:
-        """Raises unless it is worth another try."""
+        """Records a learner failure, and raises unless another try is worthwhile."""
         cause, task, committed = failure.cause, failure.task, self._ledger.last_committed()
         if committed != self._counted_at:
             self._failures, self._counted_at = Counter(), committed

@@ -1,4 +1,4 @@
-"""What the learner changes after it has run out of memory. None of it changes the gradient."""
+"""Out-of-memory (OOM) recovery: the memory-saving settings that the learner falls back to, with the same gradient."""
 
 import json
 import logging
@@ -23,7 +23,7 @@ _MEMORY = (
 
 @dataclass(frozen=True)
 class Saving:
-    """One setting to change."""
+    """One setting to change in order to save memory."""
 
     name: str
     value: Any
@@ -33,7 +33,7 @@ class Saving:
 
 
 def candidates(settings: JobSettings, in_step: bool, on_device: bool) -> Iterator[Saving]:
-    """The savings that could help, those that cost least speed first.
+    """Yields the savings that could help, starting with those that cost the least speed.
 
     Activations are kept only `in_step`, and offloading helps only if the memory ran out `on_device`, not on the host.
     """
@@ -54,7 +54,7 @@ def candidates(settings: JobSettings, in_step: bool, on_device: bool) -> Iterato
 
 
 class Savings:
-    """A job's savings so far. The ledger keeps them, and only the learner is told of them."""
+    """The memory savings that a job has applied. They are stored in the ledger, and sent only to the learner."""
 
     def __init__(self, settings: JobSettings, ledger: Ledger, learner: Learner) -> None:
         self._settings = settings
@@ -124,7 +124,7 @@ class Savings:
         return {saving.name: saving.value} | ({"learner.zero_stage": 2} if needs_zero else {})
 
     def _obstacle(self, saving: Saving) -> str:
-        """Why it cannot be chosen for the user. Empty if it can."""
+        """Returns why a saving cannot be applied automatically, or "" if it can."""
         if saving.name in LAYOUT and self._ledger.checkpoints():
             return "in a new run, since this one's checkpoints fix it"
         if given := [name for name in self._values(saving) if name not in self._settings.unset]:
@@ -132,7 +132,7 @@ class Savings:
         return ""
 
     def advice(self, failure: LearnerFailure) -> str:
-        """What is left for the user to change, once `try_next` has nothing."""
+        """Returns what the user can still change, once `try_next` has no saving left."""
         settings = self._settings
         left = [f"{saving} ({self._obstacle(saving)})" for saving in self._candidates(failure)]
         left += ["more learner.ranks", "devices with more memory"]

@@ -23,7 +23,7 @@ REMIND_S = 120
 class Activity:
     def __init__(self, job_id: str, metrics: CollectorRegistry) -> None:
         self.job_id, self.state, self.step = job_id, "starting", 0
-        self.commits = 0  # Since this process took the job up.
+        self.commits = 0  # Since this process started or resumed the job.
         self._holds: dict[str, str] = {}
         self.seconds: dict[str, float] = {}  # How long each phase last took.
         self._waiting_for, self._since = "", time.monotonic()
@@ -53,7 +53,7 @@ class Activity:
         self._overlapped, self._committed_at = overlapped, time.monotonic()
 
     def hold(self, name: str, waiting_for: str) -> None:
-        """Notes what work in the background is waiting for, or with "" that it no longer is."""
+        """Records what the background task `name` is waiting for. "" clears it."""
         self._holds[name] = waiting_for
 
     def status(self) -> JobStatus:

@@ -1,4 +1,4 @@
-"""Each job's own log, in a process that may run several, and reading logs a page at a time."""
+"""Per-job log files in a process that may run several jobs, and paged reading of logs."""
 
 import contextlib
 import contextvars
@@ -35,7 +35,7 @@ def logging_to(path: Path, job_id: str, limit_mb: float) -> Iterator[None]:
 
 
 class ClusterHandler(logging.StreamHandler):
-    """For a standing cluster's own log, where lines are marked with their job."""
+    """Log handler for a standing cluster, which tags each line with its job's id."""
 
     def format(self, record: logging.LogRecord) -> str:
         line = super().format(record)
@@ -43,7 +43,7 @@ class ClusterHandler(logging.StreamHandler):
 
 
 def read_page(path: Path, offset: int) -> tuple[bytes, int]:
-    """The text and the offset after it. A log that has been started again is read from its beginning."""
+    """Returns a page of a log and the offset after it. If the log is now shorter than `offset`, it starts from 0."""
     try:
         with path.open("rb") as file:
             offset = offset if 0 <= offset <= os.fstat(file.fileno()).st_size else 0

@@ -1,4 +1,4 @@
-"""A job's figures, for Prometheus."""
+"""A job's Prometheus metrics."""
 
 import contextlib
 import shutil
@@ -114,7 +114,7 @@ class JobMetrics:
 
 
 class AllJobs(Collector):
-    """The figures of the jobs that are running, each under the label `job_id`."""
+    """Prometheus collector that merges the running jobs' metrics, each under the label `job_id`."""
 
     def __init__(self) -> None:
         self.registries: dict[str, CollectorRegistry] = {}

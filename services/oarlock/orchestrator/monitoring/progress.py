@@ -1,4 +1,4 @@
-"""Shows a job's progress: a bar on a terminal, plain lines otherwise, and figures for Prometheus and the trackers."""
+"""Reports a job's progress: a bar on a terminal, plain lines otherwise, and metrics to Prometheus and the trackers."""
 
 import contextlib
 import datetime
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 class Progress:
     def __init__(self, done: int, last_step: int, figure: str, metrics: JobMetrics, trackers: Trackers) -> None:
-        """`figure` names the metric to show."""
+        """Sets up the progress bar, which shows the metric named by `figure`."""
         self._last_step, self._figure, self._metrics, self._trackers = last_step, figure, metrics, trackers
         self._recent_seconds: deque[float] = deque(maxlen=20)
         self._on_terminal = sys.stderr.isatty()

@@ -1,4 +1,4 @@
-"""Copies a job's figures to TensorBoard and to Weights & Biases. A resumed job continues the same run in both."""
+"""Logs a job's metrics to TensorBoard and Weights & Biases (wandb). A resumed job continues the same run in both."""
 
 import logging
 import os

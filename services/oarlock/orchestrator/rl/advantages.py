@@ -1,4 +1,4 @@
-"""What each answer's reward counts for, given the rest of its group's."""
+"""Advantage estimators (GRPO, Dr. GRPO, RLOO, REINFORCE++ or custom): one advantage for each completion of a group."""
 
 import math
 import statistics
@@ -10,12 +10,15 @@ from oarlock_common.errors import InputError
 
 
 def is_tied(rewards: Sequence[float | None]) -> bool:
-    """Whether a group of two or more has nothing to teach, because its verdicts are all the same."""
+    """Whether a group of two or more has zero variance: its scores, if it has any, are all equal."""
     return len(rewards) > 1 and len({reward for reward in rewards if reward is not None}) <= 1
 
 
 def group_advantages(rewards: Sequence[float | None], normalize: bool, epsilon: float = 1e-6) -> list[float]:
-    """(R - mean) / (std + epsilon), with the sample deviation. None is no verdict: it gets 0 and moves neither."""
+    """Returns GRPO's advantages, (R - mean) / (std + epsilon), with the sample standard deviation.
+
+    An unscored completion (None) gets 0, and counts toward neither the mean nor the deviation.
+    """
     scored = [reward for reward in rewards if reward is not None]
     if is_tied(rewards) or not scored:
         return [0.0] * len(rewards)  # Exactly: dividing a rounding residue by 1e-6 would train on noise.
@@ -25,14 +28,18 @@ def group_advantages(rewards: Sequence[float | None], normalize: bool, epsilon: 
 
 
 def advantages(rewards: Sequence[float | None], lengths: Sequence[int], loss: LossSettings) -> list[float]:
-    """By `loss.advantage`. For those that differ by token, it is the reward that the learner starts from."""
+    """Returns each completion's advantage under the estimator `loss.advantage`.
+
+    For per-token estimators (GAE, REINFORCE++) it returns the rewards, from which the learner computes token
+    advantages.
+    """
     scored = {index: reward for index, reward in enumerate(rewards) if reward is not None}
     match loss.advantage:
         case "grpo":
             return group_advantages(rewards, loss.normalize_advantages, loss.advantage_eps)
         case "dr_grpo" | "reinforce++_baseline":
             return group_advantages(rewards, normalize=False)
-        case "rloo":  # R less the mean of the others is n / (n - 1) times R less the mean of all.
+        case "rloo":  # R minus the mean of the others equals n / (n - 1) times (R minus the mean of all).
             return [each * len(scored) / max(1, len(scored) - 1) for each in group_advantages(rewards, normalize=False)]
         case "gae" | "reinforce++":
             return [reward or 0.0 for reward in rewards]
@@ -42,6 +49,7 @@ def advantages(rewards: Sequence[float | None], lengths: Sequence[int], loss: Lo
 
 
 def _own(loss: LossSettings, rewards: list[float], lengths: list[int]) -> list[float]:
+    """Calls the custom advantage function, and checks its result."""
     function = own_function(loss, "advantage")
     assert function
     found = function(rewards=rewards, lengths=lengths)

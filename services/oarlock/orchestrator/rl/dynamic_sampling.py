@@ -1,4 +1,4 @@
-"""Replacing tied groups with fresh prompts (DAPO)."""
+"""Dynamic sampling (DAPO, `rollout.replace_tied`): replaces zero-variance ("tied") groups with fresh prompts."""
 
 from collections.abc import Iterable, Sequence
 
@@ -10,7 +10,7 @@ from oarlock_protos.v1.reward_pb2 import Verdict
 
 
 def require_figure(rollout: RolloutSettings, verdicts: Iterable[Verdict]) -> None:
-    """Some verdicts may lack the figure that ties are judged by, but if all do, it is a mistake."""
+    """Raises if no score has the metric that `rollout.tied_by` names. Some scores may lack it, but not all."""
     scored = [verdict for verdict in verdicts if verdict.HasField("score")]
     names = {name for verdict in scored for name in verdict.extras}
     if scored and rollout.replace_tied and rollout.tied_by and rollout.tied_by not in names:
@@ -21,10 +21,13 @@ def require_figure(rollout: RolloutSettings, verdicts: Iterable[Verdict]) -> Non
 class Ties:
     def __init__(self, rollout: RolloutSettings) -> None:
         self._rollout = rollout
-        self._only_ties: set[int] = set()  # Recent steps that had nothing else.
+        self._only_ties: set[int] = set()  # Recent steps in which every group had zero variance.
 
     def is_replaced(self, group: Group | None) -> bool:
-        """One with fewer than two verdicts is not, or an outage of the reward would use up the data."""
+        """Whether dynamic sampling filters a group out for having zero variance.
+
+        A group with fewer than two scores is kept, or an outage of the reward would use up the data.
+        """
         if not (group and self._rollout.replace_tied):
             return False
         scored, name = [verdict for verdict in group.verdicts if verdict.HasField("score")], self._rollout.tied_by
@@ -33,13 +36,14 @@ class Ties:
         return len(scored) > 1 and len({verdict.score for verdict in scored}) == 1
 
     def rows_needed(self, outcomes: Sequence[Outcome], batch_size: int) -> int:
-        """The fewest that can fill a batch, given these first ones; at most the bound."""
+        """Returns `batch_size` plus one for each zero-variance group in `outcomes`, up to the resampling limit."""
         needed = batch_size
         for position, outcome in enumerate(outcomes):
             needed += position < needed and self.is_replaced(outcome.group)
         return min(needed, batch_size * (1 + self._rollout.replace_tied))
 
     def check(self, step: int, trained: int, replaced: int) -> None:
+        """Raises after `rollout.max_tied_steps` steps in a row with only zero-variance groups."""
         limit = self._rollout.max_tied_steps
         self._only_ties = {earlier for earlier in self._only_ties if step - limit < earlier < step}
         if replaced and not trained:

@@ -1,4 +1,7 @@
-"""Episodes: the model and an environment take turns. Tokens are only appended, so sampled ones stay as they are."""
+"""Multi-turn rollouts (episodes), in which the model and an environment alternate.
+
+Tokens are only appended, so sampled ones stay as they are.
+"""
 
 import json
 import uuid
@@ -16,7 +19,7 @@ from oarlock_protos.v1.reward_pb2 import Action, PlayReply, PlayRequest, ScoreSa
 
 
 class _Failed(Exception):
-    """The episode has no verdict."""
+    """The episode failed, and is left unscored."""
 
 
 class Episodes:
@@ -108,7 +111,7 @@ def _append(completion: Completion, feedback: Turn, between: list[int], reply: C
 
 
 def _total(replies: list[PlayReply]) -> Verdict:
-    """The sum of the turns' rewards, which is 0 if none had one, with the last value of each other figure."""
+    """Returns an episode's score: the sum of its turns' rewards (0 if none), with each extra metric's last value."""
     rewards = [reply.reward for reply in replies if reply.HasField("reward")]
     extras = {name: value for reply in replies for name, value in reply.extras.items()}
     return Verdict(score=sum(rewards), extras=extras)

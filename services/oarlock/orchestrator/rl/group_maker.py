@@ -1,4 +1,4 @@
-"""Makes a row into a group of scored answers, for training and for evaluation alike."""
+"""Turns a dataset row into a group of scored completions, for both training and evaluation."""
 
 import logging
 from collections.abc import Awaitable, Iterable
@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of sampling and scoring one dataset row."""
+
     record: Record
     group: Group | None = None  # None if the row is dropped, or was given up.
     given_up: str = ""  # Why no replica could sample it.
@@ -34,7 +36,7 @@ class GroupMaker:
         self.scoring = Scoring(context, rewards, self._replay)
 
     async def make(self, params: SamplingParams, record: Record, seeds: list[int]) -> Outcome:
-        """It is scored as soon as it is sampled, while other groups still are."""
+        """Samples a row's group and scores it at once, while other groups are still being sampled."""
         if record.dropped:
             return Outcome(record)
         try:
@@ -56,7 +58,7 @@ class GroupMaker:
 
 
 async def collect(pending: Iterable[Awaitable[Outcome]], out_of: int) -> list[Outcome]:
-    """Raises once over half of `out_of` are given up, so that broken engines do not use up the data."""
+    """Awaits the groups. Raises once over half of `out_of` fail to sample, so broken engines do not use up the data."""
     reasons = []
 
     async def checked(work: Awaitable[Outcome]) -> Outcome:

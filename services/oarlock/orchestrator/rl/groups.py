@@ -1,4 +1,4 @@
-"""A prompt's answers, and what is known about them."""
+"""Data types of a rollout: sampling parameters, a completion, and a prompt's group of scored completions."""
 
 import json
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from oarlock.data.dataset import Record
 from oarlock_protos.v1.common_pb2 import WeightsVersion
 from oarlock_protos.v1.reward_pb2 import Turn, Verdict
 
-FROM_ENVIRONMENT = -1  # The version of a token that was not sampled.
+FROM_ENVIRONMENT = -1  # The weights version of a token that came from the environment, not the model.
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class SamplingParams:
 
 @dataclass
 class Completion:
-    """One sample: a single reply, or an episode with the environment's feedback between its replies."""
+    """One sampled completion: a single turn, or a multi-turn episode with the environment's feedback in between."""
 
     seed: int
     prompt_ids: list[int]
@@ -30,17 +30,17 @@ class Completion:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
-    text: str = ""  # Of the last reply.
-    cut_off: bool = False
+    text: str = ""  # Of the model's last turn.
+    cut_off: bool = False  # Truncated by the length limit.
     replicas: list[str] = field(default_factory=list)
-    weights: Sequence[WeightsVersion] = ()  # All that may have sampled it.
-    # In an episode.
+    weights: Sequence[WeightsVersion] = ()  # Every weights version that may have sampled it.
+    # Set only in a multi-turn episode.
     turns: list[Turn] = field(default_factory=list)
     environment: Verdict | None = None
 
     @property
     def trained(self) -> list[bool]:
-        """Empty means all."""
+        """The loss mask over `token_ids`, which leaves out the environment's tokens. Empty means all are trained."""
         return [version != FROM_ENVIRONMENT for version in self.versions] if len(self.turns) > 1 else []
 
     @property
@@ -50,7 +50,7 @@ class Completion:
 
     @property
     def failure(self) -> str:
-        """Why its episode could not be played to the end."""
+        """The error that ended its episode early, or ""."""
         return self.environment.error if self.environment else ""
 
     @property
@@ -60,11 +60,13 @@ class Completion:
 
 @dataclass(eq=False)
 class Group:
+    """The completions sampled for one prompt, with their scores."""
+
     record: Record
     params: SamplingParams
     completions: list[Completion]
-    verdicts: list[Verdict] = field(default_factory=list)  # One for each answer.
-    reward_version: str = ""  # That gave all of them.
+    verdicts: list[Verdict] = field(default_factory=list)  # The score of each completion.
+    reward_version: str = ""  # The version of the reward that gave all the scores.
 
     @property
     def rewards(self) -> list[float | None]:

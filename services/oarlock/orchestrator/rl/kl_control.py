@@ -1,4 +1,7 @@
-"""The weight of a KL in the reward. Each step's follows from the step before, so the ledger is all its state."""
+"""Adaptive KL controller for the KL penalty in the reward.
+
+Each step's coefficient follows from the step before, so the ledger holds all of the controller's state.
+"""
 
 from oarlock.state.ledger import Intent
 from oarlock_common.config.objective_settings import KlSettings
@@ -8,14 +11,14 @@ _LARGEST_ERROR = 0.2
 
 
 def adapted(coef: float, kl: float, samples: int, options: KlSettings) -> float:
-    """Ziegler and others' controller."""
+    """Returns the next KL coefficient, by the proportional controller of Ziegler et al."""
     assert options.target
     error = max(-_LARGEST_ERROR, min(_LARGEST_ERROR, kl / options.target - 1))
     return coef * (1 + error * min(1, samples / options.horizon))
 
 
 def kl_coef(options: KlSettings, before: Intent | None) -> float:
-    """It starts again from `kl.coef` if that has been changed."""
+    """Returns the KL coefficient for the step after `before`. It restarts from `kl.coef` if that has been changed."""
     if not (
         options.target and before and JobSettings.model_validate_json(before.settings_json).kl.coef == options.coef
     ):

@@ -1,4 +1,4 @@
-"""The range in which the sampler's log-probabilities must stay of the learner's, on the tokens that a step trains."""
+"""Limits on the rollout-training mismatch: the gap between the sampler's and the learner's log-probabilities."""
 
 import math
 import statistics
@@ -14,7 +14,7 @@ from oarlock_protos.v1.common_pb2 import WeightsManifest
 _EXACT_LIMIT = 0.01
 _ROUNDED_LIMIT = 0.15
 _STEADY_TOKENS = 256  # A mean over fewer is noisier, and gets a wider limit.
-# Tokens with lag also differ by what was learnt since, which is judged by how far the learner has moved on the probe.
+# Stale (off-policy) tokens also differ by the updates since, estimated from the learner's drift on the probe text.
 _LAG_ALLOWANCE = 0.5
 _DRIFT_MULTIPLE = 4
 
@@ -31,7 +31,7 @@ class GapLimits:
         self._probes[step] = weights.probe_logprobs[: SHORT_PROBE_TOKENS - 1]
 
     def of_step(self, step: int, samples: Sequence[Sample], staleness: int) -> Metrics:
-        """Returns the limits, as metrics that are logged with the step's batch."""
+        """Returns a step's gap limits, as metrics that are logged with its batch."""
         limits = {"logprob_gap_limit": self._limit(_fresh_tokens(step, samples))}
         probes = [self._probes.get(number) for number in (step - 1 - staleness, step - 1)]
         if staleness and probes[0] and probes[1]:  # Just after a resume, the older one is not known.
@@ -68,7 +68,7 @@ def check_gaps(metrics: Metrics, accepted: float | None) -> None:
 
 
 def _fresh_tokens(step: int, samples: Sequence[Sample]) -> int:
-    """Counts, up to a steady number, the tokens that are sure to be in `logprob_gap`."""
+    """Counts the on-policy tokens that are sure to be in `logprob_gap`, up to _STEADY_TOKENS."""
     count = 0
     for sample in samples:
         if sample.advantage and any(weights.startswith(f"{step - 1}:") for weights in sample.weights):

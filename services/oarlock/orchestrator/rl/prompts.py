@@ -1,4 +1,4 @@
-"""The training rows whose groups are under way, in the order of the data."""
+"""The training prompts whose rollouts are in flight, in dataset order."""
 
 import asyncio
 from dataclasses import dataclass
@@ -14,12 +14,15 @@ from oarlock_common.tasks import in_background
 
 @dataclass(frozen=True)
 class _Drawn:
-    step: int  # The latest that can train it, within the limit on staleness.
+    step: int  # The last step that can train on it, within the staleness limit.
     outcome: asyncio.Task[Outcome]
 
 
 class Prompts:
-    """A step takes rows from the front, as many as it needs, so that a cursor is all that a resume needs (G4)."""
+    """The queue of prompts being sampled.
+
+    A step takes as many rows as it needs from the front, so a cursor is all that a resume needs (guarantee G4).
+    """
 
     def __init__(self, context: Context, maker: GroupMaker) -> None:
         self._context, self._maker, self._rollout = context, maker, context.settings.rollout
@@ -27,9 +30,10 @@ class Prompts:
         self._drawn: dict[tuple[int, int], _Drawn] = {}  # By epoch and offset.
 
     def draw(self, step: int, start: Cursor, count: int | None = None) -> tuple[list[asyncio.Task[Outcome]], Cursor]:
-        """A batch of rows, or `count`, but none of the next epoch; and the cursor after them.
+        """Starts rollouts for a batch of rows, or `count` rows, and returns their tasks and the cursor after them.
 
-        Those that are under way on weights new enough for the step are not started again (G5).
+        It stops at the end of the epoch. Rollouts in flight on weights new enough for `step` are not started again
+        (guarantee G5).
         """
         indices, end = self._context.order.take(start, count)
         places = {(start.epoch, start.offset + number): index for number, index in enumerate(indices)}
@@ -44,7 +48,7 @@ class Prompts:
         return [self._drawn[place].outcome for place in places], end
 
     def draw_ahead(self, step: int, end: Cursor) -> None:
-        """Starts on the steps after this one, as far as the limit on staleness allows."""
+        """Starts the rollouts of later steps, as far ahead as `rollout.max_staleness` allows."""
         for upcoming in range(step + 1, min(step + self._ahead, self._context.last_step) + 1):
             _, end = self.draw(upcoming, end)
 

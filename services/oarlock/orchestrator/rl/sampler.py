@@ -1,4 +1,4 @@
-"""Has the replicas sample a prompt's answers. What they return is stored as it arrives."""
+"""Samples a prompt's completions on the rollout replicas, and stores them as they arrive."""
 
 from oarlock.data.dataset import Record
 from oarlock.orchestrator.rl.groups import Completion, SamplingParams
@@ -18,6 +18,7 @@ class Sampler:
         return await self.continue_from(params, record.encoded.sequences[0].ids, seeds)
 
     def room_after(self, length: int) -> int:
+        """Returns how many tokens may be generated after a prompt of `length` tokens."""
         return min(self._settings.rollout.max_new_tokens, (self._settings.data.max_length or 0) - length)
 
     async def continue_from(self, params: SamplingParams, prompt_ids: list[int], seeds: list[int]) -> list[Completion]:

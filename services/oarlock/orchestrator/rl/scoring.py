@@ -1,4 +1,4 @@
-"""Gets groups their verdicts, all from the one reward that is active (G7)."""
+"""Scores groups of completions, so that all of a step's scores come from the one active reward (guarantee G7)."""
 
 import asyncio
 import logging
@@ -16,17 +16,20 @@ from oarlock_protos.v1.reward_pb2 import ScoreReply, ScoreRequest, ScoreSample, 
 log = logging.getLogger(__name__)
 
 _RETRY_S = 2.0
-_FIRST_PATIENCE_S, _LATER_PATIENCE_S = 60, 1800  # A reward that has never worked is unlikely to mend itself.
+_FIRST_PATIENCE_S, _LATER_PATIENCE_S = 60, 1800  # A reward that has never worked is unlikely to recover.
 
 
 class Scoring:
     def __init__(self, context: Context, pool: RewardPool, replay: Callable[[Group], Awaitable[None]]) -> None:
-        """`replay` plays a group's failed episodes again."""
+        """Sets up scoring on `pool`. `replay` reruns a group's failed episodes."""
         assert context.settings.reward
         self._context, self._limits, self._pool, self._replay = context, context.settings.reward, pool, replay
 
     async def verdicts(self, reward: Reward, group: Group) -> list[Verdict] | None:
-        """None if the reward is retired first. Only a group with every verdict is stored."""
+        """Returns a group's scores under `reward`, or None if that reward is retired first.
+
+        The scores are cached only if none is missing.
+        """
         if not reward.loaded.is_set():
             await first_of(reward.loaded.wait(), reward.retired.wait())
         request = ScoreRequest(
@@ -69,10 +72,10 @@ class Scoring:
         return [sample(completion) for completion in group.completions if not completion.failure]
 
     async def score(self, group: Group, again: bool = False) -> None:
-        """By the active reward, however often that changes meanwhile. `again` asks for the missing verdicts."""
+        """Scores a group with the active reward, starting over if that is swapped. `again` retries missing scores."""
         while (reward := self._pool.active).version != group.reward_version or again:
             if verdicts := await self.verdicts(reward, group):
-                # All are asked for, since a function may score an answer against the rest of its group.
+                # The whole group is sent, since a reward may score a completion against the rest of its group.
                 kept = group.verdicts if reward.version == group.reward_version else verdicts
                 group.verdicts = [
                     old if old.HasField("score") and new.error else new for new, old in zip(verdicts, kept, strict=True)
@@ -81,7 +84,7 @@ class Scoring:
             again = False
 
     async def settle(self, groups: Sequence[Group], out_of: int) -> str:
-        """Returns the active version, at a moment when it has scored every group and few verdicts are missing.
+        """Waits until the active reward has scored every group with few completions unscored. Returns its version.
 
         Until then the groups are held back, so that an outage does not use up the data.
         """
@@ -122,7 +125,7 @@ class Scoring:
 
 
 def describe_missing(groups: Sequence[Group]) -> str:
-    """Empty if every answer has a verdict."""
+    """Returns a message about the unscored completions, or "" if there are none."""
     verdicts = [verdict for group in groups for verdict in group.verdicts]
     errors = [verdict.error for verdict in verdicts if not verdict.HasField("score")]
     return f"{len(errors)} of {len(verdicts)} answers have no verdict. The first: {errors[0]}" if errors else ""

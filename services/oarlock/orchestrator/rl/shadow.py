@@ -1,4 +1,4 @@
-"""Scores each step's answers with a candidate reward too, on the side. It never holds the job up."""
+"""Shadow scoring: a candidate reward also scores each step's completions, for comparison. It never blocks the job."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""The batch source of RL: samples groups of answers, scores them, and compares each with its own group."""
+"""The batch source for RL: samples groups of completions, scores them, and computes their advantages."""
 
 import asyncio
 import json
@@ -60,7 +60,7 @@ class SampledSource(BatchSource):
         self._swaps, self._shadow = Swaps(context, self._rewards, self._scoring), Shadow(context, self._scoring)
         self._may_load = asyncio.Event()
         self._full_batch = min(settings.train.batch_size, len(inputs.train))
-        self._ends: dict[int, Cursor] = {}  # Of the last two steps.
+        self._ends: dict[int, Cursor] = {}  # The cursor after each of the last two steps.
 
     def describe_step(self) -> str:
         return describe_step(self._settings, self._full_batch)
@@ -118,7 +118,7 @@ class SampledSource(BatchSource):
         return self._batch(step, start.epoch, end, version, outcomes, trained)
 
     async def _fill(self, step: int, start: Cursor) -> tuple[list[Outcome], Cursor, str]:
-        """The step's rows, the cursor after them, and the reward that has scored them all."""
+        """Samples until the batch is full. Returns the outcomes, the cursor after them, and the reward's version."""
         wanted = batch_size = self._settings.train.batch_size
         while True:
             pending, end = self._prompts.draw(step, start, wanted)
@@ -149,7 +149,7 @@ class SampledSource(BatchSource):
             "dropped_rows": len(lost),
             **summarize(groups),
             **sizes(trained),
-            "logprob_gap": None,  # The learner's replaces it, if any token has no lag.
+            "logprob_gap": None,  # The learner's value replaces it, if any token is on-policy.
             "reward_version": version,
             "tied_groups": statistics.fmean(is_tied(group.rewards) for group in groups) if groups else None,
             **({"replaced_groups": len(replaced)} if self._settings.rollout.replace_tied else {}),
@@ -226,6 +226,6 @@ class SampledSource(BatchSource):
 
 
 def describe_step(settings: JobSettings, prompts: int) -> str:
-    """Such as "256 prompts x 5 = 1280 samples, 2 updates a step"."""
+    """Describes a step's size, such as "256 prompts x 5 = 1280 samples, 2 updates a step"."""
     group, updates = settings.rollout.group_size, describe_updates(settings.train, prompts)
     return f"{count(prompts, 'prompt')} x {group} = {count(prompts * group, 'sample')}, {updates}"

@@ -1,4 +1,4 @@
-"""Figures that sum up groups of scored answers."""
+"""Metrics over groups of scored completions: reward, length, truncation, accuracy and pass@k."""
 
 import math
 import statistics
@@ -37,9 +37,9 @@ def sizes(groups: Sequence[Group]) -> Metrics:
 
 
 def accuracy(groups: Sequence[Sequence[float | None]], pass_score: float) -> Metrics:
-    """The share of right answers, and pass@k for powers of two and the whole group. No verdict is not right.
+    """Returns the accuracy, and pass@k for powers of two and the group size. An unscored completion is wrong.
 
-    pass@k is the chance that k of a prompt's n answers, drawn without replacement, include a right one.
+    pass@k is the chance that k of a prompt's n completions, drawn without replacement, include a correct one.
     """
     n = len(groups[0])
     right = [sum(reward is not None and reward >= pass_score for reward in rewards) for rewards in groups]

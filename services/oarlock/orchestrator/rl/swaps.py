@@ -1,4 +1,4 @@
-"""Changes a running job's reward. The ledger has the change before any step does."""
+"""Hot-swaps, rolls back or shadows a running job's reward. A change is in the ledger before any step uses it."""
 
 import asyncio
 import logging
@@ -33,7 +33,7 @@ class Swaps:
         pool.want(pool.active, [self.shadow])
 
     def seal(self, step: int, groups: Sequence[Group]) -> None:
-        """The step has its verdicts. A change from now on is for later ones."""
+        """Marks a step's scores as final, so that a change of reward from now on applies only to later steps."""
         self._sealed = step
         self._recent |= {group.record.source: group for group in groups if None not in group.rewards}
         self._recent = dict(list(self._recent.items())[-_PROBED_SOURCES:])
@@ -94,7 +94,7 @@ class Swaps:
         self._pool.want(active, [self.shadow])
 
     async def _try_out(self, reward: Reward) -> list[Verdict]:
-        """Raises unless it loads, and scores enough of the job's own latest answers."""
+        """Tests a new reward on the job's latest completions. Raises unless it loads and scores enough of them."""
         self._pool.want(self._pool.active, [reward, self.shadow])
         await first_of(reward.loaded.wait(), reward.refused.wait())
         groups = list(self._recent.values()) or await asyncio.to_thread(self._made_up_groups)
@@ -114,7 +114,7 @@ class Swaps:
         return judged
 
     def _made_up_groups(self) -> list[Group]:
-        """Before the first batch, the first rows are answered with their own answers."""
+        """Returns stand-in groups for use before the first batch: the first rows, with `answer` as the completion."""
         train, tokens, groups = self._context.inputs.train, self._context.inputs.tokens, []
         for record in train.take(range(min(4, len(train)))):
             if not record.dropped:

@@ -1,4 +1,4 @@
-"""What a kind of training gives the step loop, and what the kinds have in common."""
+"""`BatchSource`, the interface through which each kind of training gives the step loop its batches."""
 
 import asyncio
 import logging
@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Context:
+    """The parts of a running job that the step loop and the batch source share."""
+
     settings: JobSettings
     inputs: Inputs
     registry: Registry
@@ -38,7 +40,7 @@ class Context:
     order: DataOrder
     cursor: Cursor  # Where the first batch that is not yet logged starts.
     last_step: int
-    reward: Scorer  # To begin with: the job's own, or one that was swapped in for it.
+    reward: Scorer  # The initial reward: the job file's, or one that was swapped in for it.
 
 
 @dataclass(frozen=True)
@@ -46,14 +48,17 @@ class Batch:
     samples: list[Sample]
     rows: list[int]
     dropped: dict[int, str]  # Rows of this step that could not be used, and why.
-    cursor: Cursor  # After all of them.
-    metrics: Metrics  # They must count `samples` and `tokens`.
+    cursor: Cursor  # The dataset position after this batch.
+    metrics: Metrics  # Must include `samples` and `tokens`.
 
 
 class BatchSource:
-    """A step takes the next rows and waits for all of them, so slow ones are never put off to a later step."""
+    """Produces each step's batch, and evaluates the model.
 
-    # The evaluation's figure by which the best checkpoint is chosen, and 1 if higher is better or -1 if lower.
+    A step takes the next rows and waits for all of them, so slow ones are never put off to a later step.
+    """
+
+    # The evaluation metric by which the best checkpoint is chosen, and 1 if higher is better or -1 if lower.
     goal: ClassVar[tuple[str, int]]
     # Whether samples/ gets the batch log's tokens too.
     keeps_tokens: ClassVar[bool]
@@ -66,24 +71,27 @@ class BatchSource:
         raise NotImplementedError
 
     async def batch(self, step: int) -> Batch:
-        """Asked for in order, once the weights of the step before have been published. It may be asked for again."""
+        """Returns a step's batch.
+
+        Steps are requested in order, once the previous step's weights are published. A step may be requested again.
+        """
         raise NotImplementedError
 
     def prepare(self, step: int) -> None:
         """May start on the next batch, in the background, while the loop is busy with something else."""
 
     async def evaluate(self, step: int) -> Metrics:
-        """Measures the weights that were just published."""
+        """Evaluates the weights that were just published on the held-out rows."""
         raise NotImplementedError
 
     async def check(self) -> None:
-        """Whatever can still be refused before a model loads."""
+        """Runs the last checks that can refuse the job before a model loads."""
 
     def load(self, job: Job) -> None:
-        """Lets `run` start the source's own engines."""
+        """Allows `run` to start the source's engines, such as the rollout replicas."""
 
     def publish(self, weights: WeightsManifest, base: WeightsManifest) -> None:
-        """The weights of a committed step are ready."""
+        """Tells the source that a committed step's weights are ready for weight sync."""
 
     def check_step(self, metrics: Metrics) -> None:
         """Raises if the metrics of a step that was just committed show that the job must not go on."""
@@ -92,14 +100,17 @@ class BatchSource:
         raise InputError(f"A job of `kind: {self._settings.kind}` has no reward.")
 
     async def run(self) -> None:
-        """The source's work in the background. It lasts as long as the job, and ends it by raising."""
+        """Runs the source's background work for as long as the job lasts. An exception here ends the job."""
         await asyncio.Event().wait()
 
     async def close(self) -> None:
-        """Ends the work on batches that will not be asked for."""
+        """Cancels the work on batches that will not be requested."""
 
     def usable(self, records: list[Record], name: str, reported_at_start: DatasetStats) -> list[Record]:
-        """Says so the first time that a row is lost for a new reason. The metrics count the rest."""
+        """Returns the records that are not dropped.
+
+        It warns the first time that a row is dropped or truncated for a new reason. The metrics count the rest.
+        """
         for record in records:
             reason = record.dropped or "cut"
             if record.note and reason not in reported_at_start.examples and name + reason not in self._reported:

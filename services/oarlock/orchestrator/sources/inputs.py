@@ -1,4 +1,4 @@
-"""Reads and checks all that a job starts from, before any model is loaded."""
+"""Reads and checks a job's inputs (model files, tokenizer, datasets and reward) before any model is loaded."""
 
 import datetime
 import logging
@@ -40,11 +40,15 @@ class Inputs:
 
     @property
     def probe_ids(self) -> list[int]:
+        """The tokens of the probe text, on which a replica's log-probabilities are checked against the learner's."""
         return self.tokens.encode(_PROBE_TEXT).ids[: min(_PROBE_TOKENS, (self.settings.data.max_length or 0) - 1)]
 
 
 def read_inputs(settings: JobSettings, scorer: Scorer, started: datetime.datetime) -> Inputs:
-    """Slow, and free of the event loop. A run that is resumed reads the Hub commits that it began with."""
+    """Reads and fingerprints a job's inputs. A resumed run reads the Hub commits that it began with.
+
+    This is slow and does not use the event loop, so it can run in a thread.
+    """
     revisions = stored_revisions(RunFolder(Path(settings.output_dir)))
     with revisions.in_force():
         inputs = _read(settings, scorer, started)
@@ -53,7 +57,7 @@ def read_inputs(settings: JobSettings, scorer: Scorer, started: datetime.datetim
 
 
 def _read(settings: JobSettings, scorer: Scorer, started: datetime.datetime) -> Inputs:
-    """The quick checks come first."""
+    """Reads the inputs, with the quick checks first."""
     eval_rows = open_data(settings, "eval") if settings.data.has_eval else None
     train_rows = open_data(settings, "train") if settings.train.steps != 0 else None
     model = resolve_model(settings.model, settings.hub, overrides=settings.model_overrides)
@@ -89,7 +93,7 @@ def _read(settings: JobSettings, scorer: Scorer, started: datetime.datetime) -> 
 
 
 def _with_auxiliaries(settings: JobSettings, tokens: Tokens) -> tuple[JobSettings, dict[str, str]]:
-    """Makes the critic's and the reference's own models folders. Also returns their fingerprints."""
+    """Resolves `critic.model` and `reference.model` to folders. Returns the settings and the models' fingerprints."""
     fingerprints = {}
     for name, companion in settings.auxiliary_models.items():
         if companion.model:

@@ -1,4 +1,4 @@
-"""The batch source of every kind but RL: rows of a file, tokenized ahead of the learner."""
+"""The batch source for SFT, DPO and every other kind but RL: dataset rows, tokenized ahead of the learner."""
 
 import asyncio
 import math
@@ -91,9 +91,10 @@ def _samples(dataset: Dataset, records: list[Record], epoch: int) -> list[Sample
 
 
 def _for_the_learner(sequence: Tokenized, siblings: list[Tokenized]) -> dict[str, Any]:
+    """Splits a tokenized sequence into a sample's prompt, completion and loss mask (`trained`)."""
     fields = dict(vars(sequence))
     ids, trained = fields.pop("ids"), fields.pop("trained")
-    if fields.pop("in_place", False):  # See `Example.targets`. What a row's sequences start with is their prompt.
+    if fields.pop("in_place", False):  # See `Example.targets`. A row's shared prefix is its prompt.
         ids, trained, shared = [*ids, 0], [False, *trained], shared_length(siblings[0].ids, siblings[-1].ids)
         start, end = max(1, shared) if len(siblings) > 1 else 1, len(ids)
     else:

@@ -1,4 +1,4 @@
-"""Lets the learner and the replicas take turns on devices that they share."""
+"""Colocation (`rollout.take_turns`): the learner and the rollout replicas alternate on shared devices."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 
 class Colocation:
-    """Replicas work side by side, and the learner alone. Once the learner has asked, no replica starts anything."""
+    """A lock on the shared devices: replicas hold it together, and the learner alone, with the replicas asleep.
+
+    Once the learner has asked for it, no replica starts anything.
+    """
 
     def __init__(self, enabled: bool, put_replicas_to_sleep: Callable[[], Awaitable[None]]) -> None:
         self._enabled, self._put_to_sleep = enabled, put_replicas_to_sleep

@@ -1,4 +1,7 @@
-"""Which replica samples which group. Groups queue here, and a replica gets little more than it can run at once."""
+"""Load balancing of groups over the rollout replicas.
+
+Groups queue here, and a replica gets little more than it can run at once.
+"""
 
 import asyncio
 import heapq
@@ -11,26 +14,26 @@ from typing import Self
 from oarlock.orchestrator.workers.remote import Remote
 from oarlock_common.serving.rpc import MAX_STREAMS
 
-MAX_GROUPS_A_REPLICA = MAX_STREAMS // 2  # So that a push never waits for a stream.
+MAX_GROUPS_A_REPLICA = MAX_STREAMS // 2  # So that a weight sync never waits for a stream.
 OVERFILL = 1.5  # A replica is given so many times what it can run at once, so that it never waits for the next group.
-# A replica is slow once another would have written the longest allowed answer so many times over.
+# A replica is slow once another would have generated the longest allowed completion this many times over.
 SLOW_FACTOR = 3
 _USUAL_MAX_SEQUENCES = 1024  # For a replica that does not say.
 _LEAST_RUNNING_SHARE = 0.25
-_NEWEST_WEIGHT = 0.05  # Of one group, in the mean demand.
+_NEWEST_WEIGHT = 0.05  # Weight of the newest group in the moving average of demand.
 _LONGEST_BENCH_S = 1800
 
 
 @dataclass(frozen=True)
 class Demand:
-    """What one of a group's sequences takes of an engine, on average, until the group's longest has ended."""
+    """The average load that one sequence puts on an engine, until its group's longest sequence has ended."""
 
-    running_share: float  # Of that time.
+    running_share: float  # The share of that time in which it is still generating.
     cached_tokens: float
 
     @classmethod
     def of(cls, lengths: Sequence[int]) -> Self:
-        """For completions of these lengths, each of which grows by a token at a time and is freed when it ends."""
+        """Returns the demand of completions of these lengths. Each grows a token at a time, and is freed at its end."""
         token_steps = len(lengths) * max(1, *lengths)
         running_share = max(_LEAST_RUNNING_SHARE, sum(lengths) / token_steps)
         return cls(running_share, sum(length**2 / 2 for length in lengths) / token_steps)
@@ -44,15 +47,15 @@ class Demand:
 
 @dataclass(eq=False)
 class Work:
-    """One group, through all its tries."""
+    """One group's generation request, across all its retries."""
 
     min_version: int
     max_tokens: int
     sequences: int = field(default=1, kw_only=True)
     prompt_tokens: int = field(default=0, kw_only=True)
     failures: int = 0
-    company: int = MAX_GROUPS_A_REPLICA  # Most groups on its replica, itself included.
-    crowd: int = 0  # Most that there were, in this try.
+    company: int = MAX_GROUPS_A_REPLICA  # Limit on the groups on its replica, itself included.
+    crowd: int = 0  # Groups on its replica when the last try ended, itself included.
     started: float = 0
     patience: asyncio.Timeout | None = None
     was_moved: bool = False
@@ -60,18 +63,20 @@ class Work:
 
 @dataclass(eq=False)
 class Replica:
+    """The dispatcher's view of a rollout replica: its capacity, weights version and current work."""
+
     remote: Remote
     max_sequences: int = field(default=0, kw_only=True)  # Most that its engine runs at once. 0: not known.
     cache_tokens: int = field(default=0, kw_only=True)  # What its KV cache holds. 0: not known.
     version: int = -1  # The step of its verified weights; -1 while it has none.
     works: set[Work] = field(default_factory=set)
-    expected_until: float = 0  # Its push should have ended by then, and its share of the work is kept for it.
-    token_s: float = math.inf  # Its recent worst time for a group, for each token of the longest answer.
+    expected_until: float = 0  # When its weight sync should end. Until then its share of the work is kept for it.
+    token_s: float = math.inf  # Its recent worst time for a group, per token of the longest completion.
     strikes: int = 0
     benched_until: float = 0
     room: int = MAX_GROUPS_A_REPLICA
     sequences: int = 0  # In its `works`.
-    prompt_tokens: int = 0  # Likewise.
+    prompt_tokens: int = 0  # In its `works`.
     peak: int = 0  # Most groups that it has had since it last had none.
     timed_peak: int = 1  # Its `peak` when `token_s` was last measured.
 
@@ -90,13 +95,13 @@ class Replica:
             self.room = min((other.company for other in self.works), default=MAX_GROUPS_A_REPLICA)
 
     def load(self, demand: Demand) -> float:
-        """Its work over what it can run at once."""
+        """Returns the replica's assigned work as a fraction of what it can run at once."""
         by_sequences = self.sequences * demand.running_share / (self.max_sequences or _USUAL_MAX_SEQUENCES)
         tokens = self.prompt_tokens + self.sequences * demand.cached_tokens
         return max(by_sequences, tokens / self.cache_tokens if self.cache_tokens else 0)
 
     def has_room(self, demand: Demand) -> bool:
-        """It may always have a second group, to start on as the first runs out."""
+        """Whether the replica can take another group. Load never bars a second, to start on as the first runs out."""
         return len(self.works) < self.room and (len(self.works) < 2 or self.load(demand) < OVERFILL)
 
 
@@ -142,7 +147,10 @@ class Dispatcher:
             heapq.heappop(self._queue)
 
     def _choose(self, work: Work) -> Replica | None:
-        """The least loaded. None gets more than an even share, or the first with new weights would take them all."""
+        """Returns the least loaded replica that can take `work`, or None.
+
+        No replica gets more than an even share, or the first with new weights would take all the groups.
+        """
         now, serving = self.clock(), self._serving()
         counted = [r for r in serving if r.version >= work.min_version or r.expected_until > now]
         total = len(self._queue) + sum(len(replica.works) for replica in counted)
@@ -158,7 +166,7 @@ class Dispatcher:
         return fit if any(replica.version >= 0 for replica in fit) else staying
 
     def note_done(self, replica: Replica, work: Work, lengths: Sequence[int]) -> None:
-        """`lengths` are those of the group's completions."""
+        """Updates the speed and demand estimates from a finished group, whose completions have these `lengths`."""
         token_s = (self.clock() - work.started) / max(1, *lengths)
         replica.token_s = token_s if math.isinf(replica.token_s) else max(token_s, 0.9 * replica.token_s)
         replica.timed_peak = replica.peak
@@ -166,13 +174,19 @@ class Dispatcher:
         self._demand = (self._demand or Demand.of([work.max_tokens])).moved_towards(Demand.of(lengths))
 
     def bench(self, replica: Replica, least_s: float) -> None:
-        """It gets no work for a while, unless there is no other. The while doubles until it finishes a group."""
+        """Backs off from a slow replica: it gets no work for a while, unless there is no other.
+
+        The backoff doubles until the replica finishes a group.
+        """
         if replica.benched_until <= self.clock():
             replica.benched_until = self.clock() + min(_LONGEST_BENCH_S, least_s * 2 ** min(replica.strikes + 1, 20))
             replica.strikes += 1
 
     def move_slow_work(self, least_s: float) -> None:
-        """Judges by the longest allowed answer, so that a long one is not taken for a slow replica. Once a group."""
+        """Interrupts straggler groups so that an idle replica can take them. Each group is moved at most once.
+
+        The deadline assumes the longest allowed completion, so that a long one is not mistaken for a slow replica.
+        """
         if not (idle := [replica for replica in self._serving() if not replica.works and replica.version >= 0]):
             return
         now, fastest = self.clock(), min(idle, key=lambda replica: replica.token_s)

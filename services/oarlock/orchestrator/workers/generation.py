@@ -1,4 +1,4 @@
-"""Tries a group on the job's replicas until one has sampled it."""
+"""Generation with retries: sends a group to the job's rollout replicas until one has sampled it."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 class UnsampledError(OarlockError):
-    """A prompt has used up its tries."""
+    """A prompt could not be sampled in any of its tries."""
 
 
 class Generation:
@@ -27,7 +27,7 @@ class Generation:
         settings: JobSettings,
         sync_weights: Callable[[Replica], None],
     ) -> None:
-        """`sync_weights` is called with a replica that turns out to hold no weights."""
+        """Sets up generation. `sync_weights` is called with a replica that turns out to hold no weights."""
         self._dispatcher = dispatcher
         self._colocation = colocation
         self._meter = meter
@@ -36,12 +36,12 @@ class Generation:
         self._sync_weights = sync_weights
 
     def tick(self) -> None:
-        """Hands out the work that the passing of time has freed."""
+        """Moves straggler groups, and dispatches queued ones. Called periodically."""
         self._dispatcher.move_slow_work(self._timeouts.slow_s)
         self._dispatcher.dispatch()
 
     async def generate(self, request: pb.GenerateRequest) -> tuple[str, pb.GenerateReply]:
-        """A group, and the name of the replica that sampled it."""
+        """Samples a group, and returns the name of the replica that sampled it and its reply."""
         work = Work(
             request.min_version,
             request.max_new_tokens,
@@ -53,7 +53,7 @@ class Generation:
             may_move = not work.was_moved
             try:
                 return replica.remote.name, await self._try(replica, work, request)
-            except RefusedError:  # It lost its weights in a push that failed, or its engine.
+            except RefusedError:  # It lost its engine, or its weights in a failed weight sync.
                 replica.version = -1
                 self._sync_weights(replica)
                 continue
@@ -74,7 +74,7 @@ class Generation:
     async def _try(self, replica: Replica, work: Work, request: pb.GenerateRequest) -> pb.GenerateReply:
         try:
             async with self._colocation.replica(), asyncio.timeout(self._timeouts.generate_s) as work.patience:
-                work.started = self._dispatcher.clock()  # The learner's turn may have lasted a whole step.
+                work.started = self._dispatcher.clock()  # It may have waited a whole step for a colocated learner.
                 with self._meter.generating():
                     reply = await replica.remote.call("Generate", request, None)
         finally:
@@ -85,7 +85,10 @@ class Generation:
         return reply
 
     def _blame(self, work: Work, error: OarlockError) -> None:
-        """A crash takes every group on the replica with it, so a prompt is given up only when it has failed alone."""
+        """Counts a failed try, and retries the group alongside ever fewer others.
+
+        A crash takes every group on the replica with it, so a prompt is given up only when it has failed alone.
+        """
         work.failures += 1
         if work.company == 1 and work.failures >= self._attempts:
             raise UnsampledError(f"failed in {work.failures} tries, the last of them alone on a replica: {error}")

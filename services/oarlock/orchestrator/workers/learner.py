@@ -1,4 +1,4 @@
-"""The job's learner, whichever service that is at present."""
+"""The job's client for its learner, which follows the job from one learner service to the next."""
 
 import asyncio
 import contextlib
@@ -27,11 +27,11 @@ CHUNK_BYTES = 2 << 20
 
 @dataclass
 class LearnerFailure(Exception):
-    """Another try may succeed, on this service or on another."""
+    """A learner failure that a retry may get past, on this service or on another."""
 
     cause: OarlockError
     task: str = ""  # What it was doing. Empty if it was idle.
-    step: int = 0  # The one that it was training.
+    step: int = 0  # The step that it was training.
     examples: Sequence[pb.Example] = ()
     micro_batch_tokens: int = 0
 
@@ -46,7 +46,7 @@ class Learner:
         self.micro_batch_tokens = settings.learner.micro_batch_tokens
         self.savings: dict[str, Any] = {}  # Memory settings that replace the job's, by dotted name.
         self.replays_as_logged = True
-        # Entered for work on its devices, which others may have to leave first.
+        # The colocation lock: entered for work on the learner's devices, which replicas may have to vacate first.
         self.turn: Callable[[], contextlib.AbstractAsyncContextManager[None]] = contextlib.nullcontext
         self._engine = asyncio.Lock()  # Keeps NCCL weight syncs and the ranks' work apart, in order of asking.
 
@@ -80,7 +80,7 @@ class Learner:
         return remote
 
     async def release(self, failure: OarlockError | None = None) -> None:
-        """After a failure it is not unloaded, since its ranks may be sound."""
+        """Returns the learner service to the registry. After a failure it stays loaded, as its ranks may be sound."""
         remote, self.remote, self.step_reached = self.remote, None, None
         self.step_began = None
         if remote:
@@ -105,7 +105,7 @@ class Learner:
     async def load(
         self, job: Job, probe_ids: list[int], checkpoint: Path | None, step: int, keep: str
     ) -> pb.LoadLearnerReply:
-        """`keep` names the incarnation that may stay as it is."""
+        """Loads the model or a checkpoint on the learner. `keep` names an incarnation that need not load again."""
         request = pb.LoadLearnerRequest(
             job=job,
             checkpoint_dir=str(checkpoint or ""),
@@ -123,7 +123,7 @@ class Learner:
         return reply
 
     async def step(self, intent: Intent, examples: Sequence[pb.Example]) -> pb.StepReply:
-        # The maths as logged, but today's memory settings: a step that ran out of memory must be able to shrink.
+        # The math as logged, but today's memory settings: a step that ran out of memory must be able to shrink.
         logged, memory = JobSettings.model_validate_json(intent.settings_json), self.settings.learner
         as_logged = self.replays_as_logged and logged.learner == memory
         tokens = (as_logged and intent.micro_batch_tokens) or self.micro_batch_tokens
@@ -170,7 +170,10 @@ class Learner:
             await self._write("Export", step, folder)
 
     async def _write(self, method: str, step: int, folder: Path) -> None:
-        """The learner writes under its incarnation's name, so that one that has been replaced can overwrite nothing."""
+        """Has the learner write a checkpoint or an export, then renames it to `folder`.
+
+        The learner writes under its incarnation's name, so that one that has been replaced can overwrite nothing.
+        """
         own = folder.with_name(f".{folder.name}.{self.incarnation}")
         request = pb.WriteRequest(job_id=self.job_id, step=step, folder=str(own))
         await self._call(method, request, self._timeouts.save_s, f"writing {folder}")

@@ -1,4 +1,7 @@
-"""A job's services of one role. They are taken as they register, and given back when they fail or are to leave."""
+"""Base class for a job's pool of rollout or reward services.
+
+Services are taken as they register, and given back when they fail or are drained.
+"""
 
 import asyncio
 import logging
@@ -28,14 +31,14 @@ class Pool:
         self._hopeless: asyncio.Future[OarlockError] = asyncio.get_running_loop().create_future()
 
     async def employ(self, remote: Remote) -> None:
-        """Loads the service, calls `prove`, and gives it work until it is leaving and has none."""
+        """Loads the service, calls `prove`, and gives it work until it has drained."""
         raise NotImplementedError
 
     def tick(self) -> None:
         """Called every TICK_S."""
 
     def prove(self, remote: Remote) -> None:
-        """The service has shown that it can run this job."""
+        """Marks a service as able to run this job, and clears its failed starts."""
         self._proved.add(remote)
         del self._failed_starts[remote.name]
 
@@ -50,7 +53,7 @@ class Pool:
         return error if isinstance(error, InputError) else summary
 
     async def run(self) -> NoReturn:
-        """Lasts as long as the job, and raises when the job cannot go on."""
+        """Maintains the pool for as long as the job lasts. Raises when the job cannot go on."""
         registry, job_id = self._registry, self._activity.job_id
         registry.weights[self.role][job_id] = self._settings.services_needed()[self.role]
         try:
@@ -100,7 +103,7 @@ class Pool:
             await self._registry.give_back(remote, rest_s)
 
     def _note_failure(self, remote: Remote) -> float:
-        """Returns how long the service should rest."""
+        """Records a service's failure, and returns the backoff in seconds before it is used again."""
         error, attempts = remote.error, self._settings.recovery.attempts
         if remote not in self._proved:
             self._failed_starts[remote.name] += attempts if isinstance(error, InputError) else 1

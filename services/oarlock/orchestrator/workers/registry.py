@@ -21,7 +21,7 @@ _FORGOTTEN_AFTER_LEASES = 20
 
 
 class RunningClock:
-    """Monotonic seconds in which this process ran. Time spent frozen or suspended expires no lease."""
+    """A monotonic clock that counts only while this process runs, so that time spent suspended expires no lease."""
 
     _LONGEST_GAP_S = 0.5
 
@@ -55,13 +55,13 @@ class Registry:
         self.term, self.lease_s, self._credentials = term, lease_s, credentials
         self.clock = clock or RunningClock()
         self.active_jobs: set[str] = set()
-        self.weights: dict[str, dict[str, int]] = defaultdict(dict)  # By role, of each job that wants some.
+        self.weights: dict[str, dict[str, int]] = defaultdict(dict)  # By role, each job's weight in `shares`.
         self._entries: dict[str, _Entry] = {}
         self._claims = itertools.count(1)
         self._device_locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def renew(self, info: ServiceInfo) -> bool:
-        """Returns whether the service should keep the job that it has loaded."""
+        """Registers a service or renews its lease. Returns whether it should keep the job that it has loaded."""
         if info.role not in STUBS or not info.id or not info.address:
             raise InputError("A service needs an id, an address, and the role learner, rollout or reward.")
         entry = self._entries.get(info.id)
@@ -91,7 +91,7 @@ class Registry:
         return not info.job or bool(entry.holder) or self._may_be_taken_back(info)
 
     def _may_be_taken_back(self, info: ServiceInfo) -> bool:
-        """An engine is worth keeping through a partition, or a restart of the orchestrator."""
+        """Whether a service's job may claim it again, as after a network partition or an orchestrator restart."""
         if info.draining or info.job not in self.active_jobs:
             return False
         return info.job not in self.weights[info.role] or self.shortfall(info.job, info.role) > 0
@@ -102,7 +102,7 @@ class Registry:
             entry.holder.lose(UnavailableError(f"{entry.info.id} {why}."))
 
     def expire(self) -> None:
-        """To be called every TICK_S."""
+        """Expires the leases of silent services. Call it every TICK_S."""
         self.clock()
         for entry in list(self._entries.values()):
             if self._silence(entry) > _FORGOTTEN_AFTER_LEASES * self.lease_s:
@@ -133,11 +133,11 @@ class Registry:
         return [e for e in entries if self._is_live(e) and not e.info.draining and e.info.term == self.term]
 
     def usable(self, role: str) -> list[ServiceInfo]:
-        """Whether a job holds them or not."""
+        """Returns the live services of a role that are not draining, whether a job holds them or not."""
         return [entry.info for entry in self._usable(role)]
 
     def shortfall(self, job_id: str, role: str) -> int:
-        """How many more the job may take. It is negative if the job should give some up."""
+        """Returns how many more services of a role the job may take. Negative if it should give some up."""
         entries, held = self._usable(role), defaultdict[str, int](int)
         for entry in entries:
             if entry.holder and not entry.holder.leaving.is_set():
@@ -148,7 +148,10 @@ class Registry:
         return shares(len(entries), weights)[job_id] - held[job_id]
 
     def take(self, job_id: str, role: str, devices: int = 1) -> Remote | None:
-        """A free service with so many accelerators, if one has. The job's own engine, if one is still loaded."""
+        """Claims a free service for the job, or returns None.
+
+        It prefers one that still has the job's engine loaded, and then one with `devices` accelerators.
+        """
         free = [
             entry
             for entry in self._usable(role)
@@ -175,7 +178,7 @@ class Registry:
 
     @contextlib.asynccontextmanager
     async def turn_to_load(self, remote: Remote) -> AsyncIterator[None]:
-        """Services that share an accelerator load one by one: vLLM sizes its cache by how free memory falls."""
+        """Serializes loading among services on one GPU, since vLLM sizes its KV cache by how free memory falls."""
         async with contextlib.AsyncExitStack() as held:
             for device in sorted({device.id for device in remote.info.devices if device.kind != "cpu"}):
                 await held.enter_async_context(self._device_locks[device])

@@ -1,4 +1,4 @@
-"""A registered service, for as long as one job holds it."""
+"""The gRPC connection to a registered service, for as long as one job holds it."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ _MISSED_PINGS = 5
 class Remote:
     def __init__(self, info: ServiceInfo, job_id: str, claim: int, credentials: Credentials | None) -> None:
         self.info, self.name, self.job_id, self.claim = info, info.id, job_id, claim
-        self.leaving = asyncio.Event()  # It is to finish what it has, and get no more.
+        self.leaving = asyncio.Event()  # Set when draining: it finishes its work, and gets no more.
         self.lost = asyncio.Event()
         self.error = OarlockError()  # Why it is lost.
         self.note = ""  # For status.
@@ -42,7 +42,7 @@ class Remote:
 
     @property
     def is_staying(self) -> bool:
-        """Whether it may be given more work."""
+        """Whether the service may be given more work: it is neither draining nor lost."""
         return not (self.leaving.is_set() or self.lost.is_set())
 
     async def call(self, method: str, request: Any, timeout_s: float | None) -> Any:
@@ -61,7 +61,10 @@ class Remote:
             self._calls.discard(pending)
 
     async def _ping(self) -> None:
-        """Ends calls that have no deadline if their connection dies. The lease is renewed over another one."""
+        """Health-checks the connection, so that calls with no deadline end if it dies.
+
+        The lease would not show that, since it is renewed over another connection.
+        """
         health = health_pb2_grpc.HealthStub(self._channel)
         missed = 0
         while missed < _MISSED_PINGS:
@@ -75,7 +78,7 @@ class Remote:
         self.lose(UnavailableError(f"{self.name} has not answered on its connection for {2 * missed * _PING_S} s."))
 
     def lose(self, error: OarlockError) -> None:
-        """Ends its calls, so that a reply that comes later is never seen."""
+        """Marks the service as lost and cancels its calls, so that a late reply is never seen."""
         if not self.lost.is_set():
             self.error = error
             self.lost.set()
@@ -85,7 +88,7 @@ class Remote:
                 self._pinger.cancel()
 
     async def close(self) -> None:
-        """Unloads it, unless it is lost: then its lease's next renewal settles that."""
+        """Unloads the job from the service and disconnects. For a lost service, its next lease renewal decides."""
         try:
             with contextlib.suppress(OarlockError):
                 request = UnloadRewardRequest if self.info.role == "reward" else UnloadRequest

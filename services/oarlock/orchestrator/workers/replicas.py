@@ -1,4 +1,4 @@
-"""The job's rollout replicas: each is loaded, and kept on the newest weights."""
+"""The job's pool of rollout replicas: loads each one, and keeps it synced to the newest weights."""
 
 import asyncio
 import logging
@@ -49,9 +49,9 @@ class ReplicaPool(Pool):
         self._dispatcher = dispatcher = Dispatcher(registry.clock)
         self._latest: WeightsManifest | None = None
         self._base = WeightsManifest()
-        self._news: dict[Replica, asyncio.Event] = {}  # Set when it may need a push.
+        self._news: dict[Replica, asyncio.Event] = {}  # Set when the replica may need a weight sync.
         self._syncing: dict[Replica, tuple[int, float]] = {}  # The step, and since when.
-        self._sync_s = 0.5  # The quickest recent push.
+        self._sync_s = 0.5  # The quickest recent weight sync.
         self._to_restart: set[str] = set()  # Services whose engine is alive but not to be trusted.
         self._verifications = verifications
         self._colocation = Colocation(settings.rollout.take_turns, self._sleep)
@@ -61,7 +61,7 @@ class ReplicaPool(Pool):
         metrics.replicas.set_function(lambda: sum(replica.version >= 0 for replica in dispatcher.replicas))
 
     def publish(self, weights: WeightsManifest, base: WeightsManifest) -> None:
-        """Returns at once. Each replica takes the newest version when it can, so a slow one delays no other."""
+        """Announces new weights, and returns at once. Each replica syncs when it can, so a slow one delays no other."""
         self._latest, self._base = weights, base
         self._sync_s *= 1.5
         for news in self._news.values():
@@ -139,7 +139,7 @@ class ReplicaPool(Pool):
             except LearnerFailure as failure:
                 if type(failure.cause) not in (SupersededError, RefusedError, UnavailableError):
                     raise failure.cause from None
-                # It has moved on, or is being recovered. Either way it will publish again.
+                # The learner has moved on, or is being recovered. Either way it will publish again.
                 await nap(news, _ASK_LEARNER_AGAIN_S)
             except OarlockError as error:
                 failures, replica.version = failures + 1, -1
@@ -178,7 +178,7 @@ class ReplicaPool(Pool):
         self._activity.hold("replicas", "a rollout replica to load, or to take the weights" if stuck else "")
 
     async def generate(self, request: pb.GenerateRequest) -> tuple[str, pb.GenerateReply]:
-        """A group, and the name of the replica that sampled it."""
+        """Samples a group, and returns the name of the replica that sampled it and its reply."""
         name, reply = await self._generation.generate(request)
         for verification in reply.verifications:  # It may have gone on with weights whose sync was never answered.
             self._verifications.record_pass(name, verification)

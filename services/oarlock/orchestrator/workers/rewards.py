@@ -1,4 +1,4 @@
-"""The job's reward services. Each holds every version of the reward that is wanted, and plays episodes."""
+"""The job's pool of reward services. Each loads every reward version in use, and runs episodes' environments."""
 
 import asyncio
 import contextlib
@@ -20,15 +20,15 @@ from oarlock_protos.v1 import reward_pb2 as pb
 
 @dataclass(eq=False)
 class Reward:
-    """One version, for as long as it is wanted."""
+    """One version of the reward, for as long as the job uses it."""
 
     scorer: pb.Scorer
     traits: pb.AddScorerReply = field(default_factory=pb.AddScorerReply)
-    loaded: asyncio.Event = field(default_factory=asyncio.Event)  # On some service.
-    refused: asyncio.Event = field(default_factory=asyncio.Event)  # Likewise.
+    loaded: asyncio.Event = field(default_factory=asyncio.Event)  # Set once any service has loaded it.
+    refused: asyncio.Event = field(default_factory=asyncio.Event)  # Set once any service has refused it.
     refusal: InputError | None = None
     retired: asyncio.Event = field(default_factory=asyncio.Event)
-    # A turn for each call that a service can work on, so that calls wait here, where a new replica can take them.
+    # A slot for each call that a service can run at once, so that calls wait here, where a new replica can take them.
     turns: asyncio.Queue[Remote] = field(default_factory=asyncio.Queue)
 
     @property
@@ -38,7 +38,7 @@ class Reward:
 
 @dataclass(eq=False)
 class Seat:
-    """An episode's place at the service that holds its environment."""
+    """The reward service to which an episode is pinned, since it holds the episode's environment."""
 
     remote: Remote | None = None
 
@@ -63,12 +63,12 @@ class RewardPool(Pool):
         self._playing = asyncio.Semaphore(MAX_STREAMS // 4)
 
     def reward_for(self, scorer: pb.Scorer) -> Reward:
-        """One that was refused gets a fresh try."""
+        """Returns the `Reward` in use for a scorer's version, or a new one. A refused candidate gets a fresh try."""
         sound = (reward for reward in self._wanted if reward is self.active or not reward.refusal)
         return next((reward for reward in sound if reward.version == scorer.version), None) or Reward(scorer)
 
     def want(self, active: Reward, others: Iterable[Reward | None]) -> None:
-        """Returns at once. The services load these, and end any other."""
+        """Sets the reward versions for the services to load, retires all others, and returns at once."""
         wanted = list(dict.fromkeys([active, *filter(None, others)]))
         for reward in set(self._wanted) - set(wanted):
             reward.retired.set()
@@ -120,7 +120,10 @@ class RewardPool(Pool):
         return None
 
     async def score(self, reward: Reward, request: pb.ScoreRequest) -> list[pb.Verdict] | None:
-        """None if the reward is retired first. If service after service fails, the samples have no verdict."""
+        """Returns the samples' scores, or None if the reward is retired first.
+
+        If every retry on a service fails, the samples are returned unscored.
+        """
         return await first_of(_when(reward.retired), self._score(reward, request))
 
     async def _score(self, reward: Reward, request: pb.ScoreRequest) -> list[pb.Verdict]:
@@ -147,7 +150,10 @@ class RewardPool(Pool):
         return [pb.Verdict(error=problem) for _ in range(count)]
 
     async def _ask(self, remote: Remote, method: str, request: Any) -> Any:
-        """A call may wait in the service behind others, so its clock starts again whenever one of those ends."""
+        """Calls a reward service, and fails if it answers no call for `timeouts.score_s`.
+
+        A call may wait in the service behind others, so its clock starts again whenever one of those ends.
+        """
         score_s = self._settings.timeouts.score_s
         clock = asyncio.get_running_loop().time
         asked_at = clock()
@@ -170,7 +176,7 @@ class RewardPool(Pool):
             self._release(seat.remote)
 
     async def play(self, seat: Seat, request: pb.PlayRequest) -> pb.PlayReply:
-        """If the seat's service is lost, another plays the episode again up to this turn."""
+        """Runs one turn of an episode's environment. If its service is lost, another replays the episode to here."""
         request.job_id = self._activity.job_id
         for _ in range(self._settings.recovery.attempts):
             while not (remote := seat.remote) or remote.lost.is_set():

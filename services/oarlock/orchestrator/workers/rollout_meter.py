@@ -1,4 +1,4 @@
-"""What the replicas have spent their time on."""
+"""Measures the rollout replicas' time in generation and in weight sync (`push_seconds`, `push_bytes`)."""
 
 from oarlock.state.ledger import Metrics
 from oarlock_common.stopwatch import Stopwatch
@@ -11,7 +11,7 @@ class RolloutMeter:
         self.sent_bytes = 0
 
     def read(self) -> Metrics:
-        """Since the last reading."""
+        """Returns the metrics since the last reading, and resets them."""
         sent_bytes, self.sent_bytes = self.sent_bytes, 0
         return {
             "generation_seconds": self._generation.read(),

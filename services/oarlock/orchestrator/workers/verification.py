@@ -1,6 +1,7 @@
-"""The job's record of which replicas were verified with which weights, and the probe's limit that follows from it.
+"""Records which replicas passed verification after a weight sync, and calibrates the probe's tolerance from that.
 
-All of it is in the ledger, so no restart of a replica or of the orchestrator loosens a limit or forgives a failure.
+The probe is a text on which a replica's log-probabilities are compared with the learner's. The whole record is in the
+ledger, so no restart of a replica or of the orchestrator loosens a limit or forgives a failure.
 """
 
 import json
@@ -20,8 +21,8 @@ log = logging.getLogger(__name__)
 _CALIBRATING_STEPS = 5
 _NOISE_MULTIPLE = 4
 _LEAST_LIMIT = 0.08
-_NOISY_STEPS = 2  # So many in a row may be over the job's limit, within the widest.
-_REMEMBERED_STEPS = 20  # For which a failure counts against a replica.
+_NOISY_STEPS = 2  # This many steps in a row may exceed the job's limit, if within the widest limit.
+_REMEMBERED_STEPS = 20  # How many steps a failure counts against a replica.
 _RECENT_RECORDS = 4096
 
 
@@ -33,11 +34,11 @@ class Verifications:
         rollout = settings.rollout
         # Gaps that were measured with other arithmetic say nothing of this job's rounding.
         self._arithmetic = [settings.learner.dtype, rollout.dtype, rollout.vllm.get("kv_cache_dtype", "auto")]
-        self._first_gaps: dict[int, float] = {}  # The least of each of the first steps.
-        self._last_gaps: dict[int, float] = {}  # The largest of each of the last steps.
+        self._first_gaps: dict[int, float] = {}  # The smallest gap in each of the first steps.
+        self._last_gaps: dict[int, float] = {}  # The largest gap in each of the last steps.
         self._failures: dict[str, list[int]] = defaultdict(list)  # Steps, by replica.
         self._passed: set[str] = set()  # Replicas.
-        self._known_at_failure: set[str] = set()  # Those that had passed before the latest failure of any.
+        self._known_at_failure: set[str] = set()  # Replicas that had passed before any replica's latest failure.
         self._long_probe_faults: dict[str, str] = {}  # By replica. Only another long probe clears one.
         self._recorded: deque[tuple[str, int, str]] = deque(maxlen=_RECENT_RECORDS)
         self._read(RunFolder(Path(settings.output_dir)))
@@ -51,18 +52,21 @@ class Verifications:
                     self._note_pass(step, json.loads(detail))
                 elif kind == "rejected":
                     self._note_failure(step, json.loads(detail))
-        # The first weights of which the records are whole. An earlier release may have sampled with those before.
+        # The first step with complete verification records. An earlier release may have sampled with older weights.
         self._whole_from = None if "verifying" in kinds else self._ledger.last_logged() + ("weights" in kinds)
 
     @property
     def job_limit(self) -> float:
-        """The least of the first gaps sets it, so a fault in any of those syncs cannot loosen it."""
+        """The probe's tolerance for this job, calibrated on its first weight syncs.
+
+        The smallest of the first gaps sets it, so a fault in any of those syncs cannot loosen it.
+        """
         if not (self._calibrates and self._first_gaps):
             return self._widest
         return min(self._widest, max(_LEAST_LIMIT, _NOISE_MULTIPLE * min(self._first_gaps.values())))
 
     def limit_for(self, replica: str, step: int) -> float:
-        """Returns the short probe's limit. One reading of it is noisy, so a sound record earns the widest."""
+        """Returns a replica's short-probe tolerance. One reading is noisy, so a clean record earns the widest."""
         earlier = [gap for number, gap in sorted(self._last_gaps.items()) if number < step][-_NOISY_STEPS:]
         persists = len(earlier) == _NOISY_STEPS and min(earlier) > self.job_limit
         # A replica that has failed may come back under another name.

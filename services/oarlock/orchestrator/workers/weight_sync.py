@@ -1,4 +1,4 @@
-"""One push, by the cheapest way that is open."""
+"""Weight sync from the learner to a replica: over NCCL if chosen, else by shared memory or the weight channel."""
 
 import uuid
 from typing import Any
@@ -14,18 +14,18 @@ from oarlock_protos.v1.rollout_pb2 import ReceiveWeightsRequest, Verification
 
 
 class WeightSyncer:
-    """For one replica, while its engine lasts."""
+    """Syncs weights to one replica, for as long as its engine lasts."""
 
     def __init__(
         self, learner: Learner, replica: Remote, endpoint: str, settings: JobSettings, verifications: Verifications
     ) -> None:
         self._learner, self._replica, self._endpoint, self._settings = learner, replica, endpoint, settings
         self._verifications = verifications
-        self._kept_hash = ""  # Of the version to which it can apply patches.
+        self._kept_hash = ""  # Hash of the weights to which the replica can apply patches.
         self._group: NcclGroup | None = None
 
     async def sync(self, weights: WeightsManifest) -> int:
-        """Returns the bytes that were sent."""
+        """Syncs `weights` to the replica, and returns the number of bytes sent."""
         rollout = self._settings.rollout
         if rollout.weight_transfer == "nccl":
             async with self._learner.between_steps(weights.version):
