@@ -1,4 +1,4 @@
-"""Every step's batch as Parquet, kept for as long as a checkpoint might need it replayed."""
+"""The batch log: every step's batch as Parquet, kept for as long as a resume from a checkpoint might replay it."""
 
 import shutil
 from collections.abc import Sequence
@@ -17,15 +17,15 @@ from oarlock_protos.v1.learner_pb2 import Example
 
 @dataclass(frozen=True)
 class Sample:
-    """One row of the log: what the learner gets, and what a person needs in order to trace it."""
+    """One row of the batch log: what the learner gets, and what a person needs in order to trace it."""
 
     row: int
     epoch: int
     group: int
     prompt_ids: list[int]
     completion_ids: list[int]
-    cut_off: bool
-    trained: list[bool] = field(default_factory=list)  # Over the completion. Empty means all of it.
+    cut_off: bool  # Truncated by the length limit.
+    trained: list[bool] = field(default_factory=list)  # The loss mask over the completion. Empty means all of it.
     side: str = ""
     margin: float = 0.0
     targets: list[int] = field(default_factory=list)
@@ -34,7 +34,7 @@ class Sample:
     sampler_logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     advantage: float = 0.0
-    no_verdict: bool = False
+    no_verdict: bool = False  # Unscored: the reward gave it no score.
     prompt: str | None = None
     completion: str | None = None
     turns: str | None = None  # An episode's messages, as JSON.
@@ -48,7 +48,7 @@ class Sample:
     environment_error: str | None = None
     seed: int | None = None
     replica: str | None = None
-    weights: list[str] = field(default_factory=list)  # "STEP:HASH", of the versions that sampled its group.
+    weights: list[str] = field(default_factory=list)  # "STEP:HASH", of the weights versions that sampled its group.
 
     def example(self) -> Example:
         return Example(**{name: getattr(self, name) for name in FOR_THE_LEARNER})
@@ -99,7 +99,7 @@ class BatchLog:
         return self._folder / f"{step_name(step)}.parquet"
 
     def write(self, step: int, samples: Sequence[Sample]) -> str:
-        """Returns the file's hash once it is on disk."""
+        """Writes a step's batch, and returns the file's hash once it is on disk."""
         with written_aside(self.path(step)) as aside:
             pq.write_table(
                 pa.Table.from_pylist([vars(sample) for sample in samples], SCHEMA), aside, compression="zstd"

@@ -1,4 +1,7 @@
-"""What a run began with that its job file does not say. It is read from a copy of the ledger, on any thread."""
+"""Reads what a run started with that its job file does not say: its stored settings and its Hub revisions.
+
+They are read from a copy of the ledger, so any thread may do it.
+"""
 
 import contextlib
 import json
@@ -20,7 +23,7 @@ def stored_settings(folder: RunFolder) -> dict[str, Any] | None:
 
 
 def stored_revisions(folder: RunFolder) -> Revisions:
-    """The Hub commits that a run has read. One that has logged no step has none."""
+    """Returns the Hub commits that a run has read, or none if it has logged no step."""
     with _ledger_with_steps(folder) as db:
         if not db:
             return Revisions()
@@ -32,7 +35,7 @@ def stored_revisions(folder: RunFolder) -> Revisions:
 
 
 def _model_folders(folder: RunFolder, db: sqlite3.Connection) -> Iterator[str]:
-    """Where the run found its models. The first release left no other trace of their commits."""
+    """Yields the folders of the run's models. The first release left no other trace of their Hub commits."""
     settings = _latest(db, "settings")
     yield from (settings[name]["model"] or "" for name in ("reference", "critic"))
     if active := (rewards := RewardHistory(db)).active():

@@ -24,7 +24,10 @@ _NEVER = ("eval.every", "eval.each_epoch", "eval.limit")  # The limit shows in t
 
 
 def eval_setup(settings: JobSettings, held_out: str | None, environment: str | None) -> str:
-    """`held_out` is the fingerprint of the held-out rows, and `environment` the digest of the environment."""
+    """Returns the hash of everything that makes evaluations comparable.
+
+    `held_out` is the fingerprint of the held-out rows, and `environment` the digest of the environment.
+    """
     return hash_of(
         held_out,
         settings.environment and (settings.environment.max_turns, environment),
@@ -39,7 +42,7 @@ def hash_of(*parts: object) -> str:
 
 
 def _counted(name: str, section: Section) -> dict[str, Any]:
-    """The keys that always count, and then any later key that is not at its default."""
+    """Returns a section's values to hash: the keys that always count, then any newer key that is not at its default."""
     schema = type(section)
     # Validating makes a default of 0 the 0.0 that a stored run has.
     values = schema.model_validate(section.model_dump()).model_dump()

@@ -85,7 +85,7 @@ BEFORE_IT_EXISTED: dict[str, Any] = {
 
 
 def wrote(stored: Mapping[str, Any]) -> bool:
-    """Whether stored settings are that release's."""
+    """Whether the first release wrote these stored settings."""
     return "unset" not in stored
 
 
@@ -95,14 +95,14 @@ def defaults(kind: str = "grpo") -> dict[str, Any]:
 
 
 def left_unset(stored: Mapping[str, Any]) -> set[str]:
-    """The names in a run's stored settings whose values that release could have chosen by itself."""
+    """Returns the names of the stored settings whose values the first release could have chosen by default."""
     values = _by_name(stored)
     choices = {name: [value] for name, value in defaults(stored["kind"]).items()} | _worked_out(values)
     return {name for name, chosen in choices.items() if name in values and values[name] in chosen}
 
 
 def with_its_options(scorer: Scorer) -> Scorer:
-    """A copy, of the same version, whose judges have that release's temperature unless they are given one."""
+    """Returns a copy of `scorer`, of the same version, whose judges default to the first release's temperature."""
     result = Scorer()
     result.CopyFrom(scorer)
     for part in result.parts:
@@ -112,7 +112,7 @@ def with_its_options(scorer: Scorer) -> Scorer:
 
 
 def _worked_out(values: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """The possible values of the defaults that followed other settings, or the devices."""
+    """Returns the possible values of the defaults that depended on other settings, or on the devices."""
     aggregation = "token-mean"
     if values["loss.policy"] == "gspo":
         aggregation = "seq-mean-token-mean"

@@ -1,4 +1,4 @@
-"""Groups that have arrived but are in no logged batch yet, so that a restart does not make them again."""
+"""An on-disk cache of completions and scores that are in no logged batch yet, so a restart does not redo them."""
 
 import sqlite3
 from pathlib import Path
@@ -11,7 +11,7 @@ FORMAT = 1
 
 
 class GroupStore:
-    """Entries are found by all that went into them, so one made under other settings is never met again."""
+    """The cache, in SQLite. An entry is keyed by all its inputs, so one made under other settings is never hit."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -34,7 +34,7 @@ class GroupStore:
         )
 
     def get(self, key: bytes) -> tuple[str, bytes] | None:
-        """What made the value, and the value."""
+        """Returns an entry's source (such as the replica that sampled it) and value, or None."""
         return self._db.execute("SELECT source, value FROM entries WHERE key = ?", (key,)).fetchone()
 
     def put(self, key: bytes, step: int, source: str, value: bytes) -> None:

@@ -1,4 +1,4 @@
-"""What an orchestrator must remember across its restarts: its term, its jobs, and the replica counts."""
+"""The orchestrator's state across restarts: its term (a count of its starts), its jobs, and the replica counts."""
 
 import contextlib
 import json
@@ -46,14 +46,14 @@ class QueuedJob:
     scorer: Scorer
     allow_changes: bool
     state: str = "queued"  # Or "running", "paused", or one of ENDED.
-    step: int = 0  # When it last stopped.
+    step: int = 0  # The step at which it last stopped.
     error: str = ""
     exit_status: int = 0
-    crashes: int = 0  # Times that a new orchestrator has taken it up, since it last committed a step.
+    crashes: int = 0  # Times that a restarted orchestrator has resumed it since it last committed a step.
 
 
 class JobQueue:
-    """Opening it begins a new term. The caller holds the folder's lock."""
+    """The persistent job queue, in SQLite. Opening it begins a new term. The caller holds the folder's lock."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -68,7 +68,7 @@ class JobQueue:
             cluster, number = self._db.execute("SELECT * FROM term").fetchone()
             self.term = Term(cluster=cluster, number=number)
             self.replicas: dict[str, int] = dict(self._db.execute("SELECT * FROM replicas"))
-            self.jobs = {  # In the order of their turns.
+            self.jobs = {  # In queue order.
                 name: _job(name, *columns)
                 for _, name, *columns in self._db.execute("SELECT * FROM jobs ORDER BY position")
             }
@@ -85,7 +85,7 @@ class JobQueue:
             self._db.execute(query, arguments)
 
     def add(self, job: QueuedJob) -> None:
-        """At the end of the queue, in place of any with its id."""
+        """Adds a job at the end of the queue, replacing any with the same id."""
         self._write("INSERT OR REPLACE INTO jobs VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)", job.id, *_columns(job))
         self.jobs.pop(job.id, None)
         self.jobs[job.id] = job
@@ -106,13 +106,13 @@ class JobQueue:
         self.replicas[role] = count
 
     def forget(self) -> None:
-        """The jobs and the replica counts."""
+        """Deletes all the jobs and the replica counts."""
         self._write("DELETE FROM jobs")
         self.forget_counts()
         self.jobs, self.replicas = {}, {}
 
     def forget_counts(self) -> None:
-        """From the next start on."""
+        """Deletes the stored replica counts, with effect from the next start."""
         self._write("DELETE FROM replicas")
 
 

@@ -1,4 +1,4 @@
-"""The run's record of truth. A step has happened if, and only if, it is committed here."""
+"""The ledger: a run's source of truth, in SQLite. A step has happened if, and only if, it is committed here."""
 
 import datetime
 import json
@@ -52,7 +52,7 @@ Metrics = dict[str, Any]
 
 @dataclass(frozen=True)
 class Intent:
-    """All that is needed, with the logged batch, to send a step again exactly as it was first sent."""
+    """A step's write-ahead record: with the logged batch, all that is needed to resend the step exactly."""
 
     step: int
     settings_json: str
@@ -121,14 +121,14 @@ class Ledger:
         self._db.executemany("INSERT OR REPLACE INTO skipped_rows VALUES (?, ?, ?)", rows)
 
     def last_logged(self) -> int:
-        """The last step, committed or not."""
+        """Returns the last step whose batch is logged, whether it is committed or not."""
         return self._value("SELECT max(step) FROM steps") or 0
 
     def last_committed(self) -> int:
         return self._value("SELECT step FROM steps WHERE metrics IS NOT NULL ORDER BY step DESC") or 0
 
     def inputs_of(self, step: int) -> dict[str, str]:
-        """The fingerprints under which a step was logged."""
+        """Returns the input fingerprints under which a step was logged."""
         return json.loads(
             self._value("SELECT inputs FROM settings JOIN steps ON id = settings_id WHERE step = ?", step)
         )
@@ -178,7 +178,10 @@ class Ledger:
             raise RuntimeError(f"Step {step} has no open intent.")
 
     def record_replayed_hash(self, step: int, weights_hash: str) -> None:
-        """The hash that it replaces stays on record, since samples may have come from those weights."""
+        """Replaces a step's weights hash with its replay's.
+
+        The old hash stays on record, since samples may have come from those weights.
+        """
         with self._db:
             old = "INSERT INTO events SELECT NULL, 'weights', step, weights_hash FROM steps WHERE step = ?"
             self._db.execute(old, (step,))
@@ -197,7 +200,7 @@ class Ledger:
         self.record_event("loaded", step, incarnation)
 
     def incarnation(self) -> str:
-        """Of the learner that last loaded. No other's weights are known to follow from this ledger."""
+        """Returns the id of the learner's last load. No other load's weights are known to follow from this ledger."""
         return self.last_event("loaded")
 
     def step_metrics(self) -> Iterator[Metrics]:
@@ -205,14 +208,14 @@ class Ledger:
         return (json.loads(text) for (text,) in self._db.execute(query))
 
     def last_metrics(self) -> Metrics:
-        """Those of the last committed step. Empty if there is none."""
+        """Returns the metrics of the last committed step, or {} if there is none."""
         return json.loads(self._value("SELECT metrics FROM steps WHERE step = ?", self.last_committed()) or "{}")
 
     def checkpoints(self) -> list[int]:
         return [step for (step,) in self._db.execute("SELECT step FROM checkpoints ORDER BY step")]
 
     def keep_checkpoints(self, steps: Iterable[int]) -> None:
-        """Replaces the list, in one transaction."""
+        """Replaces the list of checkpoints, in one transaction."""
         with self._db:
             self._db.execute("DELETE FROM checkpoints")
             self._db.executemany("INSERT OR IGNORE INTO checkpoints VALUES (?)", [(step,) for step in steps])

@@ -1,4 +1,4 @@
-"""Decides which settings a run goes on with, and whether it may go on under those that it is now given."""
+"""The rules for resuming a run: which stored settings it keeps, and which changes it allows."""
 
 import json
 import logging
@@ -17,7 +17,7 @@ from oarlock_protos.v1.reward_pb2 import Scorer
 
 log = logging.getLogger(__name__)
 
-# Settings that leave each step's maths as it is. Files are compared by their contents, not by these paths.
+# Settings that leave each step's math as it is. Files are compared by their contents, not by these paths.
 _FREE = (
     *("model", "output_dir", "data.train", "data.eval", "data.config", "data.train_split", "data.eval_split"),
     *("hub", "data.directory", "data.encoding", "data.bad_rows", "learner.packing", "learner.attention", "track"),
@@ -51,7 +51,7 @@ _FOLLOWS = {
 
 
 def read_stored(stored: Mapping[str, Any]) -> JobSettings:
-    """A run's stored settings, whichever release wrote them. Those that it lacked count as unset."""
+    """Parses a run's stored settings, whichever release wrote them. Settings that release lacked count as unset."""
     settings = JobSettings.model_validate(dict(stored))
     lacked = {name for name, _ in fields() if _lacks(stored, settings, name)}
     unset = first_release.left_unset(stored) if first_release.wrote(stored) else settings.unset
@@ -60,7 +60,7 @@ def read_stored(stored: Mapping[str, Any]) -> JobSettings:
 
 
 def stored_defaults(stored: Mapping[str, Any] | None, settings: JobSettings) -> dict[str, Any]:
-    """By dotted name, the values that a run keeps: those of the settings that are unset now and were unset then."""
+    """Returns, by dotted name, the stored values that a resumed run keeps: those unset both now and then."""
     if stored is None or stored["kind"] != settings.kind:
         return {}
     before = read_stored(stored)
@@ -146,7 +146,7 @@ def check_resume(ledger: Ledger, settings: JobSettings, inputs: Mapping[str, str
 
 
 def resume_reward(ledger: Ledger, own: Scorer) -> Scorer:
-    """A reward that was swapped in stays, for as long as the job's `own` is as it was."""
+    """Returns the reward to resume with. A swapped-in reward stays while the job file's (`own`) is unchanged."""
     stored, active, scorer = ledger.settings(), ledger.rewards.active(), own
     if stored and stored[1]["reward"] == own.version and active != own.version:
         log.info("The job goes on with %s, which was swapped in for its own reward.", active)
@@ -158,7 +158,7 @@ def resume_reward(ledger: Ledger, own: Scorer) -> Scorer:
 
 
 def resume_cursor(ledger: Ledger, inputs: Mapping[str, str]) -> Cursor:
-    """Where the next batch starts. Mending rows in place, or tokenizing them another way, does not move it."""
+    """Returns where the next batch starts. Fixing rows in place, or tokenizing them another way, does not move it."""
     last = ledger.intent(ledger.last_logged())
     if last is None:
         return Cursor()

@@ -1,4 +1,4 @@
-"""The checkpoint layout that a run changed to after it ran out of memory."""
+"""The checkpoint layout (ZeRO stage, optimizer offload) that a run changed to after it ran out of memory."""
 
 import json
 from typing import Any
@@ -10,11 +10,14 @@ LAYOUT = ("learner.zero_stage", "learner.offload_optimizer")  # A checkpoint loa
 
 
 def chosen_layout(ledger: Ledger) -> dict[str, Any]:
-    """By dotted name, the savings that the run's checkpoints were written under, in place of its stored settings."""
+    """Returns, by dotted name, the memory savings that the checkpoints were written under.
+
+    They take the place of the run's stored settings.
+    """
     return layout_in(ledger.last_event(EVENT)) if ledger.checkpoints() else {}
 
 
 def layout_in(event: str) -> dict[str, Any]:
-    """By dotted name, the savings in a ledger's event that shape a checkpoint."""
+    """Returns, by dotted name, the memory savings in a ledger event that affect the checkpoint layout."""
     chosen = json.loads(event or "{}").get("chosen", {})
     return {name: chosen[name] for name in LAYOUT if name in chosen}

@@ -1,4 +1,4 @@
-"""A run's stored state: the ledger, and the files that follow from it."""
+"""A run's stored state: the ledger, and the files derived from it."""
 
 import json
 import math
@@ -54,7 +54,7 @@ class RunStore:
         return metrics
 
     def write_samples(self, step: int, with_tokens: bool) -> None:
-        """For a committed step. Does nothing if they are there."""
+        """Copies a committed step's batch to samples/, unless it is there, and prunes to `storage.samples_gb`."""
         if self.batches.path(step).exists() and not self.folder.samples(step).exists():
             self.batches.copy(step, self.folder.samples(step), with_tokens)
             self._samples.append((step, self.folder.samples(step).stat().st_size))
@@ -71,7 +71,7 @@ class RunStore:
         return metrics
 
     def comparable_evaluations(self) -> list[Metrics]:
-        """Those made on the present held-out rows, in the present way, with the present reward."""
+        """Returns the evaluations made with the current held-out rows, evaluation settings and reward."""
         present = self._eval_setup, self.ledger.rewards.active()
         return [e for e in self.ledger.evaluations() if (e["setup"], e.get("reward_version", "")) == present]
 
@@ -83,7 +83,7 @@ class RunStore:
 
 
 def write_job_file(folder: RunFolder, settings: JobSettings, left_out: Iterable[str] = ()) -> None:
-    """`left_out` has dotted names of settings in sections."""
+    """Writes the run's job.yaml, without the settings whose dotted names (`section.key`) are in `left_out`."""
     tree = settings.model_dump(mode="json", exclude={*settings.unused_sections, "unset"})
     for section, _, key in (name.partition(".") for name in left_out):
         tree.get(section, {}).pop(key, None)
@@ -91,7 +91,7 @@ def write_job_file(folder: RunFolder, settings: JobSettings, left_out: Iterable[
 
 
 def _finite(metrics: Metrics) -> Metrics:
-    """JSON has no NaN."""
+    """Replaces NaN and infinity with None, since JSON has neither."""
     nested = {name: _finite(value) for name, value in metrics.items() if isinstance(value, dict)}
     return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()} | nested
 
