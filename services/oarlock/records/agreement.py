@@ -1,4 +1,4 @@
-"""How two rewards agree on the same answers. It holds sums, so that steps can be added up."""
+"""Agreement metrics between two rewards on the same completions, held as sums so that steps can be added up."""
 
 import itertools
 import math
@@ -13,13 +13,15 @@ _TEXT_SHOWN = 400
 
 @dataclass(frozen=True)
 class Pair:
+    """One completion, with its scores from the job's reward and from the candidate."""
+
     step: int
     row: int
     prompt: str
     completion: str
     reward: float | None
     candidate: float | None
-    error: str = ""  # Why the candidate has no verdict.
+    error: str = ""  # Why the candidate left it unscored.
 
 
 @dataclass
@@ -29,7 +31,7 @@ class Agreement:
     first_error: str = ""
 
     def add_group(self, pairs: Sequence[Pair]) -> None:
-        """One prompt's answers."""
+        """Adds one prompt's completions to the sums."""
         both = [(p.reward, p.candidate) for p in pairs if p.reward is not None and p.candidate is not None]
         sums = Counter[str]()
         sums.update(samples=len(pairs), both=len(both), no_verdict=sum(pair.candidate is None for pair in pairs))
@@ -83,7 +85,7 @@ def _gap(pair: dict[str, Any]) -> float:
 
 
 def _shown(pair: Pair) -> dict[str, Any]:
-    """A long text keeps its end, where the question or the final answer is."""
+    """Returns a pair for display. A long text keeps only its end, where the question or the final answer is."""
     texts = {name: getattr(pair, name) for name in ("prompt", "completion")}
     short = {name: text if len(text) <= _TEXT_SHOWN else f"...{text[-_TEXT_SHOWN:]}" for name, text in texts.items()}
     return {name: value for name, value in asdict(pair).items() if name != "error"} | short

@@ -1,4 +1,4 @@
-"""Where a job's time goes, and so what limits it."""
+"""Finds a job's bottleneck from the timings of its recent steps."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,17 +14,17 @@ def _share(steps: Steps, name: str) -> float:
 
 
 def learner_idle_share(steps: Steps) -> float:
-    """In which it waited for a batch."""
+    """Returns the fraction of the time in which the learner waited for a batch."""
     return _share(steps, "batch_seconds")
 
 
 def replicas_idle_share(steps: Steps) -> float | None:
-    """In which none was sampling. None in a job that has no replicas."""
+    """Returns the fraction of the time in which no replica was sampling, or None in a job with no replicas."""
     return 1 - _share(steps, "generation_seconds") if "generation_seconds" in steps[-1] else None
 
 
 def limit(steps: Steps, overlapped: bool) -> str:
-    """In words, with what to do about it."""
+    """Describes the bottleneck in words, with what to do about it."""
     waiting, training = learner_idle_share(steps), _share(steps, "learner_seconds")
     if (other := 1 - waiting - training) > max(_OTHER, waiting):
         return f"saving, evaluating and recovering take {other:.0%} of the time: raise checkpoint.every or eval.every"

@@ -49,17 +49,17 @@ class RewardHistory:
         return stack
 
     def active(self) -> str:
-        """Empty in a run with no reward."""
+        """Returns the active reward's version, or "" in a run with no reward."""
         return "".join(self._stack()[-1:])
 
     def previous(self) -> str:
-        """What a rollback would bring back."""
+        """Returns the version that a rollback would bring back."""
         if len(stack := self._stack()) < 2:
             raise InputError("There is nothing to roll back: the job has the reward that it began with.")
         return stack[-2]
 
     def shadow(self) -> str:
-        """It ends when it becomes the reward."""
+        """Returns the shadow reward's version, or "". A shadow ends when it becomes the active reward."""
         shadow = ""
         for change in self.changes():
             shadow = change.version if change.action == "shadow" else "" if change.version == shadow else shadow
@@ -110,7 +110,7 @@ def read_report(folder: RunFolder) -> dict[str, Any]:
 
 
 def roll_back_stopped(folder: RunFolder) -> ChangeRewardReply:
-    """For a run that is not going on, and that may be unable to while a swapped-in reward no longer loads."""
+    """Rolls back a stopped run's reward. The run may be unable to resume if a swapped-in reward no longer loads."""
     with open_ledger(folder):
         pass
     with contextlib.closing(folder.claim()), contextlib.closing(sqlite3.connect(folder.ledger)) as db:

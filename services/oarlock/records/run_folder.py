@@ -1,4 +1,4 @@
-"""Where everything lies in a run folder."""
+"""The paths of the files in a run folder (`output_dir`)."""
 
 import contextlib
 import sqlite3
@@ -54,7 +54,7 @@ class RunFolder:
 
     @property
     def best_checkpoint(self) -> Path:
-        """A link to one of the others."""
+        """The symlink to the checkpoint with the best evaluation."""
         return self.checkpoints / "best"
 
     @property
@@ -96,7 +96,7 @@ class RunFolder:
 
 @contextlib.contextmanager
 def open_ledger(folder: RunFolder) -> Iterator[sqlite3.Connection]:
-    """A copy in memory, so that reading it at length cannot lock out a run that is going on."""
+    """Opens an in-memory copy of a run's ledger, so that a long read cannot lock out the running job."""
     if not folder.ledger.is_file():
         raise InputError(f"{folder.root} is not a run folder: it has no state/{folder.ledger.name}.")
     try:
