@@ -1,9 +1,9 @@
-"""The memory of one forward and backward pass on one rank."""
+"""Estimates the activation memory of one forward and backward pass (one micro-batch) on one rank."""
 
 from oarlock.plan.shape import Shape
 from oarlock_common.config.settings import JobSettings
 
-# The learner's own figures: the tokens to which a CPU fills a pass, and the logits in one chunk of the head.
+# Copies of the learner's constants: the tokens to which a CPU fills a pass, and the logits in one chunk of the head.
 _CPU_PASS_TOKENS = 768
 _CPU_CHUNK_LOGITS = 1 << 25
 _GPU_CHUNK_LOGITS = 1 << 27
@@ -14,12 +14,12 @@ def item_bytes(dtype: str) -> int:
 
 
 def longest_tokens(settings: JobSettings) -> int:
-    """The most tokens that must share a pass, whatever `micro_batch_tokens` is."""
+    """Returns the most tokens that must go in one micro-batch, whatever `micro_batch_tokens` is."""
     return (settings.data.max_length or 0) * (2 if settings.traits.in_pairs else 1)
 
 
 def row_tokens(settings: JobSettings) -> int:
-    """The most tokens that one dataset row gives, with a group's prompt counted once."""
+    """Returns the most tokens that one dataset row gives, with a group's shared prefix counted once."""
     length = longest_tokens(settings)
     if not settings.samples_answers:
         return length
@@ -27,7 +27,7 @@ def row_tokens(settings: JobSettings) -> int:
 
 
 def pass_tokens(settings: JobSettings, on_cpu: bool) -> int:
-    """The most tokens that one rank holds in a pass."""
+    """Returns the most tokens that one rank holds in a micro-batch."""
     learner = settings.learner
     rows = settings.train.mini_batch_size or settings.train.batch_size
     limit = min(learner.micro_batch_tokens if learner.packing else 0, rows * row_tokens(settings))
@@ -37,7 +37,7 @@ def pass_tokens(settings: JobSettings, on_cpu: bool) -> int:
 
 
 def layer_bytes(settings: JobSettings, shape: Shape) -> float:
-    """What one layer keeps of one token for its backward pass, as a mean over the layers."""
+    """Returns the activation bytes that a layer saves per token for the backward pass, averaged over the layers."""
     item, family, experts = item_bytes(settings.learner.dtype), shape.family, shape.experts
     a_norm = item if family.fused_norms else 8  # Unfused, it keeps its input and its result in fp32.
     norms = a_norm * (family.norms * shape.width + family.head_norms * (shape.query_width + shape.key_width))
@@ -55,16 +55,16 @@ def layer_bytes(settings: JobSettings, shape: Shape) -> float:
 
 
 def saved_bytes(settings: JobSettings, shape: Shape, tokens: int) -> float:
-    """What a pass of so many tokens has saved when its backward half begins."""
+    """Returns the activation bytes that a micro-batch of `tokens` has saved when its backward pass begins."""
     hidden = item_bytes(settings.learner.dtype) * shape.width
     a_layer = hidden if settings.learner.gradient_checkpointing else layer_bytes(settings, shape)
     return tokens * (shape.layers * a_layer + 2 * hidden)  # The last norm's input, and the head's.
 
 
 def working_bytes(settings: JobSettings, shape: Shape, tokens: int, on_cpu: bool, backward: bool = True) -> float:
-    """What comes and goes beside the saved activations: one layer's temporaries, or else the head's logits."""
+    """Returns the transient memory beside the saved activations: a layer's temporaries or the logits, if larger."""
     a_layer = tokens * layer_bytes(settings, shape)
-    layers = 2 if backward and settings.learner.gradient_checkpointing else 1  # One is made again.
+    layers = 2 if backward and settings.learner.gradient_checkpointing else 1  # One layer is recomputed.
     return max(layers * a_layer, _head_bytes(settings, shape, tokens, on_cpu))
 
 

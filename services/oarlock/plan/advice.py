@@ -1,4 +1,4 @@
-"""Searches for the smallest changes under which a job that does not fit would."""
+"""Advice for a job that does not fit in memory: searches for the smallest changes that would make it fit."""
 
 import bisect
 import math
@@ -16,7 +16,7 @@ from oarlock_common.config.settings import JobSettings
 _MOST_GPUS = 256
 _USUAL_NODE = 8
 _LENGTH_STEP = 128
-# Beside those that a plan chooses: others that take memory and leave the maths alone.
+# Settings outside CHOSEN that cost memory without changing the math, each with the value that undoes it.
 _UNDONE = {
     "reference.ranks": 0,
     "critic.ranks": 0,
@@ -27,7 +27,10 @@ _UNDONE = {
 
 
 def changes_that_fit(search: Search, nearest: Footprint, held: Iterable[str] = ()) -> list[str]:
-    """Each one is enough by itself, and the least comes first. `held` are the settings that checkpoints have fixed."""
+    """Returns changes that would each make the job fit, the smallest first.
+
+    `held` names the settings that the run's checkpoints have fixed.
+    """
     held = set(held)
     found = list(_undoing(search, held))
     if held and _unset(search, held).could_fit():
@@ -50,7 +53,7 @@ def _unset(search: Search, names: Iterable[str]) -> Search:
 
 
 def _undoing(search: Search, held: set[str]) -> Iterator[str]:
-    """Each of the user's settings without which the job fits; or else a least set of them."""
+    """Suggests each user setting whose removal makes the job fit, or else a minimal set of them."""
     settings = search.settings
     own = [name for name in CHOSEN if name not in settings.unset | held]
     own += [name for name, usual in _UNDONE.items() if settings.value_of(name) != usual]
@@ -67,7 +70,7 @@ def _undoing(search: Search, held: set[str]) -> Iterator[str]:
 
 
 def shown(settings: JobSettings, name: str) -> str:
-    """A setting's value, as an override would give it."""
+    """Formats a setting's value as it would be written in a command-line override."""
     value = settings.learner.stage if name == "learner.zero_stage" else settings.value_of(name)
     return "null" if value is None else str(value).lower()
 
@@ -84,7 +87,7 @@ def _node_size(search: Search) -> int:
 
 
 def _fewest_gpus(search: Search) -> int | None:
-    """The fewest such GPUs that hold the job, whatever their hosts' memory. None on a CPU, or if no number does."""
+    """Returns the fewest GPUs of this size that fit the job, ignoring host memory. None on a CPU, or if none do."""
     gpu, node = search.hardware.devices[0], _node_size(search)
 
     def fits_on(count: int) -> bool:
@@ -116,7 +119,7 @@ def _more_gpus(search: Search) -> Iterator[str]:
 
 
 def _adapters(search: Search) -> Iterator[str]:
-    """The first of LoRA and QLoRA that fits; or else each with the GPUs that it needs, if those are fewer."""
+    """Suggests the first of LoRA and QLoRA that fits, or else each with the GPUs that it needs, if those are fewer."""
     settings = search.settings
     lora = settings.lora or LoraSettings(rank=16, alpha=32)
     trials = {}
@@ -140,7 +143,7 @@ def _adapters(search: Search) -> Iterator[str]:
 
 
 def _shorter(search: Search) -> Iterator[str]:
-    """Completions are shortened in proportion."""
+    """Suggests the longest `data.max_length` that fits, with `rollout.max_new_tokens` shortened in proportion."""
     settings = search.settings
     longest = settings.data.max_length or 0
 
@@ -153,7 +156,7 @@ def _shorter(search: Search) -> Iterator[str]:
 
 
 def longest_that_fits(search: Search, values: Callable[[int], dict[str, int]], above: int = 0) -> int | None:
-    """The longest sequence, over `above` tokens, with which the job fits. `values` gives the settings for a length."""
+    """Returns the longest sequence length over `above` that fits, or None. `values` maps a length to its settings."""
 
     def is_too_long(length: int) -> bool:
         return not replace(search, settings=search.settings.with_values(values(length))).could_fit()

@@ -1,4 +1,4 @@
-"""Finds the fastest settings under which a job fits. It changes only those in `unset`, and none changes the maths."""
+"""Finds the fastest settings under which a job fits. It changes only those in `unset`, and none changes the math."""
 
 import itertools
 import math
@@ -15,7 +15,7 @@ from oarlock.plan.ranks import Shapes, held_by
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError
 
-# All that a plan may choose, in the order in which it is shown.
+# The settings that the planner may choose, in the order in which they are shown.
 CHOSEN = (
     *("learner.ranks", "learner.zero_stage", "learner.gradient_checkpointing", "learner.micro_batch_tokens"),
     *("learner.sequence_parallel", "learner.offload_optimizer", "learner.shard_within_node", "learner.memory_share"),
@@ -33,7 +33,7 @@ _SMALL_WEIGHTS = 1 / 6
 _STAGE_3 = 1.05
 _CHECKPOINTING = 1.33
 _SMALL_PASSES = 1.2
-_EACH_HALVING = 1.1  # Of a pass, among ranks.
+_EACH_HALVING = 1.1  # For each doubling of sequence parallelism.
 _REFERENCE_OFFLOAD = 1.02
 _OPTIMIZER_OFFLOAD = 1.5
 _GRADIENT_OFFLOAD = 1.33  # With the optimizer offloaded, stage 3 copies every pass's gradients to the host.
@@ -46,9 +46,11 @@ _BESIDE_A_REWARD_MODEL = 3
 
 @dataclass(frozen=True)
 class Option:
+    """One candidate configuration, with its estimated relative speed."""
+
     settings: JobSettings
     placement: Placement
-    training: float  # The two halves of a step's time, in no unit.
+    training: float  # Relative times of a step's training and sampling, in no unit.
     sampling: float
     overlaps: bool
 
@@ -59,12 +61,14 @@ class Option:
 
 @dataclass(frozen=True)
 class Search:
+    """A search over a job's unset settings on given hardware."""
+
     settings: JobSettings  # With its dtypes and its `data.max_length` resolved.
     shapes: Shapes
     hardware: Hardware
 
     def best(self) -> Footprint:
-        """The fastest that fits with headroom; else the one that comes nearest, whether it fits or not."""
+        """Returns the fastest configuration that fits with headroom, or else the nearest, whether it fits or not."""
         options, problem = self._options(leanest=False)
         fastest, least_time = None, math.inf
         tried = []
@@ -88,11 +92,11 @@ class Search:
         return name in self.settings.unset
 
     def _values(self, name: str, *choices: Any) -> tuple[Any, ...]:
-        """The choices, unless the user has made one."""
+        """Returns the values to try for a setting: `choices`, or only the user's value if there is one."""
         return choices if self._is_free(name) else (self.settings.value_of(name),)
 
     def _options(self, leanest: bool) -> tuple[list[Option], str]:
-        """Also returns why the first split that could not be placed could not."""
+        """Returns the candidate configurations, and the error of the first GPU split that could not be placed."""
         options: list[Option] = []
         problems = []
         for split in dict.fromkeys(self.hardware.splits(self.settings, self._wish())):
@@ -114,7 +118,7 @@ class Search:
         return Wish(ranks, replicas, sizes, next(filter(self._is_large_enough, sizes), sizes[-1]))
 
     def _is_large_enough(self, size: int) -> bool:
-        """Whether a replica of so many GPUs of its own has a useful cache, or about all the cache that it can have."""
+        """Whether a replica on `size` dedicated GPUs has a useful KV cache, or about the largest that it can have."""
         settings = self.settings.replace("rollout", tensor_parallel_size=size, replicas=1)
         shape, memory = self.shapes["policy"], self.hardware.devices[-1].memory_bytes
         fixed = services.within_share(settings, shape, memory)
@@ -145,7 +149,7 @@ class Search:
     def _savings(
         self, settings: JobSettings, placement: Placement, leanest: bool
     ) -> Iterator[tuple[JobSettings, float]]:
-        """Each combination of the learner's savings, and the factor that it puts on the time of training."""
+        """Yields each combination of the learner's memory savings, with the factor by which it slows training."""
         learner, training = settings.learner, placement.learners["learner"]
         on_cpu = training[0].kind == "cpu"
         is_quantized = settings.lora and settings.lora.quantize != "none"
@@ -185,10 +189,10 @@ class Search:
             yield saving, math.prod(factors)
 
     def _is_premature(self, settings: JobSettings, stage: int | None, checkpointing: bool, sharing: int) -> bool:
-        """Whether a saving is taken before one that should come first.
+        """Whether a combination uses a memory saving before one that should come first.
 
-        Stage 3 comes before checkpointing in full training: it costs less, and its memory goes to larger passes.
-        Checkpointing comes before sequence parallelism, which not every model allows.
+        ZeRO-3 comes before gradient checkpointing in full fine-tuning: it costs less, and its memory goes to larger
+        micro-batches. Gradient checkpointing comes before sequence parallelism, which not every model allows.
         """
         may_shard = self._is_free("learner.zero_stage") and settings.learner.ranks > 1 and not settings.lora
         may_checkpoint = self._is_free("learner.gradient_checkpointing")
@@ -203,7 +207,7 @@ class Search:
         return size == 1 or (is_packed and all(shape.allows_sequence_parallel(size, length) for shape in models))
 
     def _with_spare_memory(self, found: Footprint, placement: Placement) -> Footprint:
-        """Spends what is left on sharding within nodes, and then on larger passes."""
+        """Spends spare memory on sharding within nodes, and then on larger micro-batches."""
         learner, training = found.settings.learner, placement.learners["learner"]
         on_cpu = training[0].kind == "cpu"
 
@@ -231,7 +235,10 @@ def _is_comfortable(found: Footprint) -> bool:
 
 
 def _distance(found: Footprint) -> tuple[bool, bool, bool, float]:
-    """From fitting well. Host memory is easier to come by than a GPU's. Near equals keep their order."""
+    """Sort key for how far a footprint is from fitting with headroom.
+
+    Host memory is easier to come by than a GPU's. Near equals keep their order.
+    """
     gpus = [load for load in found.loads if load.is_gpu]
     is_tight = any(load.fullness > HEADROOM for load in gpus)
     return not found.fits, any(load.overflows for load in gpus), is_tight, round(found.fullness, 2)

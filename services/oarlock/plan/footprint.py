@@ -1,4 +1,4 @@
-"""What a job takes of each device and each machine, under given settings and a given placement."""
+"""Estimates a job's memory on each GPU and each host, for given settings and a given placement."""
 
 import math
 from collections import Counter, defaultdict
@@ -18,6 +18,8 @@ HEADROOM = 0.9
 
 @dataclass(frozen=True)
 class Role:
+    """The memory of one role, such as the learner or rollout."""
+
     name: str
     devices: int  # GPUs, whether it shares them or not.
     device: Parts  # On its fullest GPU.
@@ -26,13 +28,13 @@ class Role:
 
 @dataclass(frozen=True)
 class Load:
-    """On one GPU, or in one machine's memory."""
+    """The memory needed on one GPU or on one host."""
 
     place: str
     capacity: float  # 0 if it is not known.
     parts: Parts  # By role.
     is_gpu: bool
-    # What it can do without: a cache beyond one sequence's, or the batch if sequences fall short of their limit.
+    # Memory that it can do without: KV cache beyond one sequence's, or the batch if sequences are under their limit.
     elastic: float = 0
 
     @property
@@ -41,7 +43,7 @@ class Load:
 
     @property
     def fullness(self) -> float:
-        """Without a replica's cache, which is sized to fill what is left."""
+        """The fraction of the capacity that is needed, without a replica's KV cache, which fills what is left."""
         return (self.needed - self.is_gpu * self.elastic) / self.capacity if self.capacity else 0
 
     @property
@@ -59,11 +61,13 @@ class Load:
 
 @dataclass(frozen=True)
 class Footprint:
+    """A job's estimated memory, by role and by device."""
+
     settings: JobSettings  # With the memory shares.
     roles: list[Role] = field(default_factory=list)
     loads: list[Load] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)  # Why it cannot run, other than a load that overflows.
-    cache_share: float = 1  # How much of a useful attention cache the worst-off replica on a shared GPU has.
+    cache_share: float = 1  # The fraction of a useful KV cache that the worst-off colocated replica has.
 
     @property
     def fits(self) -> bool:
@@ -86,7 +90,7 @@ class _Process:
 
 
 def footprint(settings: JobSettings, shapes: Shapes, placement: Placement) -> Footprint:
-    """The memory shares that are in `settings.unset` are chosen."""
+    """Estimates a job's memory, and chooses the memory shares that are in `settings.unset`."""
     processes = _ranks(settings, shapes, placement)
     if placement.rewards:
         usage = services.reward_usage(settings, shapes)
@@ -115,14 +119,14 @@ def _ranks(settings: JobSettings, shapes: Shapes, placement: Placement) -> list[
         processes += [_Process(service, device, usage) for device in devices]
     first = placement.learners["learner"][0]
     is_sent = not settings.rollout.shared_memory or any(each[0].host != first.host for each in placement.replicas)
-    # For patches to the next version, which only whole models in bf16 get.
+    # The last weights are kept to compute the next sync's patches, which only full fine-tuning in bf16 uses.
     keeps_last = is_sent and settings.learner.dtype == "bf16" and not settings.lora
     extra = ranks.first_rank_bytes(settings, shapes["policy"], first.kind == "cpu", keeps_last)
     return [*processes, _Process("learner", first, Usage(host=extra))]
 
 
 def _shares(settings: JobSettings, shapes: Shapes, placement: Placement, others: list[_Process]) -> list[float | None]:
-    """Each replica's share of its GPUs: the user's, or else its part of what the others on them leave."""
+    """Returns each replica's share of its GPUs' memory: the user's value, or else its part of what others leave."""
     rollout = settings.rollout
     taken: dict[str, float] = defaultdict(float)
     for process in others:
@@ -145,7 +149,7 @@ def _shares(settings: JobSettings, shapes: Shapes, placement: Placement, others:
 def _replicas(
     settings: JobSettings, shapes: Shapes, placement: Placement, shares: list[float | None]
 ) -> tuple[list[_Process], list[str]]:
-    """A process for each of their devices, and what keeps any from starting."""
+    """Returns a process for each of the replicas' devices, and the problems that keep any from starting."""
     shape, size = shapes["policy"], settings.rollout.tensor_parallel_size
     processes, problems = [], []
     if placement.replicas and not shape.allows_tensor_parallel(size):
@@ -175,7 +179,7 @@ def _by_gpu(processes: list[_Process]) -> list[list[_Process]]:
 
 
 def _with_learner_share(settings: JobSettings, processes: list[_Process]) -> JobSettings:
-    """Caps the ranks at what replicas and reward models leave, or torch's allocator would keep all that is free."""
+    """Caps the learner's GPU memory at what replicas and reward models leave, or torch would keep all that is free."""
     if "learner.memory_share" not in settings.unset:
         return settings
     neighbours = ("reward",) if settings.rollout.take_turns else ("reward", "rollout")
@@ -209,7 +213,7 @@ def _gpu_loads(settings: JobSettings, shapes: Shapes, processes: list[_Process])
 
 
 def _in_turn(processes: list[_Process], of_replicas: bool | None) -> Parts:
-    """By role, in the replicas' turn or the learner's. With None, all are at work."""
+    """Returns a colocated GPU's memory by role, while the replicas run (True), the learner (False) or all (None)."""
 
     def size(process: _Process) -> float:
         is_at_work = of_replicas is None or of_replicas == (process.role == "rollout")

@@ -1,4 +1,4 @@
-"""The devices that a job is planned for, the ways to divide them among its roles, and who then gets which."""
+"""The devices that a job is planned for, the ways to split them among its roles, and the resulting placement."""
 
 import math
 from collections import Counter
@@ -12,20 +12,22 @@ from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError
 from oarlock_protos.v1.orchestrator_pb2 import Device, ServiceInfo
 
-# The parts of the GPUs that replicas may get, the preferred first.
+# The fractions of the GPUs that replicas may get, the preferred first.
 _SAMPLING_SHARES = (1 / 2, 3 / 8, 1 / 4, 1 / 8)
 
 
 @dataclass(frozen=True)
 class Placement:
-    learners: dict[str, list[Device]]  # Each rank's device, by "learner" and by companion with a service of its own.
+    """The devices assigned to each of a job's services."""
+
+    learners: dict[str, list[Device]]  # Each rank's device, for "learner" and each separately served auxiliary model.
     replicas: list[list[Device]]
     rewards: list[Device]  # Each reward service's GPU, or else any device of its machine.
     orchestrator: Device  # Any device of its machine.
 
     @cached_property
     def shared(self) -> set[str]:
-        """The ids of the devices on which a replica meets a rank."""
+        """The ids of the devices on which a replica is colocated with a learner rank."""
         training = {device.id for devices in self.learners.values() for device in devices}
         return training & {device.id for replica in self.replicas for device in replica}
 
@@ -37,17 +39,19 @@ class Placement:
 
 
 class Split(NamedTuple):
+    """A division of the GPUs into learner ranks and rollout replicas of a tensor-parallel size."""
+
     ranks: int
     replicas: int
     replica_size: int
 
 
 class Wish(NamedTuple):
-    """The numbers that the user has set. None is to be chosen."""
+    """The constraints on a `Split`: the counts that the user has set, with None for those to be chosen."""
 
     ranks: int | None
     replicas: int | None
-    # The sizes that a replica may have, smallest first, and the one from which on a larger gains little.
+    # The tensor-parallel sizes that a replica may have, smallest first, and the size beyond which little is gained.
     sizes: Sequence[int]
     enough: int
 
@@ -55,17 +59,17 @@ class Wish(NamedTuple):
 class Hardware(Protocol):
     @property
     def devices(self) -> Sequence[Device]:
-        """All of them. The first is the learner's."""
+        """All the devices. The first is the learner's."""
 
     def splits(self, settings: JobSettings, wish: Wish) -> Iterator[Split]:
-        """Those worth trying, the preferred first."""
+        """Yields the splits that are worth trying, the preferred first."""
 
     def place(self, settings: JobSettings) -> Placement:
-        """Raises InputError if the devices are too few."""
+        """Assigns devices to the job's services. Raises InputError if they are too few."""
 
 
 def identical_gpus(count: int, memory_bytes: int, per_node: int, host_bytes: int = 0) -> "FreeDevices":
-    """GPUs that need not exist. Over several nodes each service gets GPUs of its own, as on Ray."""
+    """Returns hypothetical GPUs to plan for. Over several nodes each service gets dedicated GPUs, as on Ray."""
     gpus = [
         Device(
             id=f"GPU {number}",
@@ -91,12 +95,12 @@ class FreeDevices:
 
     @cached_property
     def _nodes(self) -> list[list[Device]]:
-        """The largest first."""
+        """The devices grouped by node, the largest node first."""
         hosts = Counter(device.host for device in self.devices)
         return [[device for device in self.devices if device.host == host] for host, _ in hosts.most_common()]
 
     def nodes_for(self, ranks: int) -> int:
-        """The learner has as many GPUs on each of its nodes."""
+        """Returns how many nodes a learner of `ranks` spans. It has the same number of GPUs on each."""
         enough = (count for count, node in enumerate(self._nodes, start=1) if count * len(node) >= ranks)
         return min(ranks, self.learner_nodes or next(enough, math.ceil(ranks / len(self._nodes[0]))))
 
@@ -177,14 +181,14 @@ class RunningServices:
     learner: ServiceInfo
     replicas: Sequence[ServiceInfo]
     head: Device  # The orchestrator's machine.
-    members: Sequence[ServiceInfo] = ()  # Those whose leader is the learner.
+    members: Sequence[ServiceInfo] = ()  # The services whose leader is the learner.
 
     @cached_property
     def _services(self) -> tuple[list[Device], list[list[Device]]]:
-        """The devices of the learner's nodes together, and those of each companion."""
+        """The devices of all the learner's nodes together, and those of each auxiliary model's service."""
         own, nodes = list(self.learner.devices), max(1, self.learner.nodes)
         members = sorted((list(member.devices) for member in self.members), key=len, reverse=True)
-        for number in range(len(members), nodes + 1):  # Those that have yet to register are taken to be alike.
+        for number in range(len(members), nodes + 1):  # Members yet to register are assumed to be like the leader.
             members.append([_elsewhere(device, number) for device in own])
         return own + [device for node in members[: nodes - 1] for device in node[: len(own)]], members[nodes - 1 :]
 
@@ -218,7 +222,7 @@ class RunningServices:
 
 
 def _first(devices: Sequence[Device], count: int, setting: str, service: str) -> list[Device]:
-    """A CPU takes any number of processes."""
+    """Returns the first `count` devices, or raises if they are too few. A CPU takes any number of processes."""
     if devices[0].kind != "cpu" and count > len(devices):
         raise InputError(f"{setting} is {count}, but {service} sees {len(devices)} device(s).")
     return [devices[index % len(devices)] for index in range(count)]

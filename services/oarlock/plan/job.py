@@ -1,4 +1,4 @@
-"""A job's plan: its models' shapes are read, its unset settings chosen, and advice found if it does not fit."""
+"""Makes a job's plan: reads its models' shapes, chooses its unset settings, and finds advice if it does not fit."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -31,7 +31,7 @@ class NoPlanError(InputError):
 
 @dataclass(frozen=True)
 class History:
-    """What a run that is being resumed has stored."""
+    """The stored settings of a run that is being resumed, which constrain its plan."""
 
     settings: Mapping[str, Any] | None = None  # None if it has logged no step.
     has_checkpoints: bool = False
@@ -50,7 +50,7 @@ class History:
         return cls(stored, has_checkpoints, saved_layout.layout_in(event[0] if event else ""))
 
     def layout(self, settings: JobSettings) -> dict[str, Any]:
-        """By name, the unset settings that its checkpoints fix."""
+        """Returns, by name, the unset settings that the run's checkpoints fix."""
         if not (self.settings and self.has_checkpoints):
             return {}
         before = resume.read_stored(self.settings).learner
@@ -58,7 +58,7 @@ class History:
         return {name: self.layout_savings.get(name, saved[name]) for name in _CHECKPOINT_LAYOUT & settings.unset}
 
     def applied_to(self, settings: JobSettings) -> JobSettings:
-        """`settings` with the defaults that the run started with, and no memory share but the user's."""
+        """Returns `settings` with the defaults that the run started with, and no memory share but the user's."""
         kept = resume.with_stored_defaults(self.settings, settings)
         return kept.with_values(self.layout(settings) | dict.fromkeys(_SHARES & settings.unset))
 
@@ -70,7 +70,7 @@ class Plan:
     footprint: Footprint
     disk_bytes: float
     advice: list[str] = field(default_factory=list)
-    error: float = _ERROR  # By what share its figures may be too high.
+    error: float = _ERROR  # The fraction by which the estimates may be too high.
 
     @property
     def fits(self) -> bool:
@@ -78,25 +78,25 @@ class Plan:
 
     @property
     def may_fit(self) -> bool:
-        """Whether it overflows by no more than the estimate's own error."""
+        """Whether the job overflows by no more than the estimate's margin of error."""
         loads = self.footprint.loads
         return not self.footprint.problems and not any(load.overflows_by(self.error) for load in loads)
 
     @property
     def is_placed(self) -> bool:
-        """Whether the devices are enough in number."""
+        """Whether there are enough devices to place every service."""
         return bool(self.footprint.roles)
 
     @property
     def reasons(self) -> list[str]:
-        """Why it does not fit: each problem, and the fullest of the GPUs and of the machines that overflow."""
+        """Why the job does not fit: each problem, and the fullest of the GPUs and of the hosts that overflow."""
         over = [load for load in self.footprint.loads if load.overflows]
         kinds = ([load for load in over if load.is_gpu == is_gpu] for is_gpu in (True, False))
         return self.footprint.problems + [str(max(kind, key=lambda load: load.fullness)) for kind in kinds if kind]
 
 
 def read_shapes(settings: JobSettings, model_dir: Path | None = None) -> tuple[JobSettings, dict[str, Shape]]:
-    """Also returns the settings with `data.max_length` resolved. Of a model on a Hub, no weights are fetched."""
+    """Returns the settings with `data.max_length` resolved, and each model's shape. No weights are downloaded."""
     policy = resolve_model(
         str(model_dir or settings.model), settings.hub, weights=False, overrides=settings.model_overrides
     )
@@ -113,9 +113,10 @@ def read_shapes(settings: JobSettings, model_dir: Path | None = None) -> tuple[J
 def make_plan(
     given: JobSettings, hardware: Hardware, history: History | None = None, model_dir: Path | None = None
 ) -> Plan:
-    """A resumed run keeps the values that it had for as long as they fit. Raises NoPlanError if a size is unknown.
+    """Chooses a job's unset settings to fit `hardware`. Raises NoPlanError if a size is unknown.
 
-    `model_dir` is the folder of the job's model, if that has been found already.
+    A resumed run keeps the values that it had for as long as they fit. `model_dir` is the folder of the job's model, if
+    that has been found already.
     """
     history = history or History()
     if not all(device.memory_bytes for device in hardware.devices):
@@ -145,7 +146,7 @@ def make_plan(
 
 
 def _best_of(search: Search) -> tuple[Footprint, list[str]]:
-    """The best settings, with a warning if they hold only sequences that fall short of `data.max_length`.
+    """Returns the best configuration, with a warning if it fits only sequences shorter than `data.max_length`.
 
     That setting is only a limit, which a job's rows may never come near. Completions do reach theirs.
     """

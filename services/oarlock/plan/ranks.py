@@ -1,4 +1,4 @@
-"""The memory of a learner's rank: the models that it holds under ZeRO, a pass, and the step's batch."""
+"""Estimates a learner rank's memory: the models that it holds under ZeRO, a micro-batch, and the step's batch."""
 
 from collections.abc import Mapping
 
@@ -36,13 +36,13 @@ def _zero_size(settings: JobSettings, name: str) -> float:
 
 
 def step_tokens(settings: JobSettings) -> int:
-    """The most in a step, with each completion's own copy of its prompt."""
+    """Returns the most tokens in a step, counting the prompt once for each completion."""
     completions = settings.rollout.group_size if settings.samples_answers else 1
     return settings.train.batch_size * completions * activations.longest_tokens(settings)
 
 
 def parameters(settings: JobSettings, shape: Shape, name: str) -> int:
-    """A model that gives scores has no language model's head."""
+    """Returns a model's parameter count. A critic or other scoring model has no LM head."""
     gives_scores = name == "critic" or (name == "policy" and settings.traits.head == "score")
     return shape.parameters - (shape.table if gives_scores and not shape.tied else 0)
 
@@ -53,13 +53,13 @@ def trained_parameters(settings: JobSettings, shape: Shape, name: str = "policy"
 
 
 def weight_bytes(settings: JobSettings, shape: Shape, name: str) -> float:
-    """Of the whole model, without any adapter."""
+    """Returns the size of the whole model's weights, without any adapter."""
     quantized = shape.linear_parameters if settings.lora and settings.lora.quantize == "nf4" else 0
     return (parameters(settings, shape, name) - quantized) * item_bytes(settings.learner.dtype) + quantized * _NF4_BYTES
 
 
 def optimizer_bytes(settings: JobSettings, trained: float) -> float:
-    """Adam's two moments, and fp32 weights of its own unless it works on the model's."""
+    """Returns the optimizer state's size: Adam's two moments, and fp32 master weights if it keeps a copy."""
     return trained * (8 if settings.learner.stage == 0 and settings.learner.dtype != "bf16" else 12)
 
 
@@ -71,7 +71,7 @@ def _weights(settings: JobSettings, whole: float, node_ranks: int) -> float:
 
 
 def _trainable(settings: JobSettings, shape: Shape, name: str, node_ranks: int) -> Usage:
-    """The state that a trained model keeps from one pass to the next."""
+    """Returns a trained model's persistent memory: weights, gradients and optimizer state."""
     learner, item = settings.learner, item_bytes(settings.learner.dtype)
     trained = trained_parameters(settings, shape, name)
     whole = weight_bytes(settings, shape, name) + (item * trained if settings.lora else 0)
@@ -94,7 +94,7 @@ def _trainable(settings: JobSettings, shape: Shape, name: str, node_ranks: int) 
 
 
 def _gathered(settings: JobSettings, shape: Shape) -> float:
-    """The weights that stage 3 has whole at one time."""
+    """Returns the size of the weights that ZeRO-3 has gathered at one time."""
     if settings.learner.stage < 3:
         return 0
     at_once = _zero_size(settings, "stage3_max_reuse_distance") + _zero_size(settings, "stage3_prefetch_bucket_size")
@@ -103,7 +103,7 @@ def _gathered(settings: JobSettings, shape: Shape) -> float:
 
 
 def _training(settings: JobSettings, shape: Shape, name: str, on_cpu: bool) -> Parts:
-    """What a trained model needs beside its state: for a pass or for an update, whichever is more."""
+    """Returns a trained model's transient memory: for a micro-batch or for an optimizer update, whichever is more."""
     learner, item = settings.learner, item_bytes(settings.learner.dtype)
     tokens = activations.pass_tokens(settings, on_cpu)
     if settings.train.steps == 0:
@@ -123,13 +123,13 @@ def _training(settings: JobSettings, shape: Shape, name: str, on_cpu: bool) -> P
 
 
 def _scoring(settings: JobSettings, shape: Shape, on_cpu: bool) -> Parts:
-    """For a pass with no gradient."""
+    """Returns the transient memory of a forward pass with no gradient."""
     working = activations.working_bytes(settings, shape, activations.pass_tokens(settings, on_cpu), on_cpu, False)
     return {"activations": working, "buffers": _gathered(settings, shape)}
 
 
 def held_by(settings: JobSettings, service: str) -> list[str]:
-    """The models on the ranks of the "learner", or of a companion's own service."""
+    """Returns the names of the models on a service's ranks. `service` is "learner" or an auxiliary model's name."""
     if service != "learner":
         return [service]
     here = [name for name, companion in settings.auxiliary_models.items() if not companion.ranks]
@@ -138,7 +138,10 @@ def held_by(settings: JobSettings, service: str) -> list[str]:
 
 
 def rank_usage(settings: JobSettings, shapes: Shapes, service: str, node_ranks: int, on_cpu: bool) -> Usage:
-    """Of each rank of the "learner", or of a companion's own service. `node_ranks` of them share a machine."""
+    """Returns the peak memory of each rank of `service`, which is "learner" or an auxiliary model's name.
+
+    `node_ranks` of its ranks share a machine.
+    """
     takes_turns = settings.rollout.take_turns
     if service != "learner":
         ranks, sharing = settings.auxiliary_ranks[service], settings.learner.sequence_parallel
@@ -174,9 +177,9 @@ def rank_usage(settings: JobSettings, shapes: Shapes, service: str, node_ranks: 
 
 
 def first_rank_bytes(settings: JobSettings, shape: Shape, on_cpu: bool, keeps_last: bool) -> Parts:
-    """The host memory that rank 0 needs beyond the others', for weight syncs or else for the export.
+    """Returns the host memory that rank 0 needs beyond the other ranks', for weight sync or else for the export.
 
-    `keeps_last` is whether the last version is still held while the next is taken.
+    `keeps_last` is whether the last weights snapshot is still held while the next is taken.
     """
     item = item_bytes(settings.learner.dtype)
     is_at_hand = on_cpu and settings.learner.stage < 3  # The weights need not be gathered, nor copied to the host.
@@ -190,7 +193,7 @@ def first_rank_bytes(settings: JobSettings, shape: Shape, on_cpu: bool, keeps_la
 
 
 def disk_bytes(settings: JobSettings, shapes: Shapes) -> float:
-    """The checkpoints that are kept, one more being written, and the export."""
+    """Returns the disk space needed for the checkpoints that are kept, one more being written, and the export."""
     item = item_bytes(settings.learner.dtype)
     names = ["policy", "critic"] if "critic" in settings.auxiliary_models else ["policy"]
     trained = sum(trained_parameters(settings, shapes[name], name) for name in names)

@@ -1,4 +1,4 @@
-"""A plan in words and as JSON, and the refusal of one that does not fit."""
+"""Formats a plan as text or JSON, and refuses a job that does not fit."""
 
 import os
 import textwrap
@@ -58,7 +58,7 @@ def _amount(parts: Parts, detailed: bool) -> str:
 
 
 def as_text(plan: Plan, detailed: bool = False) -> str:
-    """With `detailed`, each figure has its causes, and settings that are off are named too."""
+    """Formats a plan as text. `detailed` breaks down each estimate, and also names the settings that are off."""
     lines = []
     for role in plan.footprint.roles:
         amounts = [f"{role.devices} GPU(s), each with {_amount(role.device, detailed)}"] if role.devices else []
@@ -80,7 +80,7 @@ def refusal(plan: Plan) -> str:
 
 
 def accepted(plan: Plan) -> str:
-    """What to tell the user as the job starts. Raises InputError if it must not."""
+    """Returns the plan's text to show as the job starts. Raises InputError if the job must not start."""
     if plan.fits:
         return as_text(plan)
     if not plan.is_placed:

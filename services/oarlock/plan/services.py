@@ -1,4 +1,4 @@
-"""The memory of the services other than the learner: replicas, rewards and the orchestrator."""
+"""Estimates the memory of the rollout replicas, the reward services and the orchestrator."""
 
 import math
 
@@ -29,14 +29,14 @@ _STEPS_IN_HAND = 2
 
 
 def sequence_cache_bytes(settings: JobSettings, shape: Shape) -> float:
-    """The keys and values of one longest sequence, on each of a replica's devices."""
+    """Returns the KV cache size of one maximum-length sequence, on each of a replica's devices."""
     heads = max(1, shape.key_heads // settings.rollout.tensor_parallel_size)
     a_token = 2 * shape.cached_layers * heads * shape.head_size * item_bytes(settings.rollout.dtype)
     return a_token * (settings.data.max_length or 0)
 
 
 def useful_cache_bytes(settings: JobSettings, shape: Shape) -> float:
-    """On each of a replica's devices."""
+    """Returns the KV cache size that keeps a replica busy, on each of its devices."""
     rollout = settings.rollout
     completions = math.ceil(settings.train.batch_size * rollout.group_size / rollout.replicas)
     sequences = min(completions, _USEFUL_SEQUENCES, rollout.max_sequences or _USEFUL_SEQUENCES)
@@ -44,19 +44,19 @@ def useful_cache_bytes(settings: JobSettings, shape: Shape) -> float:
 
 
 def replica_weight_bytes(settings: JobSettings, shape: Shape) -> float:
-    """On each of its devices."""
+    """Returns the size of a replica's weights on each of its devices."""
     return shape.parameters * item_bytes(settings.rollout.dtype) / settings.rollout.tensor_parallel_size
 
 
 def _forward_bytes(settings: JobSettings, shape: Shape, tokens: int, sequences: int) -> float:
-    """One layer's temporaries, and the sampler's three copies of the logits."""
+    """Returns a vLLM forward pass's memory: one layer's temporaries, and the sampler's three copies of the logits."""
     inner = max(shape.inner, shape.experts.per_token * (shape.experts.inner + shape.width))
     a_token = 4 * shape.width + 3 * inner / settings.rollout.tensor_parallel_size
     return tokens * a_token * item_bytes(settings.rollout.dtype) + 12 * sequences * shape.vocabulary
 
 
 def within_share(settings: JobSettings, shape: Shape, gpu_bytes: float) -> Parts:
-    """What vLLM takes from its share of each GPU before the cache gets the rest."""
+    """Returns what vLLM takes from its share of each GPU (`rollout.memory_share`) before the KV cache gets the rest."""
     tokens, sequences = _FULL_BATCH[gpu_bytes >= _LARGE_GPU]
     forward = _forward_bytes(settings, shape, tokens, settings.rollout.max_sequences or sequences)
     graphs = 0 if settings.rollout.enforce_eager else _CUDA_GRAPHS
@@ -64,13 +64,13 @@ def within_share(settings: JobSettings, shape: Shape, gpu_bytes: float) -> Parts
 
 
 def beyond_share(settings: JobSettings, shape: Shape) -> Parts:
-    """What a replica needs on each GPU besides its share. A weight sync holds a layer twice."""
+    """Returns what a replica needs on each GPU besides its share. A weight sync holds a layer twice."""
     layer = max(shape.table, shape.layer_parameters) * item_bytes(settings.rollout.dtype)
     return {"runtime": ranks.GPU_CONTEXT, "buffers": layer / settings.rollout.tensor_parallel_size}
 
 
 def _staged_bytes(settings: JobSettings, shape: Shape, beside_learner: bool) -> float:
-    """A replica reads a version from the learner's own memory where it can, and otherwise stages a copy."""
+    """Returns the host memory in which a replica stages a weight sync. 0 with shared memory or NCCL."""
     if (beside_learner and settings.rollout.shared_memory) or settings.rollout.weight_transfer == "nccl":
         return 0
     is_quantized = settings.lora and settings.lora.quantize != "none"
@@ -79,7 +79,7 @@ def _staged_bytes(settings: JobSettings, shape: Shape, beside_learner: bool) -> 
 
 
 def gpu_replica_usage(settings: JobSettings, shape: Shape, gpu_bytes: float, share: float, beside: bool) -> Usage:
-    """On each of its GPUs. `beside` is whether it is on the machine of the learner's rank 0."""
+    """Returns a replica's memory for each of its GPUs. `beside` is whether it shares a host with learner rank 0."""
     size = settings.rollout.tensor_parallel_size
     fixed = within_share(settings, shape, gpu_bytes)
     # A share near 1 overlaps the allowance beyond it, since vLLM counts part of its runtime within its share.
@@ -95,7 +95,7 @@ def gpu_replica_usage(settings: JobSettings, shape: Shape, gpu_bytes: float, sha
 
 
 def cpu_replica_usage(settings: JobSettings, shape: Shape, host_bytes: float, beside: bool) -> Usage:
-    """For each of its tensor-parallel workers."""
+    """Returns a CPU replica's memory for each of its tensor-parallel workers."""
     rollout, item = settings.rollout, item_bytes(settings.rollout.dtype)
     completions = settings.train.batch_size * rollout.group_size
     sequence = sequence_cache_bytes(settings, shape)
@@ -125,7 +125,7 @@ def is_on_gpu(part: RewardPart) -> bool:
 
 
 def reward_usage(settings: JobSettings, shapes: ranks.Shapes) -> Usage:
-    """Of one reward service. What users' own functions hold is not known."""
+    """Returns the memory of one reward service, without that of custom reward functions, which is not known."""
     assert settings.reward
     models = reward_models(settings)
     workers = settings.reward.workers * (len(settings.reward.parts) - len(models))
@@ -148,6 +148,6 @@ def reward_usage(settings: JobSettings, shapes: ranks.Shapes) -> Usage:
 
 
 def orchestrator_usage(settings: JobSettings) -> Usage:
-    """With the supervisor, and the parent of a learner's first node."""
+    """Returns the orchestrator's memory, with the supervisor's and that of the learner's first parent process."""
     batch = _STEPS_IN_HAND * _ORCHESTRATOR_TOKEN_BYTES * ranks.step_tokens(settings)
     return Usage(host={"runtime": _ORCHESTRATOR_PROCESS + 2 * PARENT_PROCESS, BATCH: batch})

@@ -10,13 +10,13 @@ from oarlock_common.errors import InputError
 
 @dataclass(frozen=True)
 class Family:
-    """What a config leaves to its architecture's code. The defaults are Llama's."""
+    """The traits of an architecture that its config.json does not state. The defaults are Llama's."""
 
-    tied: bool = False  # Unless the config says.
+    tied: bool = False  # Whether the embeddings are tied, unless the config says.
     gated: bool = True  # The feed-forward layer has three matrices. Otherwise it has two, and all layers have biases.
     qkv_bias: bool = False
-    head_norms: bool = False  # Queries and keys are normalised.
-    norms: int = 2  # In a layer, over the whole width.
+    head_norms: bool = False  # Queries and keys are normalized (QK-norm).
+    norms: int = 2  # Full-width norms in a layer.
     fused_norms: bool = True  # The learner has a kernel for them, which keeps only their input.
     fused_gate: bool = True
     learned_positions: bool = False
@@ -43,11 +43,13 @@ _FAMILIES = {
 
 @dataclass(frozen=True)
 class Experts:
-    layers: int = 0  # Those that have experts in place of one feed-forward layer.
+    """The sizes of a mixture-of-experts (MoE) model's expert layers."""
+
+    layers: int = 0  # The layers that have experts in place of one feed-forward layer.
     count: int = 0
     per_token: int = 0
     inner: int = 0
-    shared_inner: int = 0  # Of those through which every token passes.
+    shared_inner: int = 0  # Intermediate size of the shared experts, through which every token passes.
 
 
 @dataclass(frozen=True)
@@ -61,16 +63,16 @@ class Shape:
     inner: int
     experts: Experts
     vocabulary: int
-    positions: int  # Learned ones.
+    positions: int  # Learned position embeddings.
     tied: bool
-    cached_layers: int  # Those whose keys and values a replica keeps for each token.
+    cached_layers: int  # The layers that have a KV cache.
     window: int | None  # The most tokens that some layer attends to.
-    caps_attention: bool  # Its attention scores are capped, so the learner holds them all.
-    rotations_vary: bool  # With the longest position in a pass.
+    caps_attention: bool  # Its attention scores are soft-capped, so the learner holds them all.
+    rotations_vary: bool  # Its RoPE frequencies vary with the longest position in a pass.
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Self:
-        """Raises InputError if the config does not give the model's size."""
+        """Reads a shape from a model's config. Raises InputError if the config does not give the model's size."""
         text = config.get("text_config") or config
         try:
             return cls._read(text)
@@ -133,12 +135,15 @@ class Shape:
 
     @property
     def table(self) -> int:
-        """The parameters of the embeddings, and so of a language model's head."""
+        """The parameter count of the embedding table, and so of the LM head."""
         return self.vocabulary * self.width
 
     @cached_property
     def linear_layers(self) -> list[tuple[str, int, int, int]]:
-        """Each kind's name, inputs, outputs and count. LoRA adapts these and QLoRA quantizes them, but no expert."""
+        """The linear layers, as (name, inputs, outputs, count), which LoRA adapts and QLoRA quantizes.
+
+        Routed experts are not among them.
+        """
         width = self.width
         found = [
             ("q_proj", width, self.query_width, self.layers),
@@ -159,7 +164,7 @@ class Shape:
 
     @cached_property
     def body_parameters(self) -> int:
-        """Of all the layers together."""
+        """The parameter count of all the transformer layers together."""
         family, experts = self.family, self.experts
         vectors = family.norms * self.width + family.head_norms * 2 * self.head_size
         if family.qkv_bias or not family.gated:
@@ -172,7 +177,7 @@ class Shape:
 
     @cached_property
     def parameters(self) -> int:
-        """Of the language model. A tied head counts once."""
+        """The language model's parameter count. A tied head counts once."""
         last_norm = self.width * (1 if self.family.gated else 2)
         return self.body_parameters + self.table * (1 if self.tied else 2) + self.positions * self.width + last_norm
 
@@ -182,11 +187,11 @@ class Shape:
 
     @property
     def largest_tensor(self) -> int:
-        """Its parameters. All of a layer's experts have their gate and up weights in one."""
+        """The largest tensor's parameter count. All of a layer's experts have their gate and up weights in one."""
         return max(self.table, self.width * self.inner, self.experts.count * 2 * self.experts.inner * self.width)
 
     def adapter_parameters(self, rank: int, targets: list[str] | None) -> int:
-        """Targets under other names than Llama's count as every linear layer."""
+        """Returns a LoRA adapter's parameter count. Targets not named as in Llama count as every linear layer."""
         chosen = [layer for layer in self.linear_layers if layer[0] in (targets or ())]
         is_known = {name for name, *_ in chosen} == set(targets or ())
         layers = chosen if chosen and is_known else self.linear_layers
@@ -203,7 +208,7 @@ class Shape:
 
 
 def _with_defaults(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Some checkpoints, such as Gemma 3's, leave out the sizes that equal transformers' defaults."""
+    """Fills a config in with transformers' defaults, which some checkpoints, such as Gemma 3's, leave out."""
     if not config.get("model_type"):
         return config
     try:

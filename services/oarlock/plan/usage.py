@@ -1,4 +1,4 @@
-"""What one process needs, by cause."""
+"""One process's memory, broken down by cause."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -11,11 +11,11 @@ BATCH = "the step's batch"
 
 @dataclass(frozen=True)
 class Usage:
-    """At its peak. On a CPU, `device` is host memory too."""
+    """A process's peak memory. On a CPU, `device` is host memory too."""
 
     device: Parts = field(default_factory=dict)
     host: Parts = field(default_factory=dict)
-    idle: float = 0  # On its device, while those that it is colocated with have their turn.
+    idle: float = 0  # Device memory while it is asleep or offloaded, and colocated processes run.
 
     @property
     def device_bytes(self) -> float:
