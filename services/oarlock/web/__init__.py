@@ -1,1 +1,1 @@
-"""The read-only page."""
+"""The read-only web dashboard."""

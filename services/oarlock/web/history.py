@@ -1,4 +1,4 @@
-"""A run's curves and events, read from its folder."""
+"""A run's metric curves and events for the dashboard, read from its folder."""
 
 import contextlib
 import itertools
@@ -25,7 +25,7 @@ MAX_POINTS, _MAX_EVENTS = 400, 200
 
 
 class History:
-    """It reads only the lines that are new, since a run may have a million."""
+    """Follows a run's metrics.jsonl. It reads only the new lines, since a run may have a million."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self._lock = folder, threading.Lock()
@@ -70,7 +70,7 @@ class History:
                     column.append(math.nan if step.get(name) is None else step[name])
 
     def _events(self) -> list[dict[str, Any]]:
-        """Each has the first step after it."""
+        """Returns the run's reward changes and recoveries, each with the first step after it."""
         found: list[tuple[int, str, str]] = []
         address = f"{self._folder.ledger.absolute().as_uri()}?mode=ro"
         with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(address, 2, uri=True)) as db:
@@ -93,7 +93,7 @@ def _means(column: "array[float]", size: int) -> list[float | None]:
 
 
 def _split(seconds: float, batch: float, learner: float, generation: float, push: float) -> dict[str, float]:
-    """Parts that add up to the step's time. Sampling and pushes count only as far as the learner waited for them."""
+    """Splits a step's time into parts that add up. Sampling and weight sync count only while the learner waited."""
     sampling = min(batch, generation)
     syncing = min(batch - sampling, push)
     rest = {"rewards and data": batch - sampling - syncing, "other": max(0, seconds - batch - learner)}

@@ -1,4 +1,4 @@
-"""One page of a step's samples."""
+"""Reads a step's samples for the dashboard, a page at a time."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _COLUMNS = ("row", "prompt", "completion", "reward", "advantage", "reward_error"
 
 
 def read_samples(folder: RunFolder, step: int, order: str, offset: int) -> dict[str, Any]:
-    """`order` is "best", "worst", or anything else for the batch's own."""
+    """Returns a page of a step's samples. `order` is "best" or "worst" by reward, or else the batch's order."""
     try:
         file = pq.ParquetFile(folder.samples(step))
         if "completion" not in file.schema_arrow.names:

@@ -1,4 +1,4 @@
-"""The page's files and its data, as routes."""
+"""The dashboard's HTTP routes: its static files and its JSON API."""
 
 import functools
 import json
@@ -27,7 +27,7 @@ def as_json(make: Callable[[Query], Any]) -> Route:
 
 
 def routes(status: Callable[[], StatusReply]) -> dict[str, Route]:
-    """Only the folders of the jobs in `status` can be read."""
+    """Returns the dashboard's routes by path. Only the folders of the jobs in `status` can be read."""
     history = functools.lru_cache(_RUNS_IN_MEMORY)(History)
 
     def folder(query: Query) -> RunFolder:

@@ -2,7 +2,7 @@ import { html, number, svg } from "./dom.js";
 
 const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [300, 130, 40, 294, 6, 112];
 
-// Round values, the first at or below `low` and the last at or above `high`.
+// Returns axis ticks at round values, the first at or below `low` and the last at or above `high`.
 function ticks(low, high) {
   const rough = (high - low || Math.abs(high) || 1) / 3;
   const unit = 10 ** Math.floor(Math.log10(rough));

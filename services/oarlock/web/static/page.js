@@ -25,7 +25,7 @@ async function get(route, parameters = {}) {
   return reply.json();
 }
 
-// Only when its data has changed, so that a selection or a scroll position survives a poll.
+// Redraws an element only when its data has changed, so that a selection or a scroll position survives a poll.
 function show(id, data, build) {
   const key = JSON.stringify(data);
   if (drawn.get(id) !== key) $(id).replaceChildren(...build().filter((node) => node));
