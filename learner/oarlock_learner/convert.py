@@ -1,6 +1,6 @@
-"""Turns a checkpoint of any ZeRO stage and rank count into a Hugging Face folder, in one process.
+"""Converts a checkpoint of any ZeRO stage and rank count to a Hugging Face folder, in one process.
 
-The weights lie in temporary files beside the output, so the model need not fit in memory.
+The weights are kept in temporary files beside the output, so the model need not fit in memory.
 
 python -m oarlock_learner.convert CHECKPOINT OUTPUT [STARTING_MODEL]
 """

@@ -24,7 +24,10 @@ _PROBE_TEXT = "Four rowers take a boat twelve miles down the river, at about the
 
 
 def masked_copies(ids: list[int], lead: int, trail: int, mask: int, context: int) -> Iterator[Example]:
-    """One for each token but the `lead` and `trail` special ones. In a long text it has a window round its token."""
+    """Yields a copy of the text for each token, with that token masked, for a masked LM's pseudo-log-likelihood.
+
+    The `lead` and `trail` special tokens are never masked. A long text is cut to a window around the masked token.
+    """
     before, body, after = ids[:lead], ids[lead : len(ids) - trail], ids[len(ids) - trail :]
     width = min(len(body), context - lead - trail)
     for place, token in enumerate(body):
@@ -35,7 +38,10 @@ def masked_copies(ids: list[int], lead: int, trail: int, mask: int, context: int
 
 
 def windows(ids: list[int], context: int) -> Iterator[Example]:
-    """They predict each token but the first once. After the first window, each has half a window before its own."""
+    """Yields sliding windows that predict each token but the first exactly once.
+
+    Every window after the first has half a window of context before the tokens that it predicts.
+    """
     start, end = 1, context
     while start < len(ids):
         yield Example(prompt_ids=ids[end - context : start], completion_ids=ids[start:end])
@@ -57,7 +63,7 @@ class Likelihood:
         self._policy = load_policy(settings, model, probe, self._device).requires_grad_(False)
 
     def _examples(self, text: str) -> Iterator[Example]:
-        """Text that spells a special token is still text."""
+        """Tokenizes a text into the examples that score it. Text that spells a special token stays plain text."""
         tokenizer = self._tokenizer
         found = tokenizer(text, split_special_tokens=True, return_special_tokens_mask=True, verbose=False)
         ids, is_added = found["input_ids"], found["special_tokens_mask"]
@@ -84,7 +90,7 @@ class Likelihood:
 
     @torch.inference_mode()
     def __call__(self, texts: Sequence[str]) -> list[tuple[float, int]]:
-        """Each one's log-likelihood, and the number of tokens that it is over."""
+        """Returns each text's log-likelihood, and the number of tokens that it sums over."""
         distinct = list(dict.fromkeys(texts))
         totals, counts = [0.0] * len(distinct), [0] * len(distinct)
         for pack in self._packs(distinct):

@@ -1,9 +1,9 @@
-"""A pack as tensors.
+"""Collates a pack (the sequences of one forward pass) into the tensors of a padding-free micro-batch.
 
-A tree is laid out as its prompt (without the last token) and then a branch for each completion
-(the prompt's last token, and the completion without its own). Each position of a branch predicts one
-completion token, and no position of a prompt does. Where all the prompts start alike, as with a system prompt or
-worked examples, that shared prefix comes first and only once.
+A tree (the examples that share a prompt) is laid out as the prompt without its last token, then one branch per
+completion: the prompt's last token, and the completion without its last token. Each position of a branch predicts one
+completion token, and no position of a prompt does. A prefix that all the prompts share, such as a system prompt or
+few-shot examples, comes first and only once.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -20,19 +20,22 @@ from oarlock_protos.v1.learner_pb2 import Example
 
 
 class Node(NamedTuple):
-    """A stretch of positions, which attends causally to itself and to all of its ancestors."""
+    """A contiguous span of a pack's positions, which attends causally to itself and to all of its ancestors."""
 
     length: int
     ancestors: tuple[int, ...] = ()  # Indices into the layout, from the root down.
 
 
-# In the order of the positions, so a node's descendants follow it directly.
+# A pack's nodes in position order, so a node's descendants follow it directly.
 Layout = Sequence[Node]
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """P counts positions, T trained tokens and S sequences."""
+    """The tensors of one forward pass, packed without padding.
+
+    In shapes, P counts positions, T trained tokens (those that the loss mask keeps) and S sequences.
+    """
 
     input_ids: Tensor  # [P]
     position_ids: Tensor  # [P]
@@ -44,26 +47,26 @@ class MicroBatch:
     advantages: Tensor  # [T]
     sampler_logprobs: Tensor  # [T], in RL
     versions: Tensor  # [T], in RL
-    is_filler: bool  # Run only to keep the ranks in step, and given no weight.
-    host_trained_positions: np.ndarray  # [T], ascending. Reading the device's would wait for it.
+    is_filler: bool  # A dummy batch with no weight in the loss, run only to keep the ranks in lockstep.
+    host_trained_positions: np.ndarray  # [T], ascending. A host copy, to avoid a device sync.
 
     def tensor(self, values: Iterable[float]) -> Tensor:
         return to_device(torch.tensor(list(values), dtype=torch.float32), self.lengths.device)
 
 
-# Collates a micro-batch when its pass comes, so that the device holds one pass's tensors and not a whole step's.
-# Nothing in a pass waits for the device, so that overlaps with the device's work on the pass before.
+# Collates a micro-batch lazily, so that the device holds one pass's tensors and not a whole step's.
+# Nothing in a pass syncs with the device, so collation overlaps with the device's work on the previous pass.
 PlannedBatch = Callable[[], MicroBatch]
 
 
 def sequence(prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> Example:
-    """An example for which only log-probabilities are wanted."""
+    """Returns an example for computing log-probabilities only."""
     zeros = [0] * len(completion_ids)
     return Example(prompt_ids=prompt_ids, completion_ids=completion_ids, sampler_logprobs=zeros, versions=zeros)
 
 
 def _trained(example: Example, values: Sequence[float] | np.ndarray) -> np.ndarray:
-    """Of a value for each completion token, or of none at all, those of the trained tokens."""
+    """Applies the example's loss mask (`trained`) to per-token values. Empty values stay empty."""
     array = np.asarray(values)
     return array[np.asarray(example.trained)] if example.trained and len(array) else array
 
@@ -71,7 +74,7 @@ def _trained(example: Example, values: Sequence[float] | np.ndarray) -> np.ndarr
 def _layout(trees: Pack, prefix: int) -> Layout:
     nodes, root = ([Node(prefix)], (0,)) if prefix else ([], ())
     for tree in trees:
-        if len(tree) == 1:  # Nothing more is shared, so it needs no fork.
+        if len(tree) == 1:  # With one completion, the prompt needs no separate node.
             nodes.append(Node(tree_tokens(tree) - prefix, root))
             continue
         above: tuple[int, ...] = root
@@ -83,7 +86,11 @@ def _layout(trees: Pack, prefix: int) -> Layout:
 
 
 def collate(pack: Pack, device: torch.device, shares: bool = True, filler_size: int = 1) -> MicroBatch:
-    """Unless it `shares`, every sequence is laid out whole. An empty pack becomes `filler_size` short ones."""
+    """Returns the micro-batch for a pack.
+
+    With `shares`, prompts and their shared prefix appear once; without, every sequence is laid out whole. An empty pack
+    becomes `filler_size` short dummy sequences.
+    """
     trees = pack or [[sequence([0, 0], [0, 0])]] * filler_size
     examples = [example for tree in trees for example in tree]
     trees = trees if shares else [[example] for example in examples]

@@ -1,4 +1,4 @@
-"""Splits a step into updates, and an update into padding-free micro-batches for each rank."""
+"""Sequence packing: splits a step into mini-batches, and each into padding-free micro-batches for every rank."""
 
 import itertools
 import math
@@ -9,7 +9,7 @@ import numpy as np
 from oarlock_common.seeds import derive_seed
 from oarlock_protos.v1.learner_pb2 import Example
 
-# Examples with one prompt, which is computed once for all of them.
+# Examples that share a prompt, which is computed once for all of them.
 Tree = list[Example]
 # The trees of one forward pass.
 Pack = list[Tree]
@@ -22,7 +22,10 @@ def trained_count(example: Example) -> int:
 
 
 def mini_batches(examples: Sequence[Example], groups_each: int | None, seed: int, step: int) -> list[list[Example]]:
-    """Whole groups, in an order that depends on the seed and the step alone. Untrained examples are left out."""
+    """Splits examples into mini-batches of whole groups, in an order that depends only on the seed and the step.
+
+    Examples with no token in the loss mask are left out.
+    """
     groups: dict[int, list[Example]] = {}
     for example in examples:
         if trained_count(example):
@@ -33,12 +36,15 @@ def mini_batches(examples: Sequence[Example], groups_each: int | None, seed: int
 
 
 def tree_tokens(tree: Tree) -> int:
-    """The last token of a completion is predicted but never fed in."""
+    """Returns the number of input tokens in a tree. A completion's last token is predicted but never fed in."""
     return len(tree[0].prompt_ids) - 1 + sum(len(example.completion_ids) for example in tree)
 
 
 def shared_prefix_length(trees: Sequence[Tree]) -> int:
-    """How many tokens all the prompts start with. The last of a prompt belongs to its branches, so it is never one."""
+    """Returns the length of the prefix that all the prompts share.
+
+    A prompt's last token belongs to its branches, so it is never part of the prefix.
+    """
     columns = zip(*(tree[0].prompt_ids[:-1] for tree in trees), strict=False) if len(trees) > 1 else ()
     return sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, columns))
 
@@ -46,12 +52,15 @@ def shared_prefix_length(trees: Sequence[Tree]) -> int:
 def pack_for_ranks(
     examples: Sequence[Example], ranks: int, max_tokens: int, enough_tokens: int | None = None, in_pairs: bool = False
 ) -> list[list[Pack]]:
-    """Each rank's packs, of at most `max_tokens` unless one example alone is longer, or `in_pairs` one group.
+    """Packs the examples into micro-batches, balanced across ranks, and returns each rank's packs.
 
-    With `enough_tokens`, a pack's shared prefix counts once, and trees are put together only up to so many tokens
-    besides, or further if that saves repeating a long prefix. Without, it counts for each tree, since attention may
-    copy its keys for each.
-    ZeRO needs every rank to make as many passes as the others, so short ranks get empty packs.
+    A pack has at most `max_tokens`, unless one example (with `in_pairs`, one group) alone is longer.
+
+    With `enough_tokens`, a pack's shared prefix counts once, and the pack is filled only up to that many tokens beyond
+    the prefix, or further if that saves repeating a long prefix. Without it, the prefix counts once per tree, since
+    attention may copy its keys for each.
+
+    ZeRO needs every rank to run the same number of passes, so ranks with fewer get empty packs.
     """
     trees = _trees(examples, math.inf if in_pairs else max_tokens)
     groups = itertools.groupby(trees, key=lambda tree: tree[0].group)

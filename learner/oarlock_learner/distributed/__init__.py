@@ -1,1 +1,1 @@
-"""What spans ranks: ZeRO's config and shards, and sums of metrics."""
+"""Code that spans ranks: the ZeRO config, parameter sharding, checkpoint resharding and metric reduction."""

@@ -1,4 +1,4 @@
-"""Sums and counts, which unlike means can be added across micro-batches and ranks."""
+"""Accumulates metrics as sums and counts, which unlike means can be added across micro-batches and ranks."""
 
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -8,14 +8,14 @@ from torch import Tensor
 
 
 def from_all_ranks(entries: list[Any]) -> list[Any]:
-    """Every rank's entries. A collective: every rank must call it."""
+    """All-gathers every rank's entries into one list. A collective: every rank must call it."""
     shares: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(shares, entries)
     return [entry for share in shares for entry in share]
 
 
 class Masked(NamedTuple):
-    """Values of which only some count. Picking them out would wait for the device."""
+    """Metric values with a mask of those that count. Indexing by the mask would force a device sync."""
 
     values: Tensor
     mask: Tensor  # Of the same shape, true where a value counts.
@@ -26,7 +26,7 @@ Metric = Tensor | Masked
 
 class MetricAccumulator:
     def __init__(self) -> None:
-        # Both may hold tensors until gathered, so that a GPU is not waited for.
+        # Both may hold tensors until gathered, to avoid a GPU sync.
         self.sums: dict[str, Any] = defaultdict(float)
         self.counts: dict[str, Any] = defaultdict(int)
 

@@ -1,11 +1,11 @@
-"""Restores a checkpoint that another number of ranks wrote.
+"""Reshards a ZeRO checkpoint, so that it restores on a different number of ranks than saved it.
 
-Each rank maps the files, cuts out the shard that it would itself have saved, and gives that to DeepSpeed's loader.
+Each rank memory-maps the files, cuts out the shard that it would have saved, and gives that to DeepSpeed's loader.
 DeepSpeed's universal checkpoints would need a second copy of the whole state on a disk that all ranks share.
 
 ZeRO holds the fp32 weights and each of Adam's moments in flat tensors, one for each group of parameters. Stages 1
 and 2 join a group's parameters and split the result among the ranks. Stage 3 splits each parameter and joins a rank's
-pieces, and where its groups end depends on the number of ranks. Whatever is split has zeros added to its end first.
+pieces, and where its groups end depends on the number of ranks. Whatever is split is first zero-padded at its end.
 """
 
 import math
@@ -16,26 +16,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Shapes = list[dict[str, torch.Size]]  # Of each group's parameters, by name and in order.
-Flats = list[list[Tensor]]  # By rank, then by group.
+Shapes = list[dict[str, torch.Size]]  # Each group's parameter shapes, by name and in order.
+Flats = list[list[Tensor]]  # Flat tensors, by rank and then by group.
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def model_state(files: Path) -> dict[str, Any] | None:
-    """Rank 0's file of what is not sharded, whose `dp_world_size` is the number of ranks that wrote the folder."""
+    """Loads rank 0's unsharded state, whose `dp_world_size` is the number of ranks that saved the checkpoint."""
     path = min(files.glob("*mp_rank_00_model_states.pt"), default=None)
     return _mapped(path) if path else None
 
 
 def has_same_groups(engine: Any, saved: dict[str, Any]) -> bool:
-    """Returns False if stage 3's `sub_group_size` has changed, which moves the ends of its flat tensors."""
+    """Returns False if ZeRO-3's `sub_group_size` has changed, which moves the boundaries of its flat tensors."""
     ours, theirs = (config["zero_optimization"].get("sub_group_size") for config in (engine.config, saved["ds_config"]))
     return ours == theirs or not engine.zero_optimization_partition_weights()
 
 
 def check_fit(engine: Any, saved: dict[str, Any]) -> None:
-    """Raises unless the number of ranks is all that differs."""
+    """Raises ValueError if the checkpoint differs from this engine in more than the number of ranks."""
     if (theirs := _layout(saved["ds_config"])) != (ours := _layout(engine.config)):
         raise ValueError(f"it was written under {theirs}, and this learner has {ours}")
     if engine.zero_optimization():
@@ -47,7 +47,7 @@ def check_fit(engine: Any, saved: dict[str, Any]) -> None:
 
 
 def load_sharded(engine: Any, files: Path, saved: dict[str, Any], rank: int, ranks: int, strict: bool) -> None:
-    """Does what `load_checkpoint` does at stages 1 to 3. A collective."""
+    """Reshards and loads a checkpoint, in place of `load_checkpoint` at ZeRO stages 1 to 3. A collective."""
     prefix = "bf16_" if engine.bfloat16_enabled() else ""
     shards = [
         _mapped(files / f"{prefix}zero_pp_rank_{writer}_mp_rank_00_optim_states.pt")["optimizer_state_dict"]
@@ -67,7 +67,10 @@ def load_sharded(engine: Any, files: Path, saved: dict[str, Any], rank: int, ran
 
 
 def _own_shard(engine: Any, shards: list[dict[str, Any]], shapes: Shapes, rank: int, ranks: int) -> dict[str, Any]:
-    """Shares no tensor with `shards`, because the optimizer keeps those that it is given."""
+    """Builds this rank's optimizer shard from the saved ones.
+
+    The result shares no tensor with `shards`, because the optimizer keeps the tensors that it is given.
+    """
     if engine.zero_optimization_partition_weights():
         weights_key, adam_key = "fp32_flat_groups", "optimizer_state_dict"
         our_shapes = engine._get_zero_param_shapes()
@@ -93,7 +96,7 @@ def _own_shard(engine: Any, shards: list[dict[str, Any]], shapes: Shapes, rank: 
         states = [[adam["state"][group] for group in range(len(shapes))] for adam in adams]
         if len({float(each["step"]) for writer in states for each in writer}) != 1:
             raise ValueError("its shards differ in their number of updates")
-        # Adam counts in place, so groups that shared a count would each advance it.
+        # Adam increments `step` in place, so groups that shared one tensor would each advance it.
         state = {group: {"step": states[0][0]["step"].clone()} for group in range(len(lengths))}
         for moment in _MOMENTS:
             for group, flat in enumerate(cut([[each[moment] for each in writer] for writer in states])):
@@ -129,7 +132,7 @@ def _widths(group: dict[str, torch.Size], ranks: int) -> list[int]:
 
 
 def _fill(share: Tensor, rank: int, pieces: Sequence[Tensor], size: int) -> None:
-    """Copies this rank's share of the `size` numbers with which the pieces, end to end, begin."""
+    """Fills `share` with this rank's slice of the first `size` elements of the concatenated pieces."""
     if sum(map(len, pieces)) < size:
         raise ValueError("its shards are too short for its parameters")
     start, offset = rank * len(share), 0
@@ -151,5 +154,5 @@ def _in_order(shapes: Shapes) -> list[tuple[str, torch.Size]]:
 
 
 def _mapped(path: Path) -> dict[str, Any]:
-    """Reads a tensor's bytes only when they are used."""
+    """Loads a checkpoint file memory-mapped, so that a tensor's bytes are read only when used."""
     return torch.load(path, "cpu", mmap=True, weights_only=False)

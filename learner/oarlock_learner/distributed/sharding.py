@@ -1,4 +1,4 @@
-"""Parameters that are divided among the ranks, as ZeRO-3 holds them, before DeepSpeed has an engine for them."""
+"""Shards and gathers ZeRO-3 parameters, also before the model has a DeepSpeed engine."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -12,7 +12,7 @@ from oarlock_learner.distributed.zero_config import options_checked
 
 
 class Sharder:
-    """A placer that leaves each rank only its shard of a parameter. Every call is a collective."""
+    """A `Placer` that shards each parameter across the ranks as it is loaded. Every call is a collective."""
 
     def __init__(self, config: dict[str, Any]) -> None:
         self._config = config
@@ -22,7 +22,7 @@ class Sharder:
         if self._first is not None:
             self._first.convert_to_zero_parameters([parameter])
             return
-        # DeepSpeed refuses to make the groups of a node's ranks twice in one process.
+        # DeepSpeed refuses to create the intra-node (hpZ) process groups twice in one process.
         within_node = self._config["zero_optimization"].get("zero_hpz_partition_size", 1) > 1
         with options_checked():
             deepspeed.zero.Init(
@@ -34,13 +34,13 @@ class Sharder:
 
 
 def gathered(parameters: Iterable[Any], to_change: bool = False) -> contextlib.AbstractContextManager[None]:
-    """Returns a context in which the parameters are whole. With `to_change`, rank 0's changes to them are kept."""
+    """Returns a context in which sharded parameters are gathered. With `to_change`, rank 0's changes are kept."""
     return deepspeed.zero.GatheredParameters(list(parameters), modifier_rank=0 if to_change else None)
 
 
 @contextlib.contextmanager
 def gathered_layer_by_layer(model: nn.Module) -> Iterator[None]:
-    """Lets a sharded model run forward passes without an engine: each layer is whole only while it runs."""
+    """Lets a sharded model run forward passes without an engine: each layer is gathered only while it runs."""
     running: list[contextlib.ExitStack] = []
 
     def gather(parameters: list[Any]) -> None:
@@ -56,7 +56,7 @@ def gathered_layer_by_layer(model: nn.Module) -> Iterator[None]:
 
 
 def _layers(module: nn.Module) -> Iterator[tuple[nn.Module, list[Any]]]:
-    """Yields each block of a stack with all its sharded parameters, and any other module with those of its own."""
+    """Yields each block of a `ModuleList` with all its sharded parameters, and other modules with their direct ones."""
 
     def sharded(owner: nn.Module, recurse: bool) -> list[Any]:
         return [each for each in owner.parameters(recurse) if hasattr(each, "ds_id")]

@@ -1,4 +1,4 @@
-"""DeepSpeed's config for a job's settings."""
+"""Builds DeepSpeed's config from a job's settings."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from oarlock_learner.distributed.metrics import from_all_ranks
 
 
 def deepspeed_config(learner: LearnerSettings) -> dict[str, Any]:
-    """Returns the config of a model that is trained. With `shard_within_node`, this is a collective."""
+    """Returns the DeepSpeed config of a trainable model. With `shard_within_node`, this is a collective."""
     zero: dict[str, Any] = {"stage": learner.stage, "reduce_bucket_size": 50_000_000}
     if learner.offload_optimizer:
         zero["offload_optimizer"] = {"device": "cpu"}
@@ -28,15 +28,15 @@ def deepspeed_config(learner: LearnerSettings) -> dict[str, Any]:
         "gradient_clipping": 0.0,  # Set on the optimizer, for each step.
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler.
         "bf16": {"enabled": learner.dtype == "bf16"},
-        "communication_data_type": "fp32",  # The sum over ranks.
+        "communication_data_type": "fp32",  # For the gradient reduction across ranks.
     }
-    if learner.dtype == "bf16" and learner.stage > 0:  # The sum over micro-batches. Stage 0 has no such setting.
+    if learner.dtype == "bf16" and learner.stage > 0:  # For gradient accumulation. Stage 0 has no such setting.
         config["data_types"] = {"grad_accum_dtype": "fp32"}
     return config
 
 
 def frozen_config(learner: LearnerSettings, offload: bool) -> dict[str, Any]:
-    """Returns the ZeRO-3 config of a model with no optimizer. With `offload`, its shards lie in host memory."""
+    """Returns the ZeRO-3 config of a model with no optimizer. With `offload`, its shards stay in host memory."""
     config = deepspeed_config(learner.model_copy(update={"offload_optimizer": False, "shard_within_node": False}))
     if offload:
         is_cuda = os.environ.get("DS_ACCELERATOR") == "cuda"
@@ -46,7 +46,7 @@ def frozen_config(learner: LearnerSettings, offload: bool) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def options_checked() -> Iterator[None]:
-    """Turns DeepSpeed's refusal of a value in its config into an error that names the setting."""
+    """Turns DeepSpeed's validation error for its config into an `InputError` that names the setting."""
     try:
         yield
     except ValidationError as error:
@@ -58,6 +58,6 @@ def options_checked() -> Iterator[None]:
 
 
 def _ranks_of_a_node() -> int:
-    """Returns 1, which turns the second copy off, unless there are several nodes and all have as many ranks."""
+    """Returns the hpZ partition size: the ranks per node if there are several nodes of equal size, else 1 (off)."""
     sizes = from_all_ranks([int(os.environ.get("LOCAL_SIZE", 1))])
     return sizes[0] if len(set(sizes)) == 1 and sizes[0] < len(sizes) else 1

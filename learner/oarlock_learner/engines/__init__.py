@@ -1,1 +1,1 @@
-"""What a rank runs: the policy's training engine, or that of a critic or reference model alone."""
+"""The engines that a rank can run: one that trains the policy, and one for a standalone critic or reference model."""

@@ -1,4 +1,4 @@
-"""The engine of a learner service that holds only the critic, or only the reference."""
+"""The engine of a learner service that holds only one auxiliary model: the critic or the reference model."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -38,7 +38,10 @@ class AuxiliaryEngine:
     def train(
         self, step: int, lr: float, settings: JobSettings, examples: Sequence[Example], skip: Sequence[int] = ()
     ) -> dict[str, float]:
-        """The examples have all their annotations, from which it finds the same returns as the actor's ranks do."""
+        """Trains the critic for one step, and returns its metrics. Does nothing for the reference model.
+
+        The examples carry all their annotations, from which it computes the same returns as the actor's ranks do.
+        """
         if not (self.critic and (examples := judged(examples))):
             return {}
         old, reference, values = (PerToken.given(examples, f) for f in ("logprobs", "reference_logprobs", "values"))

@@ -42,7 +42,7 @@ class DeepSpeedEngine:
         critic = Critic(settings, model_dir, probe_ids, device) if "critic" in here else None
         self.models = Models(actor, Reference(settings, model_dir, probe_ids, device, of=actor), critic)
         if "reference" in here and self.models.reference.is_a_model:
-            self.models.reference.policy.eval()  # Now, so that a lack of memory shows before any generation.
+            self.models.reference.policy.eval()  # Load it now, so that running out of memory shows before any rollout.
 
     @contextlib.contextmanager
     def _with_optimizer(self) -> Iterator[None]:
@@ -53,7 +53,7 @@ class DeepSpeedEngine:
     def _end_turn(self) -> None:
         if self._settings.samples_answers and self._settings.rollout.take_turns:
             self.trainer.offload()
-        elif self._settings.learner.memory_share:  # A replica on this GPU needs free memory for its weight sync.
+        elif self._settings.learner.memory_share:  # A colocated replica needs free GPU memory for its weight sync.
             get_accelerator().empty_cache()
 
     @property

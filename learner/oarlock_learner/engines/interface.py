@@ -1,4 +1,4 @@
-"""What a rank needs from a training engine."""
+"""The interface that a learner rank needs from a training engine."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +11,7 @@ from oarlock_protos.v1.learner_pb2 import Annotation, Example, GroupLoss
 
 
 class Engine(Protocol):
-    """Every rank makes the same calls in the same order."""
+    """A training engine on one rank. Every rank makes the same calls in the same order."""
 
     description: str
     adapter_config_json: str  # Empty unless it trains an adapter.
@@ -24,29 +24,35 @@ class Engine(Protocol):
         """Takes one step, and returns its metrics. The updates in `skip` are skipped as if they were not finite."""
 
     def evaluate(self, examples: Sequence[Example], settings: JobSettings | None = None) -> list[GroupLoss]:
-        """At least one entry for each row, in any order. `settings` may have smaller micro-batches than the job's."""
+        """Returns the evaluation losses, with at least one entry for each row, in any order.
+
+        `settings` may have smaller micro-batches than the job's.
+        """
 
     def annotate(self, examples: Sequence[Example], settings: JobSettings) -> list[Annotation]:
-        """What a critic with a service of its own needs to know from this one."""
+        """Returns the per-token model outputs, such as log-probabilities, that the learner's other services need."""
 
     def snapshot(self) -> list[HostTensor]:
-        """On rank 0, the weights or the adapter, which the next step may change. Empty on the others."""
+        """Returns the weights or the LoRA adapter on rank 0, and nothing on other ranks.
+
+        The next step may change the returned tensors.
+        """
 
     def weights_hash(self) -> str:
-        """On rank 0, the hash of what `snapshot` would give. It never holds all of that."""
+        """Returns, on rank 0, the hash of what `snapshot` would return, without holding all of it in memory."""
 
     def quantised_base(self) -> list[HostTensor]:
-        """Likewise, the weights under the adapter, in full precision. Empty unless they are quantized."""
+        """Returns QLoRA's base weights, dequantized, on rank 0. Empty on other ranks, or if they are not quantized."""
 
     def broadcast(self, tensors: Sequence[HostTensor], group: NcclGroup) -> None:
-        """On rank 0 alone, from another thread than the rest."""
+        """Sends the tensors to a replica over NCCL. Called only on rank 0."""
 
     def logprobs(self, token_ids: Sequence[int]) -> list[float]:
-        """The log-probability, at temperature 1, of each token after the first."""
+        """Returns the log-probability, at temperature 1, of each token after the first."""
 
     def save(self, folder: Path) -> None: ...
 
     def restore(self, folder: Path) -> None: ...
 
     def export(self, folder: Path, stop_ids: Sequence[int]) -> None:
-        """Rank 0 writes a Hugging Face model."""
+        """Writes a Hugging Face model folder, from rank 0."""

@@ -1,4 +1,4 @@
-"""The list of checks, and what each is given. It imports no torch, so that only the worker process uses the GPU."""
+"""The list of checks, with their arguments. It imports no torch, so that only the worker process uses the GPU."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,14 +19,14 @@ class Bench:
 @dataclass(frozen=True)
 class Check:
     group: str  # The module that has the function.
-    function: str  # It takes a Bench and the arguments, and returns its figures in words.
+    function: str  # It takes a Bench and the arguments, and returns its measurements as text.
     name: str
     arguments: dict[str, Any] = field(default_factory=dict)
     package: str = "oarlock_learner.gpu_check"
 
 
 class CheckFailed(Exception):
-    """A figure is outside its limit."""
+    """A measurement is outside its limit."""
 
 
 class CheckSkipped(Exception):
@@ -34,7 +34,7 @@ class CheckSkipped(Exception):
 
 
 def require(holds: bool, figures: str) -> str:
-    """Returns the figures if the check holds, and otherwise fails it with them."""
+    """Returns `figures`, the measurements as text, if the check holds, and otherwise raises CheckFailed with them."""
     if not holds:
         raise CheckFailed(figures)
     return figures

@@ -1,4 +1,4 @@
-"""The learner's real engine, through the calls that a job makes, against plain transformers in fp32."""
+"""Checks the learner's real engine, through the calls that a job makes, against plain transformers in fp32."""
 
 import collections
 import shutil
@@ -22,8 +22,8 @@ from oarlock_protos.v1.learner_pb2 import Example
 
 Tensors = dict[str, Tensor]
 
-# With an epsilon far above any gradient, Adam moves a weight by its mean gradient times lr / epsilon. So long a move
-# can be read back from weights in bf16, and it shows the gradient as the optimizer got it, and the optimizer's state.
+# With an epsilon far above any gradient, Adam moves a weight by its mean gradient times lr / epsilon. So large a move
+# can be read back from bf16 weights. It reveals the gradient as the optimizer got it, and the optimizer's state.
 _EPSILON = 1e4
 _MAGNIFICATION = 1e6
 _BETA = 0.9
@@ -40,7 +40,7 @@ def _weights(engine: DeepSpeedEngine, device: str) -> Tensors:
 def _plain_mean_gradient(
     bench: Bench, settings: JobSettings, dtype: torch.dtype, steps: Sequence[tuple[Tensors, list[Example]]]
 ) -> tuple[Tensors, float]:
-    """Returns Adam's mean of the gradients of two steps, each at its own weights, and the second one's KL."""
+    """Returns Adam's bias-corrected mean of two steps' gradients, each at its weights, and the second step's KL."""
     model = plain.load(Path(settings.model), bench.device, dtype, settings)
     reference = plain.load(Path(settings.model), bench.device, dtype)
     parameters = plain.trained(model)
@@ -61,7 +61,7 @@ def _norm(tensors: Tensors) -> float:
 
 
 def updates(bench: Bench, shape: str, restart: bool = False, **sections: dict[str, Any]) -> str:
-    """An ordinary step with a KL term, and then one that shows the gradients of both."""
+    """Checks the gradients of two GRPO steps with a KL term: an ordinary one, then one whose update reveals both."""
     folder = model_folder(bench, shape, FEW_LAYERS)
     train = {"betas": (_BETA, 0.999), "weight_decay": 0, "max_grad_norm": 0}
     settings = job_settings(folder, kl={"coef": 0.1}, train=train, **sections)
@@ -85,7 +85,7 @@ def updates(bench: Bench, shape: str, restart: bool = False, **sections: dict[st
     in_bf16 = settings.learner.dtype == "bf16"
     rounded = _plain_mean_gradient(bench, settings, torch.bfloat16, steps)[0] if in_bf16 else exact
     errors = {name: relative_error(found[name], exact[name]) for name in exact}
-    # A tensor may be off by twice what plain transformers is in the same precision, and a little more.
+    # A tensor's error may be twice that of plain transformers in the same precision, plus a margin.
     limits = {name: 2 * relative_error(rounded[name], exact[name]) + (0.01 if in_bf16 else 0.001) for name in exact}
     worst = max(exact, key=lambda name: errors[name] / limits[name])
     ratio = _norm(found) / _norm(exact)
@@ -98,7 +98,7 @@ def updates(bench: Bench, shape: str, restart: bool = False, **sections: dict[st
 
 
 def long_sum(bench: Bench, stage: int) -> str:
-    """One example in each of many passes. Summed in bf16, its gradient would stop growing."""
+    """Checks gradient accumulation over many micro-batches of one example. In bf16, the sum would stop growing."""
     folder = model_folder(bench, SMALL_MODEL, FEW_LAYERS)
     settings = job_settings(folder, learner={"zero_stage": stage, "micro_batch_tokens": 1})
     engine = DeepSpeedEngine(settings, str(folder), PROBE_IDS)
@@ -111,12 +111,15 @@ def long_sum(bench: Bench, stage: int) -> str:
 
 
 def no_waits(bench: Bench) -> str:
-    """CUDA reports every wait from an update's first pass to its last. DeepSpeed's own are listed, and allowed."""
+    """Checks that no host-device sync happens from an update's first pass to its last.
+
+    CUDA's sync debug mode reports each one. Syncs inside DeepSpeed are listed, but allowed.
+    """
     folder = model_folder(bench, SMALL_MODEL, FEW_LAYERS)
     settings = job_settings(folder, loss={"policy": "gspo", "importance": "sequence"})
     engine = DeepSpeedEngine(settings, str(folder), PROBE_IDS)
     examples = rl_batch(bench, SMALL_MODEL, prompts=6, samples=4, longest=600, seed=0)
-    engine.train(1, 0, settings, examples)  # It may still compile.
+    engine.train(1, 0, settings, examples)  # Warm-up: the first step may compile.
 
     def after_setting(mode: str, method: str) -> Any:
         original = getattr(engine.trainer, method)

@@ -28,7 +28,7 @@ _TINY = {
 
 
 def model_config(bench: Bench, shape: str, layers: int | None = None) -> Any:
-    """Returns the named model's config, with only so many `layers` if given."""
+    """Returns the named model's config, cut to `layers` layers if given."""
     changes = _TINY if bench.small else {"num_hidden_layers": layers} if layers else {}
     return AutoConfig.for_model(**copy.deepcopy(SHAPES[shape]) | changes)
 
@@ -47,7 +47,7 @@ def model_folder(bench: Bench, shape: str, layers: int | None = None) -> Path:
 
 
 def rl_batch(bench: Bench, shape: str, prompts: int, samples: int, longest: int, seed: int) -> list[Example]:
-    """Returns groups whose prompts start alike, with completions of a quarter of `longest` tokens up to all of it."""
+    """Returns random groups whose prompts share a prefix, with completions of `longest` / 4 to `longest` tokens."""
     generator = random.Random(seed)
     vocabulary = range(model_config(bench, shape).vocab_size)
     shrink = 20 if bench.small else 1

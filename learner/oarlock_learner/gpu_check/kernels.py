@@ -1,4 +1,4 @@
-"""Each of the learner's kernels in bf16, against its plain formula in fp32."""
+"""Checks each of the learner's kernels in bf16 against its plain formula in fp32."""
 
 import copy
 import functools
@@ -21,7 +21,7 @@ from oarlock_learner.model.fused import layers as fused_layers
 from oarlock_learner.model.fused.compiled import relative_error
 from oarlock_learner.model.fused.head import ChunkedHead
 
-_LIMIT = 0.02  # Of a whole tensor's relative error. A few roundings to bf16 come to about 0.005.
+_LIMIT = 0.02  # On a whole tensor's relative error. A few roundings to bf16 come to about 0.005.
 _LONG_LAYOUT = [Node(300), Node(700, (0,)), *(Node(length, (0, 1)) for length in (513, 64, 255)), Node(200, (0,))]
 
 
@@ -36,7 +36,7 @@ def machine(bench: Bench) -> str:
 
 
 def attention_kernels(bench: Bench, shape: str) -> str:
-    """The kernel that a job would get, and the one that it would fall back on."""
+    """Checks the attention kernel that a job would get, and its fallback."""
     config = model_config(bench, shape)
     device = torch.device(bench.device)
     heads = HeadShape.of(config)
@@ -69,7 +69,7 @@ def _compared(found: list[Tensor], expected: list[Tensor]) -> str:
 
 
 def head(bench: Bench, shape: str) -> str:
-    """Log-probabilities and entropies, over several chunks."""
+    """Checks the chunked LM head's log-probabilities, entropies and gradients, over several chunks."""
     config = model_config(bench, shape)
     tokens = 100 if bench.small else 2500
     torch.manual_seed(0)
@@ -77,7 +77,7 @@ def head(bench: Bench, shape: str) -> str:
         ours = ChunkedHead(nn.Linear(config.hidden_size, config.vocab_size, bias=False, dtype=torch.bfloat16), config)
         hidden = torch.randn(tokens, config.hidden_size, dtype=torch.bfloat16) * 2
         targets = torch.randint(config.vocab_size, (tokens,))
-    ours.chunk_tokens = 30  # A CPU's. A GPU has its own.
+    ours.chunk_tokens = 30  # Applies only on a CPU. A GPU has a separate chunk size.
     weight = ours.weight.detach().float().requires_grad_()
 
     def plain(x: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ def trained(model: Any) -> dict[str, Tensor]:
 
 
 def logprobs(model: Any, rows: Sequence[Example]) -> list[Tensor]:
-    """Returns each row's log-probabilities of its completion. The padding comes last, so it needs no mask."""
+    """Returns the log-probabilities of each row's completion. Rows are right-padded, so they need no attention mask."""
     ids = pad_sequence([torch.tensor([*row.prompt_ids, *row.completion_ids]) for row in rows], batch_first=True)
     ids = ids.to(model.device)
     start = min(len(row.prompt_ids) for row in rows)
@@ -43,7 +43,7 @@ def logprobs(model: Any, rows: Sequence[Example]) -> list[Tensor]:
 
 
 def _micro_batches(examples: Sequence[Example], max_tokens: int) -> Iterator[list[Example]]:
-    """Rows of like length, so that there is little padding."""
+    """Yields micro-batches of rows of similar length, so that there is little padding."""
     left = sorted(examples, key=lambda row: -len(row.prompt_ids) - len(row.completion_ids))
     while left:
         count = max(1, max_tokens // (len(left[0].prompt_ids) + len(left[0].completion_ids)))

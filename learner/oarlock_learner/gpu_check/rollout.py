@@ -1,4 +1,4 @@
-"""A short GRPO job on real vLLM, whose weights move far enough in each step for a stale replica to show."""
+"""Checks weight sync with a short GRPO job on real vLLM, whose updates are large enough to expose a stale replica."""
 
 import importlib.util
 import json
@@ -16,12 +16,12 @@ from oarlock_learner.gpu_check.runner import rank_environment
 
 _STEPS = 3
 _MOST_GAP = 0.05
-# It differs for every completion, so that no group is tied.
+# A reward that differs for every completion, so that no group has zero variance.
 _REWARD = "import zlib\n\n\ndef score(completion):\n    return zlib.crc32(completion.encode()) % 1000 / 1000\n"
 
 
 def _write_tokenizer(folder: Path, size: int) -> None:
-    """Its words are the numbers below `size`."""
+    """Writes a word-level tokenizer whose words are the numbers below `size`."""
     tokenizer = Tokenizer(models.WordLevel({str(number): number for number in range(size)}, unk_token="2"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     template = "{% for message in messages %}{{ message.content }} {% endfor %}"
@@ -62,7 +62,7 @@ def weight_sync(bench: Bench) -> str:
     _oarlock(bench, "audit", str(run))
     lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     gap = max(line["logprob_gap"] for line in lines)
-    moved = lines[-1]["kl"]  # The mean absolute change of a log-probability, which a stale replica's gap would be.
+    moved = lines[-1]["kl"]  # The mean absolute change in log-probability: the gap that a stale replica would show.
     return require(
         len(lines) == _STEPS and gap < _MOST_GAP < moved,
         f"largest logprob_gap in {len(lines)} steps {gap:.4f} (limit {_MOST_GAP}), while the learner's "

@@ -40,7 +40,7 @@ def run_checks(checks: Sequence[Check], bench: Bench, log: Path, seconds: float)
                 status, detail, is_fit = _next_outcome(ours, min(LONGEST_CHECK_S, deadline - start))
                 yield Result(left.pop(0).name, status, detail, time.monotonic() - start)
         finally:
-            with contextlib.suppress(ProcessLookupError):  # It may not have made its group yet.
+            with contextlib.suppress(ProcessLookupError):  # It may not have made its process group yet.
                 os.killpg(cast(int, worker.pid), signal.SIGKILL)
             worker.kill()
             worker.join()
@@ -97,11 +97,11 @@ def _outcome(check: Check, bench: Bench) -> tuple[str, str, bool]:
         status, detail = "skipped", str(reason)
     except CheckFailed as figures:
         status, detail = "FAILED", str(figures)
-    except Exception as error:  # After an error of CUDA's, every later call in this process would fail.
+    except Exception as error:  # After a CUDA error, every later call in this process would fail.
         traceback.print_exc()
         return "FAILED", describe(error), False
     finally:
-        functional.linear = linear  # ZeRO-3 replaces it for good, also in the plain model that is timed beside ours.
+        functional.linear = linear  # ZeRO-3 patches it permanently, which would affect the plain baseline too.
     return status, detail, bench.device == "cpu" or _bytes_left() < _MOST_LEFT_BYTES
 
 

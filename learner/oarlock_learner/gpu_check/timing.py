@@ -1,4 +1,4 @@
-"""The time of one GRPO step in the learner and in plain transformers, on the same model, batch and precision."""
+"""Times one GRPO step in the learner and in plain transformers, on the same model, batch and precision."""
 
 import gc
 import time
@@ -24,7 +24,7 @@ _LR = 1e-6
 class Timing(NamedTuple):
     seconds: float
     peak_bytes: int
-    logprobs: Tensor  # Of a text, before any step.
+    logprobs: Tensor  # For one fixed text, before any step.
 
     def in_words(self, tokens: int) -> str:
         memory = f", peak {self.peak_bytes / 1e9:.1f} GB" if self.peak_bytes else ""
@@ -32,7 +32,7 @@ class Timing(NamedTuple):
 
 
 def _faster_of_two(bench: Bench, take_step: Callable[[int], Any]) -> float:
-    """After a first step on the same batch, in which both sides compile and plan for its shapes."""
+    """Returns the time of the faster of two steps, after a warm-up step that compiles and plans for the same shapes."""
     seconds = []
     for number in (1, 2, 3):
         start = time.perf_counter()
@@ -44,7 +44,7 @@ def _faster_of_two(bench: Bench, take_step: Callable[[int], Any]) -> float:
 
 
 def _plain(bench: Bench, settings: JobSettings, examples: list[Example], text: list[int]) -> tuple[float, Tensor]:
-    torch.backends.cuda.enable_cudnn_sdp(True)  # As torch has it. The learner turns it off.
+    torch.backends.cuda.enable_cudnn_sdp(True)  # Restore torch's default, which the learner turns off.
     model = plain.load(Path(settings.model), bench.device, torch.bfloat16, settings)
     parameters = list(plain.trained(model).values())
     optimizer = torch.optim.AdamW(parameters, lr=_LR, fused=True)
@@ -83,7 +83,10 @@ def _measured(side: Callable[..., tuple[float, Tensor]], bench: Bench, *argument
 
 
 def step(bench: Bench, shape: str, prompts: int, lora: dict[str, Any] | None = None) -> str:
-    """With an adapter, both sides use gradient checkpointing. No time fails the check, but a disagreement does."""
+    """Times a step in the learner and in plain transformers. Fails if their log-probabilities disagree, never on time.
+
+    With a LoRA adapter, both sides use gradient checkpointing.
+    """
     if not bench.small and torch.cuda.get_device_properties(0).total_memory < _LEAST_GPU_BYTES:
         raise CheckSkipped("it needs a GPU of 40 GB")
     sections = {"lora": lora, "learner": {"gradient_checkpointing": True}} if lora else {}

@@ -1,8 +1,8 @@
-"""Attention over a pack, at a cost that follows the sequences' lengths and not the pack's.
+"""Attention kernels for packed sequences, at a cost that follows the sequences' lengths and not the pack's.
 
-The kernels in `fused` hold each key once. The others make a segment for each node: its own queries, with a copy of its
-ancestors' keys and values and then its own. Each of the three is [1, heads, length, size], and the queries are the
-last of the keys' positions.
+The kernels in `fused` hold each key once. The others build a segment for each node of the layout: the node's queries,
+with a copy of its ancestors' keys and values followed by the node's. Queries, keys and values are each [1, heads,
+length, size], and the queries line up with the last keys.
 """
 
 import functools
@@ -61,7 +61,7 @@ def _eager(pack: Segment, layout: Layout, scale: float) -> Tensor:
 
 
 class _LowerRight(CausalBias):
-    """torch's own passes its arguments on to `Tensor`, which allocates 8 x queries x keys bytes on the host."""
+    """A `CausalBias` that keeps its arguments from `Tensor`, which would allocate 8 x queries x keys host bytes."""
 
     def __new__(cls, *arguments: Any) -> Self:
         return super().__new__(cls)
@@ -74,7 +74,7 @@ def _sdpa(pack: Segment, layout: Layout, scale: float) -> Tensor:
 
 
 def sdpa_by_node(pack: Segment, layout: Layout, scale: float) -> Tensor:
-    """One call for each node, which any device can take."""
+    """Computes packed attention with one SDPA call for each node, which works on any device."""
     outputs = []
     for q, k, v in map(_for_every_head, _segments(pack, layout)):
         mask = _LowerRight(CausalVariant.LOWER_RIGHT, q.shape[2], k.shape[2])
@@ -90,7 +90,7 @@ def _flash_sizes(layout: tuple[Node, ...], device: torch.device) -> tuple[Tensor
 
 
 def _flash(pack: Segment, layout: Layout, scale: float) -> Tensor:
-    """One call for the whole pack. Since version 2.1, flash-attn aligns its causal mask with the last key."""
+    """Computes packed attention in one flash-attn call. Since version 2.1, its causal mask aligns with the last key."""
     from flash_attn import flash_attn_varlen_func
 
     segments = _segments(pack, layout)
@@ -106,7 +106,10 @@ def _varlen(pack: Segment, layout: Layout, scale: float) -> Tensor:
 
 
 def _bidirectional(pack: Segment, layout: Layout, scale: float) -> Tensor:
-    """For an encoder, whose nodes have no ancestors. Neighbours of one length make one batch."""
+    """Computes non-causal attention for an encoder, whose nodes have no ancestors.
+
+    Adjacent nodes of equal length run as one batch.
+    """
     runs = list(equal_runs(layout))
     parts = (tensor[0].split([place.stop - place.start for place, _ in runs], 1) for tensor in _for_every_head(pack))
     outputs = []
@@ -125,12 +128,12 @@ KERNELS: dict[str, Kernel] = {
 }
 
 
-# For a value of learner.attention, the kernels to try, in order. Both of the first two are FlashAttention.
+# The kernels to try, in order, for each value of learner.attention. "varlen" and "flash" are both FlashAttention.
 _CANDIDATES = {"auto": ("varlen", "flash", "sdpa", "eager"), "flash": ("flash", "varlen"), "sdpa": ("sdpa",)}
 
 
 def choose_kernel(wanted: str, device: torch.device, dtype: torch.dtype, config: Any = None) -> str:
-    """Returns the first kernel that runs, and gives plain attention's results, with the heads of a model's `config`."""
+    """Returns the first candidate kernel that runs and matches plain attention, for the head shape in `config`."""
     if device.type == "cuda":
         # cuDNN builds a plan for every new length, and nothing is padded. This covers models that cannot pack too.
         torch.backends.cuda.enable_cudnn_sdp(False)
@@ -149,7 +152,7 @@ def choose_kernel(wanted: str, device: torch.device, dtype: torch.dtype, config:
 
 
 def kernel_problem(kernel: str, device: torch.device, dtype: torch.dtype, shape: HeadShape) -> str:
-    """Returns why a kernel cannot be used, or nothing if it can."""
+    """Returns why a kernel cannot be used, or "" if it can."""
     if kernel in ("varlen", "flash") and (obstacle := _flash_obstacle(device, dtype, shape)):
         return obstacle
     try:
@@ -188,7 +191,10 @@ def packed_attention(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """query: [1, heads, P, size]. key, value: [1, key heads, P, size]. Returns [1, P, heads, size]."""
+    """Runs `kernel` on a pack, as an attention function for transformers' `AttentionInterface`.
+
+    query: [1, heads, P, size]. key, value: [1, key heads, P, size]. Returns [1, P, heads, size].
+    """
     extras = [name for name in ("softcap", "s_aux", "position_bias") if options.get(name) is not None]
     if extras or attention_mask is not None:
         raise NotImplementedError(f"its attention uses {extras[0] if extras else 'a mask of its own'}")
@@ -201,7 +207,10 @@ def packed_attention(
 
 
 def implementation(kernel: str) -> str:
-    """The name under which transformers knows a kernel. It treats any name with "flash" or "sdpa" in it as its own."""
+    """Registers a kernel with transformers, and returns its `attn_implementation` name.
+
+    The name has the kernel's index, because transformers takes any name with "flash" or "sdpa" in it for a built-in.
+    """
     name = f"oarlock_packed_{list(KERNELS).index(kernel)}"
     AttentionInterface.register(name, functools.partial(packed_attention, KERNELS[kernel]))
     return name

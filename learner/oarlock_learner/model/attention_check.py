@@ -1,6 +1,6 @@
 """Compares an attention kernel with plain attention in fp32, on random queries, keys and values.
 
-A whole model in bf16 is too noisy to show that one sequence sees a token of another. This shows it.
+A whole model in bf16 is too noisy to reveal that one sequence attends to a token of another. This check reveals it.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,10 +11,11 @@ from torch import Tensor
 
 from oarlock_learner.batching.micro_batch import Layout, Node
 
-# For the worst position. bf16 rounds to about 0.005, and a key too many or too few in a short node gives over 0.1.
+# Limits on the worst position's error. bf16 rounds to about 0.005, and a key too many or too few in a short node gives
+# over 0.1.
 LIMITS = {torch.bfloat16: 0.03, torch.float16: 0.03, torch.float32: 0.005}
 
-# The first has nodes beyond a kernel's tile of 128, the second has short ones, and in the third nothing is shared.
+# Test layouts: one with nodes longer than a kernel's tile of 128, one with short nodes, and one that shares nothing.
 LAYOUTS: tuple[Layout, ...] = (
     [Node(37), Node(150, (0,)), Node(1, (0, 1)), Node(260, (0, 1)), Node(9, (0, 1)), Node(20, (0,))],
     [Node(2), Node(3, (0,)), Node(1, (0, 1)), Node(40, (0, 1)), Node(2, (0,)), Node(3), Node(4, (5,)), Node(5)],
@@ -30,7 +31,7 @@ class HeadShape(NamedTuple):
 
     @classmethod
     def of(cls, config: Any) -> "HeadShape":
-        """Returns the shape in a transformers config, or a usual one where there is none."""
+        """Returns the head shape in a transformers config, or a typical one if it has none."""
         text = config.get_text_config() if config else None
         if not (heads := getattr(text, "num_attention_heads", None)):
             return cls()
@@ -41,7 +42,7 @@ class HeadShape(NamedTuple):
 
 
 def dense_attention(pack: Sequence[Tensor], layout: Layout, scale: float) -> Tensor:
-    """Attention with a whole [P, P] mask. Its arguments and result are those of any kernel."""
+    """Computes attention with a dense [P, P] mask. It has the signature of a `Kernel`."""
     q, k, v = (each.repeat_interleave(pack[0].shape[1] // each.shape[1], 1) for each in pack)
     related = torch.tensor(
         [[b == a or b in node.ancestors for b in range(len(layout))] for a, node in enumerate(layout)]
@@ -52,7 +53,10 @@ def dense_attention(pack: Sequence[Tensor], layout: Layout, scale: float) -> Ten
 
 
 def _with_gradients(kernel: Callable[..., Tensor], inputs: list[Tensor], layout: Layout) -> list[Tensor]:
-    """inputs: [1, P, heads, size] each of queries, keys, values and the output's gradient. Returns four [P, ...]."""
+    """Runs a kernel, and returns its output and the gradients of its queries, keys and values, each [P, ...].
+
+    inputs: the queries, keys, values and the output's gradient, each [1, P, heads, size].
+    """
     leaves = [each.detach().requires_grad_() for each in inputs[:3]]
     output = kernel(tuple(each.transpose(1, 2) for each in leaves), layout, 0.8 * inputs[0].shape[-1] ** -0.5)
     return [each.detach()[0].flatten(1).float() for each in (output, *torch.autograd.grad(output, leaves, inputs[3]))]

@@ -15,7 +15,7 @@ from oarlock_common.formats.judging import FORMAT_KEY, JudgeFormat
 from oarlock_common.formats.model_files import with_overrides
 from oarlock_learner.model.weights import Tensors, Weights
 
-FILE_BYTES = 5 * 10**9  # The most in one file, and so about the most that is held in memory.
+FILE_BYTES = 5 * 10**9  # The largest safetensors shard, and so about the most that is held in memory.
 _AUXILIARIES = (
     *("tokenizer*", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
     "chat_template.*",
@@ -23,7 +23,7 @@ _AUXILIARIES = (
 
 
 def write_model(folder: Path, weights: Weights, source: Path, stop_ids: Sequence[int], settings: JobSettings) -> None:
-    """Every rank calls this, and the one that gets the tensors writes them."""
+    """Exports the model to `folder`. Every rank calls this, and the one that gets the tensors writes them."""
     model, adapter = weights.model, weights.adapter
     dtype = _write_tensors(folder, weights.merged_layers())
     adapter_tensors = weights.trained() if adapter else {}
@@ -48,8 +48,8 @@ def write_model(folder: Path, weights: Weights, source: Path, stop_ids: Sequence
 
 
 def _write_tensors(folder: Path, layers: Iterable[Tensors]) -> str:
-    """Writes each file as soon as it is full. Returns the type that most bytes have, or "" if no tensor came."""
-    files: list[list[str]] = []  # The names in each.
+    """Writes safetensors shards as they fill. Returns the dtype that most bytes have, or "" if there was no tensor."""
+    files: list[list[str]] = []  # The tensor names in each file.
     bytes_by_type: Counter[torch.dtype] = Counter()
     for tensors in _file_contents(layers):
         folder.mkdir(parents=True, exist_ok=True)
@@ -77,7 +77,7 @@ def _file_contents(layers: Iterable[Tensors]) -> Iterator[Tensors]:
             yield pending
             pending = {}
             size = 0
-        is_a_part = tensor.nbytes != tensor.untyped_storage().nbytes()  # Such as one expert's, of a fused tensor.
+        is_a_part = tensor.nbytes != tensor.untyped_storage().nbytes()  # Such as one expert's slice of a fused tensor.
         pending[name] = tensor.clone(memory_format=torch.contiguous_format) if is_a_part else tensor.contiguous()
         size += tensor.nbytes
     if pending:

@@ -1,4 +1,4 @@
-"""Loads a model as a Policy, and proves on a probe text that the fast path gives the model's own numbers."""
+"""Loads a model as a Policy, and checks on a probe text that the fast paths match the model's plain forward pass."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,11 +27,12 @@ def load_policy(
     head: Head | None = None,
     place: Placer | None = None,
 ) -> Policy:
-    """Returns the checked policy, by default with its kind's head. `place` gets each parameter once it is read.
+    """Loads and checks a policy, by default with the head that the job's kind needs.
 
-    With sharded parameters or sequence parallelism, this is a collective.
+    `place` is called with each parameter once it is read. With sharded parameters or sequence parallelism, this is a
+    collective.
     """
-    torch.manual_seed(0)  # A new head is random while it is probed, and must be alike on all ranks.
+    torch.manual_seed(0)  # A new head is random while it is probed, and must be the same on all ranks.
     policy, has_new_head = read_policy(settings, head or settings.traits.head, model_dir, device, place)
     if settings.loss.moe_aux_coef and not head and not getattr(policy, "has_experts", False):
         architecture = type(policy.model).__name__
@@ -47,7 +48,7 @@ def load_policy(
 
 
 def _take_shortcuts(policy: Policy, settings: JobSettings, probe_ids: Sequence[int]) -> None:
-    """Turns on fused layers, packing and sequence parallelism, and compares each with the model's own forward pass."""
+    """Turns on fused layers, packing and sequence parallelism, and checks each against the plain forward pass."""
     prompt, rest = probe_ids[: len(probe_ids) // 2], probe_ids[len(probe_ids) // 2 :]
     expected = plain_scores(policy, alone := [[sequence(prompt, rest)]])
     fuse_layers(policy.model)
@@ -85,11 +86,13 @@ def _choose_attention(policy: Policy, settings: JobSettings, pack: Pack) -> None
 
 
 def _leaks(policy: Policy, pack: Pack, scores: torch.Tensor) -> bool:
-    """Returns whether the last sequence's scores move when the other completions change, and no length does.
+    """Returns whether packed sequences leak into each other.
 
-    The same kernels then run on the same shapes, so this sees in bf16 what rounding hides from the plain pass.
+    It changes the other completions' tokens, but no length, and tests whether the last sequence's scores move. The same
+    kernels then run on the same shapes, so this detects in bf16 what rounding hides in a comparison with the plain
+    pass.
     """
-    if any("expert" in name for name, _ in policy.named_parameters()):  # Their shapes follow the routes.
+    if any("expert" in name for name, _ in policy.named_parameters()):  # An MoE's shapes depend on the routing.
         return False
     last = pack[-1][-1]
     others = [[e if e is last else sequence(e.prompt_ids, e.completion_ids[::-1]) for e in tree] for tree in pack]
@@ -98,7 +101,7 @@ def _leaks(policy: Policy, pack: Pack, scores: torch.Tensor) -> bool:
 
 
 def _obstacle(model: Any, max_length: int) -> str:
-    """What rules packing out, and might not show on a short probe."""
+    """Returns a reason why this model cannot be packed that a short probe might miss, or "" if there is none."""
     config = model.config.get_text_config()
     if not model.is_backend_compatible():
         return "this model's attention cannot be replaced"

@@ -1,4 +1,4 @@
-"""A LoRA adapter inside a model."""
+"""Adds a LoRA adapter to a model, with PEFT."""
 
 import contextlib
 import json
@@ -21,7 +21,7 @@ _TASKS = {"SequenceClassification": "SEQ_CLS", "TokenClassification": "TOKEN_CLS
 
 
 def is_transposed(layer: nn.Module) -> bool:
-    """Whether checkpoints hold its weight as [in, out], as they do for GPT-2."""
+    """Returns whether checkpoints store the layer's weight as [in, out], as they do for GPT-2."""
     return isinstance(layer, Conv1D) or getattr(layer, "source_cls", None) is Conv1D
 
 
@@ -63,21 +63,21 @@ class Adapter:
             tensor.data = tensor.data.to(model.dtype)
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Under the names of PEFT's files."""
+        """Yields the adapter's tensors, and any classifier head's, under the names that PEFT's files use."""
         for name, layer in self.layers.items():
             for half in ("lora_A", "lora_B"):
                 yield f"base_model.model.{name}.{half}.weight", getattr(layer, half)[_NAME].weight
         yield from ((f"base_model.model.{name}", parameter) for name, parameter in self._head.items())
 
     def keys_of(self, name: str) -> list[str]:
-        """Returns the names, among `tensors()`, of the two halves that adapt a tensor of the base. Or none."""
+        """Returns the names in `tensors()` of the A and B matrices that adapt a base tensor, or an empty list."""
         layer, _, kind = name.rpartition(".")
         halves = ("lora_A", "lora_B") if layer in self.layers and kind == "weight" else ()
         return [f"base_model.model.{layer}.{half}.weight" for half in halves]
 
     @contextlib.contextmanager
     def switched_off(self) -> Iterator[None]:
-        """By its scale, so that ZeRO-3 sees the same modules run, in the same order."""
+        """Disables the adapter by zeroing its scale, so that ZeRO-3 sees the same modules run in the same order."""
         for layer in self.layers.values():
             layer.set_scale(_NAME, 0)
         try:

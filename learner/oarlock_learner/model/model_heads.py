@@ -1,4 +1,4 @@
-"""Loads a folder under the transformers class that has the wanted head."""
+"""Loads a model folder with the transformers class for the wanted head: causal LM, masked LM or classifier."""
 
 import functools
 import json
@@ -19,7 +19,7 @@ from oarlock_common.formats.model_files import with_overrides
 from oarlock_learner.model.policy import CausalPolicy, MaskedPolicy, Policy, ScorePolicy, VerdictPolicy, score_layer
 from oarlock_learner.model.streamed_load import Placer, read_placing
 
-# The class, what to call such a model, and its number of labels.
+# For each head: the transformers class, its description in error messages, and its number of labels.
 _FORMS = {
     "causal": ("AutoModelForCausalLM", "a causal language model", 0),
     "masked": ("AutoModelForMaskedLM", "a masked language model", 0),
@@ -36,7 +36,10 @@ def is_masked_model(model_dir: str) -> bool:
 def read_policy(
     settings: JobSettings, head: Head, model_dir: str, device: torch.device, place: Placer | None = None
 ) -> tuple[Policy, bool]:
-    """Also returns whether its head is new, and so has random weights. `place` gets each parameter once it is read."""
+    """Loads a policy with the given head, and returns it with whether that head is newly initialized.
+
+    `place` is called with each parameter once it is read.
+    """
     if head == "steps" and settings.prm.placeholder:
         tokens = reward_token_ids(AutoTokenizer.from_pretrained(model_dir), settings.prm)
         return VerdictPolicy(_read_model(settings, "causal", model_dir, device, place)[0], *tokens), False
@@ -74,7 +77,7 @@ def _read_model(
             f"{model_dir} lacks {len(missing)} of the tensors of {noun}, such as {missing[0]}. Choose one."
         )
     for module in model.modules():
-        # On some CPUs, a 4-bit layer's first pass in evaluation mode repacks it for good, for inference only.
+        # On some CPUs, a 4-bit layer's first pass in evaluation mode repacks it permanently, for inference only.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
     return model, any(key.endswith("weight") for key in new)
@@ -109,7 +112,7 @@ def _options(settings: JobSettings, config: Any, device: torch.device) -> dict[s
 
 
 def _without_dropout(config: Any) -> Any:
-    """With dropout, the learner would differ from the sampler, and a step would depend on its packing."""
+    """Turns off dropout, which would make the learner differ from the sampler and a step depend on its packing."""
     for section in (config, config.get_text_config()):
         for name, value in list(vars(section).items()):
             if isinstance(value, float) and re.search("dropout|pdrop|layerdrop|jitter", name):

@@ -1,4 +1,4 @@
-"""A model with the head that its kind of training needs, which is applied only at trained positions."""
+"""Model wrappers that run a micro-batch, and apply the LM or classifier head only where the loss mask keeps a token."""
 
 import sys
 from typing import Any, NamedTuple
@@ -17,11 +17,11 @@ class TokenScores(NamedTuple):
     logprobs: Tensor  # [T], fp32
     entropy: Tensor  # [T], fp32
     is_top: Tensor  # [T], whether the target was the likeliest token
-    balance_loss: Tensor | None = None  # A scalar, for a mixture of experts
+    balance_loss: Tensor | None = None  # The load-balancing loss of a mixture of experts, a scalar
 
 
 class Values(NamedTuple):
-    values: Tensor  # [T], fp32: a score, a critic's value, or the logit that a step is good
+    values: Tensor  # [T], fp32: a reward model's score, a critic's value, or a PRM's logit that a step is good
 
 
 class Policy(nn.Module):
@@ -30,8 +30,8 @@ class Policy(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
-        self.attention = ""  # The kernel's name.
-        self.packs = False  # If not, the model takes one sequence at a time, with its own attention.
+        self.attention = ""  # The attention kernel's name.
+        self.packs = False  # If False, the model takes one sequence at a time, with its built-in attention.
         self.unpacked_because = ""
         self.split: SequenceSplit | None = None
 
@@ -54,18 +54,21 @@ class Policy(nn.Module):
         raise NotImplementedError
 
     def plain(self, ids: Tensor) -> Tensor:
-        """ids: [n + 1]. The first of `forward`'s results at each of n positions, by the model's own code."""
+        """Returns the first of `forward`'s results, computed by the model's plain forward pass.
+
+        ids: [n + 1]. The result has one value for each of the first n positions.
+        """
         raise NotImplementedError
 
     def _passes(self, batch: MicroBatch) -> list[dict[str, Any]]:
-        """The arguments of each call of the model."""
+        """Returns the arguments of each model call: one call for a pack, or one for each sequence without packing."""
         if not self.packs:
             return [{"input_ids": ids[None]} for ids in batch.input_ids.split([node.length for node in batch.layout])]
         layout = {"pack_layout": batch.layout} | ({"sequence_split": self.split} if self.split else {})
         return [{"input_ids": batch.input_ids[None], "position_ids": batch.position_ids[None], **layout}]
 
     def _body(self, batch: MicroBatch, **options: bool) -> tuple[Tensor, list[Any]]:
-        """The hidden states [T, width] at the trained positions, and the output of each call."""
+        """Runs the base model, and returns the hidden states [T, width] at trained positions and each call's output."""
         outputs = [self.model.base_model(**each, use_cache=False, **options) for each in self._passes(batch)]
         hidden = outputs[0][0] if len(outputs) == 1 else torch.cat([output[0] for output in outputs], 1)
         return hidden[0, batch.trained_positions], outputs
@@ -76,7 +79,7 @@ def _of_next_tokens(logits: Tensor, ids: Tensor) -> Tensor:
 
 
 class CausalPolicy(Policy):
-    """It never holds all its logits."""
+    """A causal language model, whose chunked head never materializes the full logits."""
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
@@ -100,9 +103,9 @@ class CausalPolicy(Policy):
         return sys.modules[type(self.model).__module__]
 
     def _balance_loss(self, outputs: list[Any]) -> Tensor:
-        """The architecture's own loss, over all of this pass's tokens."""
+        """Returns the architecture's MoE load-balancing loss, over all of this pass's tokens."""
         layers = tuple(map(torch.cat, zip(*(output.router_logits for output in outputs), strict=True)))
-        # With no mask, it would count the experts' tokens by `bincount`, which waits for the device in every layer.
+        # With no mask, it would count the experts' tokens by `bincount`, which syncs with the device in every layer.
         every_token = layers[0].new_ones(1, len(layers[0]))
         return self._architecture.load_balancing_loss_func(
             layers, self.model.num_experts, self.model.num_experts_per_tok, attention_mask=every_token
@@ -110,7 +113,7 @@ class CausalPolicy(Policy):
 
 
 class VerdictPolicy(CausalPolicy):
-    """A language model that judges a step by how much likelier one token is than another."""
+    """A process reward model (PRM) that scores a step by a language model's log-odds of a good token to a bad one."""
 
     def __init__(self, model: Any, good: int, bad: int) -> None:
         super().__init__(model)
@@ -127,19 +130,19 @@ class VerdictPolicy(CausalPolicy):
 
 
 def _one_logit(logits: Tensor) -> Tensor:
-    """From [T, 1], or from [T, 2] with the good class second."""
+    """Returns one logit for each position, from logits [T, 1], or [T, 2] with the good class second."""
     logits = logits.float()
     return logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
 
 
 def score_layer(model: Any) -> str:
-    """The name of a classifier's head. Empty for a language model."""
+    """Returns the module name of a classifier's head, or "" for a language model."""
     linear = (name for name, child in model.named_children() if isinstance(child, nn.Linear))
     return "" if model.get_output_embeddings() else next(linear, "")
 
 
 class ScorePolicy(Policy):
-    """A classifier, whose head is read at any position."""
+    """A classifier, such as a reward model or a critic, whose head can be read at any position."""
 
     @property
     def layer(self) -> Any:
@@ -174,7 +177,10 @@ class MaskedPolicy(Policy):
         return TokenScores(logprobs, -(fixed.exp() * fixed).sum(-1), fixed.amax(-1) == logprobs)
 
     def _logits(self, arguments: dict[str, Any], positions: Tensor) -> Tensor:
-        """Each family builds its head in its own way. All get it only these positions from the body."""
+        """Returns the logits at `positions` only.
+
+        Each model family builds its head differently, so a hook narrows the base model's output before the head runs.
+        """
 
         def keep_positions(module: Any, inputs: Any, output: Any) -> None:
             output.last_hidden_state = output.last_hidden_state[:, positions]

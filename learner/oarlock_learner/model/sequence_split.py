@@ -1,7 +1,7 @@
-"""Sequence parallelism, in the manner of Ulysses: several ranks share one pass.
+"""Ulysses-style sequence parallelism: several ranks share one forward pass.
 
-Each holds a stretch of the pack's positions. For attention they trade, so that each has all the positions of some of
-the heads and runs the usual kernel on the pack's layout, which keeps its samples apart.
+Each rank holds a contiguous slice of the pack's positions. For attention, an all-to-all gives each rank all the
+positions of some of the heads. It then runs the usual kernel on the pack's layout, which keeps the sequences apart.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ from oarlock_learner.batching.micro_batch import MicroBatch, Node
 class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
-        """Sends the first `sent[0]` rows to the first rank, and so on, and joins what arrives in the ranks' order."""
+        """Runs an all-to-all: sends `sent[i]` rows to rank i, and concatenates what arrives in rank order."""
         ctx.reverse = received, sent, group
         result = rows.new_empty(sum(received), *rows.shape[1:])
         dist.all_to_all_single(result, rows.contiguous(), received, sent, group)
@@ -31,7 +31,7 @@ class _Exchange(torch.autograd.Function):
 
 class SequenceSplit:
     def __init__(self, size: int) -> None:
-        """A collective. Each `size` neighbouring ranks make a group."""
+        """Creates a sequence-parallel group from every `size` consecutive ranks. A collective."""
         self.size, self.place = size, dist.get_rank() % size
         self._group, _ = dist.new_subgroups(size)
 
@@ -39,21 +39,21 @@ class SequenceSplit:
         return [len(range(place, heads, self.size)) for place in range(self.size)]
 
     def by_heads(self, tensor: Tensor) -> Tensor:
-        """From [1, heads, P / ranks, size] to [1, this rank's heads, P, size]."""
+        """Exchanges [1, heads, P / ranks, size] for [1, this rank's heads, P, size], by an all-to-all."""
         shares = self._shares(tensor.shape[1])
         arrived = _Exchange.apply(tensor[0], shares, [shares[self.place]] * self.size, self._group)
         return arrived.unflatten(0, (self.size, -1)).transpose(0, 1).flatten(1, 2)[None]
 
     def by_positions(self, tensor: Tensor, heads: int) -> Tensor:
-        """From [1, P, this rank's heads, size] to [1, P / ranks, heads, size]."""
+        """Exchanges [1, P, this rank's heads, size] for [1, P / ranks, heads, size], by an all-to-all."""
         rows = tensor[0].unflatten(0, (self.size, -1)).transpose(1, 2).flatten(0, 1)
         arrived = _Exchange.apply(rows, [tensor.shape[2]] * self.size, self._shares(heads), self._group)
         return arrived.transpose(0, 1).contiguous()[None]
 
     def own_part(self, batch: MicroBatch) -> tuple[MicroBatch, slice]:
-        """This rank's stretch, and where its trained tokens lie among all T.
+        """Returns this rank's slice of the micro-batch, and where its trained tokens lie among all T.
 
-        It has one more trained position at the end, so that a rank with none still runs the head.
+        The slice has one extra trained position at the end, so that a rank with none still runs the head.
         """
         padding = -len(batch.input_ids) % self.size
         width = (len(batch.input_ids) + padding) // self.size
@@ -74,7 +74,10 @@ class SequenceSplit:
         ), own
 
     def joined(self, part: Tensor, own: slice, count: int) -> Tensor:
-        """All the ranks' parts, as [count]. Its gradient flows to this rank's, so theirs add up to the whole."""
+        """Gathers all the ranks' parts into one tensor [count].
+
+        The gradient flows only to this rank's part, so the ranks' gradients add up to the whole.
+        """
         placed = torch.nn.functional.pad(part[:-1].float(), (own.start, count - own.stop))
         dist.all_reduce(whole := placed.detach().clone(), group=self._group)
         return (whole + (placed - placed.detach())).to(part.dtype)

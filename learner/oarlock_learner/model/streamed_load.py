@@ -1,4 +1,4 @@
-"""Has transformers hand over a model's parameters one by one as it reads them, so that it never holds them all."""
+"""Streams a model's parameters one by one as transformers reads them, so that it never holds them all in memory."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ Placer = Callable[[nn.Parameter], None]
 
 
 def read_placing(read: Callable[[], tuple[Any, Any]], config: Any, place: Placer) -> tuple[Any, Any]:
-    """Returns the result of `read`, a call of `from_pretrained` that gives a model and its loading info."""
+    """Runs `read`, a `from_pretrained` call, passing each parameter to `place`. Returns the model and loading info."""
     text = config.get_text_config()
     is_tied = any(getattr(each, "tie_word_embeddings", False) for each in (config, text))
 
@@ -31,7 +31,7 @@ def read_placing(read: Callable[[], tuple[Any, Any]], config: Any, place: Placer
             progress.advance()
 
     def on_registration(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-        # Missing tensors are yet to be initialised, and tying looks at the values and shapes of the tables.
+        # Missing tensors are yet to be initialized, and weight tying looks at the embeddings' values and shapes.
         was_read = getattr(parameter, "_is_hf_initialized", False) and not parameter.is_meta
         if was_read and not (is_tied and text.vocab_size in parameter.shape):
             place_once(parameter)
@@ -45,7 +45,10 @@ def read_placing(read: Callable[[], tuple[Any, Any]], config: Any, place: Placer
 
 @contextlib.contextmanager
 def _one_tensor_at_a_time() -> Iterator[None]:
-    """By default, transformers reads ahead on threads, from a mapping in which every page read stays resident."""
+    """Makes transformers read one tensor at a time, without mmap.
+
+    By default it reads ahead on threads, from a mapping in which every page read stays resident.
+    """
 
     def open_unmapped(file: str, **options: Any) -> Any:
         return safe_open(file, **options | {"backend": "pread"})
@@ -58,12 +61,12 @@ def _one_tensor_at_a_time() -> Iterator[None]:
 
 
 def on_disk(folder: Path) -> Placer:
-    """Returns a placer that keeps each parameter in a nameless file in `folder`, which the kernel pages in and out."""
+    """Returns a `Placer` that keeps each parameter in an unlinked file in `folder`, which the OS pages in and out."""
 
     def place(parameter: nn.Parameter) -> None:
         data = parameter.detach().contiguous()
         with tempfile.NamedTemporaryFile(dir=folder, prefix=".weights-") as file:
-            file.write(data.view(-1).view(torch.uint8).numpy().data)  # Through the mapping, a full disk would crash.
+            file.write(data.view(-1).view(torch.uint8).numpy().data)  # Written through mmap, a full disk would crash.
             file.flush()
             parameter.data = torch.from_file(file.name, True, data.numel(), dtype=data.dtype).view(data.shape)
 

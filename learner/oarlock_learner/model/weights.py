@@ -1,4 +1,4 @@
-"""A model's weights as whole tensors in host memory, under the names that checkpoints use, a layer at a time."""
+"""Gathers a model's weights into whole tensors in host memory, a layer at a time, under their checkpoint names."""
 
 import itertools
 import logging
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _LEAST_KEPT = 0.9
 
 Tensors = dict[str, Tensor]
-# Brings tensors to the host, where they may still be the model's own. Under DeepSpeed it is a collective, which gives
+# Brings tensors to the host; the results may alias the model's. Under DeepSpeed it is a collective, which returns
 # nothing except on rank 0.
 Fetcher = Callable[[Iterable[tuple[str, Tensor]]], Tensors]
 
@@ -31,11 +31,11 @@ class Weights:
         self.model, self.adapter, self._fetch = model, adapter, fetch
 
     def trained(self) -> Tensors:
-        """The adapter if there is one, else the whole model."""
+        """Returns the trained tensors: the LoRA adapter if there is one, else the whole model."""
         return self._fetch(self.adapter.tensors()) if self.adapter else self.base()
 
     def base(self) -> Tensors:
-        """The model without any adapter. 4-bit weights come out as the values that they stand for."""
+        """Returns the model's weights without any adapter. 4-bit weights are dequantized."""
         return self._as_saved(self._fetched(itertools.chain.from_iterable(self._layers())))
 
     def trained_hash(self) -> str:
@@ -56,7 +56,10 @@ class Weights:
         return weights.content_hash(specs, pieces())
 
     def merged_layers(self) -> Iterator[Tensors]:
-        """Yields the model with any adapter merged into it. In fp32, if rounding to bf16 would undo much of that."""
+        """Yields the model layer by layer, with any adapter merged in.
+
+        The merged weights are fp32 if rounding them to bf16 would undo much of the adapter.
+        """
         adapter = self.trained() if self.adapter else {}
         widen = self._rounding_undoes(adapter) if self.adapter else False
         for layer in self._layers():
@@ -89,10 +92,13 @@ class Weights:
         return merged(list(base.items()), {key: adapter[key] for key in keys}, self.adapter.config_json)
 
     def _layers(self) -> list[list[tuple[str, Tensor]]]:
-        """Parameters and saved buffers, by layer, in transformers' order. A tied head appears once, as embeddings."""
+        """Returns the parameters and persistent buffers, grouped by layer, in transformers' order.
+
+        A tied LM head appears once, as the embeddings.
+        """
         named: dict[int, tuple[str, Tensor]] = {}
         for name, tensor in self.model.state_dict(keep_vars=True).items():
-            if ".lora_" not in name and ".weight." not in name:  # The last are a 4-bit weight's scales.
+            if ".lora_" not in name and ".weight." not in name:  # Names with ".weight." are a 4-bit weight's scales.
                 named.setdefault(id(tensor), (name, tensor))
         ordered = sorted(named.values(), key=lambda item: dot_natural_key(_base_name(item[0])))
         return [list(layer) for _, layer in itertools.groupby(ordered, key=lambda item: _layer_of(item[0]))]
@@ -114,13 +120,16 @@ def _base_name(name: str) -> str:
 
 
 def _layer_of(name: str) -> str:
-    """Returns a tensor's path up to its layer's number, or else its module's. Conversions join tensors within those."""
+    """Returns a tensor's path up to its layer's number, or else its module's path.
+
+    transformers' weight conversions join tensors only within such a path.
+    """
     numbered = re.match(r".*?\.\d+\.", name)
     return numbered.group() if numbered else name.rpartition(".")[0]
 
 
 def _outline(tensor: Tensor) -> Tensor:
-    """Returns a tensor with no data, of the shape that this one has when it is whole."""
+    """Returns a meta tensor with this tensor's dtype and unsharded shape."""
     return torch.empty(getattr(tensor, "ds_shape", tensor.shape), dtype=tensor.dtype, device="meta")
 
 
@@ -145,5 +154,5 @@ def _bytes(tensor: Tensor) -> memoryview:
 
 
 def as_host_tensors(tensors: Tensors) -> list[HostTensor]:
-    """Wide types come first, so that every tensor is aligned when they are laid end to end."""
+    """Returns the tensors as flat bytes, widest dtype first, so that each is aligned when they are concatenated."""
     return [HostTensor(_spec(name, tensor), _bytes(tensor)) for name, tensor in _widest_first(tensors.items())]

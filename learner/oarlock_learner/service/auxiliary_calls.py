@@ -1,6 +1,6 @@
-"""A rank group's work, where the critic or the reference has a service of its own.
+"""Runs the learner's calls on its rank group and on any auxiliary model (critic, reference) with a separate service.
 
-They are part of one learner: they load, step and save with it, and the failure of any is the learner's.
+Those services are part of one learner: they load, step and save with it, and if any fails, the learner fails.
 """
 
 from collections.abc import Awaitable
@@ -52,7 +52,10 @@ async def _with_critic(rank_group: RankGroup, call: Call) -> list[Any]:
 
 
 async def _annotate(rank_group: RankGroup, chunks: list[pb.StepChunk], by_the_rank_group: bool) -> None:
-    """Fills in each example's `known`. It goes chunk by chunk, so that no reply is too large for one message."""
+    """Fills each example's `known` with per-token values and log-probabilities from the learner's services.
+
+    It goes chunk by chunk, so that no reply is too large for one message.
+    """
     for chunk in chunks if rank_group.auxiliary_models else ():
         asked = pb.StepChunk(header=chunks[0].header, examples=chunk.examples)
 

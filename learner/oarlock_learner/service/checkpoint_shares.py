@@ -1,4 +1,4 @@
-"""Syncs and hashes a checkpoint's files, with each of a learner's services taking those of its own ranks."""
+"""Fsyncs and hashes a checkpoint's files in parallel: each of a learner's services handles its ranks' files."""
 
 import asyncio
 import re
@@ -13,7 +13,7 @@ from oarlock_protos.v1.learner_pb2 import HashFilesReply, HashFilesRequest
 
 
 def owner(name: str, rank_group: RankGroup, world_size: int) -> Member | None:
-    """The service that wrote a file or will load it, and so has it in its page cache. None is the first node."""
+    """Returns the service that wrote a file or will load it, and so has it in page cache. None is the first node."""
     if companion := rank_group.auxiliary_models.get(Path(name).parts[0]):
         return companion
     rank = int(found[1]) % world_size if (found := re.search(r"pp_rank_(\d+)_", name)) else 0
@@ -21,7 +21,7 @@ def owner(name: str, rank_group: RankGroup, world_size: int) -> Member | None:
 
 
 async def hash_here(request: HashFilesRequest) -> HashFilesReply:
-    """This service's share."""
+    """Hashes, and if asked fsyncs, the files that are assigned to this service."""
     work = checkpoints.sync_and_hash if request.sync else checkpoints.hash_stored
     return HashFilesReply(hashes=await asyncio.to_thread(work, Path(request.folder), request.names))
 
@@ -29,7 +29,7 @@ async def hash_here(request: HashFilesRequest) -> HashFilesReply:
 async def hash_everywhere(
     rank_group: RankGroup, world_size: int, folder: Path, names: Sequence[str], sync: bool
 ) -> dict[str, str]:
-    """Each file's hash, by name."""
+    """Returns each file's hash by name, computed by the service that owns the file."""
 
     async def share(member: Member | None) -> HashFilesReply:
         own = [name for name in names if owner(name, rank_group, world_size) is member]

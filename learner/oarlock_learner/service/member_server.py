@@ -1,4 +1,4 @@
-"""A learner's service other than its first, from which it takes its calls. It runs more ranks, or a companion."""
+"""The gRPC service of a multi-node learner's other nodes, or of an auxiliary model. The first node calls it."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -28,7 +28,10 @@ class MemberService(WorkerService, LearnerServicer):
         self._rank_group: RankGroup | None = None
 
     def _claim(self) -> int:
-        """Terms and claims are the first node's to check. This goes on through a restart of the orchestrator."""
+        """Refuses a call that is meant for an earlier process.
+
+        Only the first node checks terms and claims, so this service keeps working through an orchestrator restart.
+        """
         if rpc.caller.get().get("oarlock-instance") != self.info.instance:
             raise RefusedError("The call is for an earlier process.")
         return 0

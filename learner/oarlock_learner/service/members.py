@@ -1,4 +1,4 @@
-"""A learner's other services, as its first sees them. It finds them in the orchestrator's registry."""
+"""Clients for a learner's other nodes and auxiliary models, which its first node finds in the service registry."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,10 @@ _SILENT_PINGS = 15
 
 
 class Member:
-    """To the rank group it is one more rank. It is its own stub, and relays each call to all of its node's ranks."""
+    """A client for another of the learner's services, which the rank group treats as one more rank.
+
+    It also serves as its `stub`. The service relays each call to all of its node's ranks.
+    """
 
     def __init__(self, info: ServiceInfo, job_id: str, place: GangPlace, credentials: Credentials | None) -> None:
         self.stub, self._name, self._job_id, self._place = self, info.id, job_id, place
@@ -43,7 +46,7 @@ class Member:
         return LearnerStub(self._channel).Load(placed, metadata=self._metadata)
 
     async def call(self, pending: Awaitable[T]) -> T:
-        """A machine that vanishes closes no connection, so it is asked after meanwhile."""
+        """Awaits a call while health-checking the service, since a machine that vanishes closes no connection."""
         return await first_of(rpc.call(pending, self._name), self._silence(must_be_sound=False))
 
     async def watch(self, stall_s: float) -> NoReturn:
@@ -67,7 +70,7 @@ class Member:
         raise UnavailableError(f"{self._name} has stopped answering.")
 
     async def stop(self) -> None:
-        with contextlib.suppress(OarlockError):  # The orchestrator tells it in any case.
+        with contextlib.suppress(OarlockError):  # The orchestrator tells it to unload in any case.
             await rpc.call(self.Unload(UnloadRequest(job_id=self._job_id)), timeout_s=_PING_S)
         await self.close()
 
@@ -76,7 +79,7 @@ class Member:
 
 
 def places(counts: Sequence[int], host: str) -> list[GangPlace]:
-    """`counts` has each node's ranks."""
+    """Returns each node's place in the rank group (`GangPlace`), given the number of ranks on each node."""
     address = reachable_address(host) if len(counts) > 1 else ""
     store = address and f"tcp://{address}:{free_port(address)}"
     return [
@@ -86,7 +89,10 @@ def places(counts: Sequence[int], host: str) -> list[GangPlace]:
 
 
 async def gather(leader: WorkerService, job_id: str, wanted: Sequence[GangPlace], register_s: float) -> list[Member]:
-    """One for each place. It waits until enough answer, since one that has died stays in the registry for a while."""
+    """Returns one live member service for each wanted place, waiting up to `register_s` for them to register.
+
+    Each must answer a health check, since a service that has died stays in the registry for a while.
+    """
     deadline = time.monotonic() + register_s
     while wanted:
         listed = [info for info in await leader.registered() if info.leader == leader.info.id and not info.draining]

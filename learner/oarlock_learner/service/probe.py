@@ -1,4 +1,4 @@
-"""The tokens on which replicas must agree with the learner."""
+"""Builds the probe: the tokens on whose log-probabilities a replica must match the learner after a weight sync."""
 
 import functools
 import random
@@ -15,7 +15,7 @@ _LONGEST_ON_CPU = 512
 
 
 def probe_ids_at(step: int, text_ids: Sequence[int], settings: JobSettings) -> list[int]:
-    """Returns the probe for the weights of `step`: the job's probe text, and now and then a long sequel to it.
+    """Returns the probe for the weights of `step`: the job's probe text, periodically extended into a long probe.
 
     Long probes last for as many steps as the learner can run ahead of replicas that fail the first, so a job cannot
     get past them without a replica that has passed one.
@@ -30,8 +30,8 @@ def probe_ids_at(step: int, text_ids: Sequence[int], settings: JobSettings) -> l
 def lengthened(text_ids: Sequence[int], length: int) -> list[int]:
     """Returns the text, and then its tokens in random order up to `length`.
 
-    The last stretch repeats the first. A model predicts it by looking back across the whole probe, so it shows whether
-    two engines treat distant positions alike.
+    The end of the random part repeats its start. A model predicts that by attending across the whole probe, so it shows
+    whether two engines treat distant positions alike.
     """
     sequel = random.Random(0).choices(text_ids, k=max(0, length - len(text_ids)))
     echo = len(sequel) // STRETCHES

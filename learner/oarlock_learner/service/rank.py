@@ -1,4 +1,4 @@
-"""One rank's process. The engine works on a thread of its own, so that it can answer and send while it trains."""
+"""The process of one learner rank. The engine has a separate thread, so calls and weight sync go on while it trains."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,7 @@ from oarlock_protos.v1.learner_pb2_grpc import LearnerServicer
 
 T = TypeVar("T")
 
-# A transfer holds its snapshot in host memory. Past so many versions, those of the oldest are ended.
+# A weight transfer holds its snapshot in host memory. Beyond this many versions, the oldest transfers are canceled.
 MAX_VERSIONS_IN_TRANSFER = 3
 
 
@@ -43,7 +43,7 @@ class Rank(LearnerServicer):
         self._snapshots = Snapshots()
         self._current: Snapshot | None = None
         self._base: Snapshot | None = None
-        self._transfers: dict[asyncio.Timeout, int] = {}  # The step of each.
+        self._transfers: dict[asyncio.Timeout, int] = {}  # The step whose weights each transfer sends.
 
     async def _on_engine_thread(self, function: Callable[..., T], *arguments: Any) -> T:
         try:
@@ -110,7 +110,7 @@ class Rank(LearnerServicer):
         return pb.AnnotateReply(annotations=await self._on_engine_thread(self._engine.annotate, examples, settings))
 
     def _version(self, step: int) -> WeightsManifest:
-        """Takes a snapshot, if there are replicas to want one."""
+        """Returns the manifest of the weights after `step`, taking a snapshot if the job has rollout replicas."""
         if not self._has_replicas:
             return WeightsManifest(version=WeightsVersion(step=step))
         last = self._let_go()
@@ -126,11 +126,14 @@ class Rank(LearnerServicer):
         return manifest
 
     def _let_go(self) -> Snapshot | None:
-        """Frees the snapshot, or returns it if patches from it may be wanted. A transfer keeps its own hold on it."""
+        """Releases the current snapshot, and returns it if replicas may want patches against it.
+
+        A transfer in progress keeps a separate reference to it.
+        """
         last, self._current = self._current, None
         if not (last and last.was_sent and weights.suits_patches(last.manifest)):
             return None
-        last.patches.clear()  # Unused, they would hold the version before it.
+        last.patches.clear()  # Unused patches would keep the previous version in memory.
         return last
 
     @rpc.handler
@@ -154,7 +157,7 @@ class Rank(LearnerServicer):
                 if step not in newest and not transfer.expired():
                     transfer.reschedule(0)
             held.was_sent, changes = True, held.patches.get(request.kept_hash)
-            stall_s = 2 * self._settings.timeouts.stall_s  # The replica gives up first, so a stall is put down to it.
+            stall_s = 2 * self._settings.timeouts.stall_s  # The replica times out first, so a stall is blamed on it.
             try:
                 return await send(held.tensors, request.endpoint, request.transfer_id, stall_s, changes)
             finally:

@@ -1,4 +1,4 @@
-"""The learner's ranks. Each waits for calls on its own socket, so an idle rank sits in no collective."""
+"""Starts and calls the learner's rank processes. Each waits on a socket, so an idle rank is in no collective."""
 
 import asyncio
 import contextlib
@@ -30,13 +30,16 @@ from oarlock_protos.v1.orchestrator_pb2 import Device
 
 Call = Callable[[Any], Awaitable[Any]]  # Starts a call on a rank's stub.
 
-# For an answer about progress. Another service must first have heard from its own ranks.
+# Timeouts for a Progress call. A member service gets longer, since it must first hear from its ranks.
 _RANK_ANSWER_S = 2
 _MEMBER_ANSWER_S = 5
 
 
 def ranks_by_node(ranks: int, nodes: int, own: Sequence[Device]) -> list[int]:
-    """For the nodes that get any. Accelerators fill one node before the next; on CPUs, more nodes are more cores."""
+    """Returns the number of ranks on each node that gets any.
+
+    With accelerators, one node is filled before the next. With CPUs, ranks are spread out to use more cores.
+    """
     if own[0].kind == "cpu":
         return [len(range(node, ranks, nodes)) for node in range(min(ranks, nodes))]
     if ranks > nodes * len(own):
@@ -45,14 +48,14 @@ def ranks_by_node(ranks: int, nodes: int, own: Sequence[Device]) -> list[int]:
 
 
 class RankGroup:
-    """This node's ranks, and on a learner's first node also its other nodes."""
+    """The rank processes on this node and, on a learner's first node, the clients for its other nodes."""
 
     def __init__(self) -> None:
         self._ranks: list[EngineProcess] = []
         self.members: list[Member] = []  # The other nodes.
-        self.auxiliary_models: dict[str, Member] = {}  # Those with services of their own. They end with the rank group.
+        self.auxiliary_models: dict[str, Member] = {}  # Those in separate services. They stop with the rank group.
         self.busy = asyncio.Lock()  # Held for work in which all ranks take part.
-        # On one node the ranks meet through a file, and need no port.
+        # On one node the ranks rendezvous through a file, and need no port.
         self._meeting = tempfile.TemporaryDirectory(prefix="oarlock-gang-")
         self._id = uuid.uuid4().hex
         self._flushes = progress.FlushGauge()
@@ -91,7 +94,7 @@ class RankGroup:
         return await self.all_ranks(lambda stub: stub.Load(request, wait_for_ready=True))
 
     async def all_ranks(self, call: Call) -> Any:
-        """The first rank's reply, once every rank has answered."""
+        """Makes a call on every rank, and returns the first rank's reply once all have answered."""
         return (await all_of(part.call(call(part.stub)) for part in self._parts))[0]
 
     async def first_rank(self, call: Call) -> Any:
@@ -101,7 +104,7 @@ class RankGroup:
         return [*self._parts, *self.auxiliary_models.values()]
 
     async def progress(self, request: ProgressRequest) -> ProgressReply:
-        """Of this service and of everything under it. A process that does not answer soon is left out."""
+        """Returns the progress of this service and all processes under it. Any that is slow to answer is left out."""
 
         async def ask(part: EngineProcess | Member) -> ProgressReply:
             with contextlib.suppress(OarlockError):

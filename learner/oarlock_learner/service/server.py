@@ -1,4 +1,4 @@
-"""The Learner contract. This light process starts the ranks, and sees that each step is taken once."""
+"""The Learner gRPC service: a light process that starts the ranks and ensures that each step is applied only once."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -48,7 +48,7 @@ class _Saving:
     reply: asyncio.Task[pb.WriteReply]
 
     def answers(self, request: pb.WriteRequest) -> bool:
-        """Whether a repeat can share it, in place of writing the same checkpoint again."""
+        """Returns whether `request` repeats this save, and so can share its result instead of writing again."""
         if request != self.request:
             return False
         return not self.reply.done() or (not self.reply.exception() and Path(request.folder).is_dir())
@@ -136,7 +136,7 @@ class LearnerService(WorkerService, LearnerServicer):
     async def _train(self, rank_group: RankGroup, chunks: list[pb.StepChunk]) -> pb.StepReply:
         header = chunks[0].header
         reply = await auxiliary_calls.step(rank_group, chunks)
-        # So that a replay can round as this step did.
+        # Recorded so that a replay can use the same micro-batches, and so round as this step did.
         tokens = JobSettings.model_validate_json(header.settings_json).learner.micro_batch_tokens
         reply.metrics["micro_batch_tokens"] = tokens
         if rank_group is self._rank_group:
@@ -212,7 +212,10 @@ class LearnerService(WorkerService, LearnerServicer):
     def _on_ranks(
         self, phase: str, job_id: str, step: int, work: Callable[[RankGroup], Awaitable[T]]
     ) -> asyncio.Task[T]:
-        """Starts work on the weights of `step`. It outlasts its caller, or the ranks could fall out of step."""
+        """Starts a task that runs `work` on the rank group, with the weights of `step`.
+
+        The task outlives a canceled caller, or the ranks could get out of sync.
+        """
         rank_group = self._rank_group_for(job_id)
         name = f"step {step + 1}" if phase == "step" else f"`{phase}` after step {step}"
         progress_s = self._settings.timeouts.progress_s
@@ -229,12 +232,12 @@ class LearnerService(WorkerService, LearnerServicer):
                 except Exception as error:
                     if rank_group is self._rank_group:  # Part of the work may have been done, on some of the ranks.
                         self.fail(error)
-                    elif self.info.problem:  # They were ended for that.
+                    elif self.info.problem:  # The ranks were stopped because of that problem.
                         raise UnavailableError(self.info.problem) from None
                     raise
 
         task = asyncio.create_task(run())
-        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # Nobody may be left to ask.
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # No caller may be left to read it.
         return task
 
     def _hold(self, weights: WeightsManifest) -> None:
@@ -260,7 +263,10 @@ class LearnerService(WorkerService, LearnerServicer):
 
 
 def check_model(job: Job) -> None:
-    """A replay, a KL reference and an adapter all rest on the starting weights."""
+    """Raises unless the model folder still holds the job's starting weights.
+
+    Replay, the KL reference model and a LoRA adapter all depend on them.
+    """
     if job.model_fingerprint and weights_fingerprint(Path(job.model_dir)) != job.model_fingerprint:
         raise InputError(
             f"The learner does not find the weights that the job began from in {job.model_dir}. Put them back there, "

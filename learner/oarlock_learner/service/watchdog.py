@@ -1,4 +1,4 @@
-"""Lets the learner's work take any time, and fails it once nothing moves."""
+"""A watchdog that fails the learner's work when it stops making progress, however long the work takes."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -11,13 +11,16 @@ from oarlock_protos.v1.learner_pb2 import ProgressReply, ProgressRequest
 T = TypeVar("T")
 Read = Callable[[ProgressRequest], Awaitable[ProgressReply]]
 
-# A process that is busy but finishes nothing, as in one long pass on a CPU, gets so many times as long.
+# A process that is busy but finishes nothing, as in one long pass on a CPU, gets this many times the timeout.
 BUSY_FACTOR = 24
 _LONGEST_TICK_S = 5.0
 
 
 async def guard(work: Awaitable[T], read: Read, progress_s: float, task: str, writes: bool = False) -> T:
-    """The result of `work`, unless `read` shows no progress for `progress_s`. `task` names the work in the error."""
+    """Awaits `work`, or raises DeadlineError if `read` shows no progress for `progress_s`.
+
+    `task` names the work in the error.
+    """
     return await first_of(work, _watch(read, progress_s, task, writes))
 
 

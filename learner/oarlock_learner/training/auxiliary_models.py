@@ -1,4 +1,4 @@
-"""The models beside the one that is trained. Each has a say only where no service of its own has spoken."""
+"""The auxiliary models: the critic and the reference model. Each runs here unless another service sent its outputs."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -24,11 +24,15 @@ from oarlock_learner.training.updates import Objective, Update, micro_batches, p
 from oarlock_learner.training.zero_trainer import start_engine
 from oarlock_protos.v1.learner_pb2 import Example
 
-CRITIC_FOLDER = "critic"  # In a checkpoint.
+CRITIC_FOLDER = "critic"  # The critic's subfolder in a checkpoint.
 
 
 class Reference:
-    """The frozen model of a KL term: sharded under ZeRO-3, else whole. Under LoRA, the trained one with no adapter."""
+    """The frozen reference model of the KL term.
+
+    It is sharded under ZeRO-3, and otherwise whole on each rank. Under LoRA, unless `reference.model` is set, it is the
+    actor with its adapter disabled.
+    """
 
     def __init__(
         self,
@@ -46,7 +50,7 @@ class Reference:
 
     @cached_property
     def policy(self) -> Policy:
-        """Loaded when first asked for: a replayed step may need it although the job no longer does."""
+        """The reference model, loaded on first use: a replayed step may need it although the job no longer does."""
         learner = self._settings.learner
         load = partial(load_policy, self._settings, self._model_dir, self._probe_ids, self._device, "causal")
         if learner.stage < 3 or learner.ranks == 1:
@@ -59,7 +63,10 @@ class Reference:
         return policy.eval()
 
     def logprobs(self, settings: JobSettings, examples: Sequence[Example], updates: Sequence[Update] = ()) -> PerToken:
-        """The trained model's twin takes that model's passes in `updates`, so that the two round alike."""
+        """Returns the reference log-probabilities, computing them unless the examples already carry them.
+
+        A reference that is the actor's starting model reuses the micro-batches of `updates`, so both round the same.
+        """
         if given := PerToken.given(examples, "reference_logprobs"):
             return given
         batches = [batch for update in updates if self._twin for batch in update.batches]
@@ -87,7 +94,7 @@ class Reference:
 
 
 def _for_model(settings: JobSettings, auxiliary: AuxiliarySettings) -> JobSettings:
-    """Returns the settings under which an auxiliary model loads: `model_overrides` are for the job's own model."""
+    """Returns the settings with which an auxiliary model loads: `model_overrides` apply only to the job's `model`."""
     return settings.model_copy(update={"model_overrides": {}}) if auxiliary.model else settings
 
 
@@ -109,7 +116,7 @@ class Critic:
             self._trainer.offload(with_weights=True)
 
     def values(self, settings: JobSettings, examples: Sequence[Example]) -> PerToken:
-        """Of the state before each trained token."""
+        """Returns the value of the state before each trained token."""
         with self._at_work():
             return self.trainable.scores(settings, examples)
 
@@ -123,7 +130,11 @@ class Critic:
         old: PerToken,
         returns: PerToken,
     ) -> dict[str, float]:
-        """`lr` and `skip` are the step's. Its own rate keeps the same share of its peak."""
+        """Runs the critic's updates for one step, and returns their metrics.
+
+        `lr` and `skip` are the step's. The critic's learning rate is the same fraction of its peak as `lr` is of the
+        actor's.
+        """
 
         def objective_of(update: Update) -> Objective:
             def objective(batch: MicroBatch, found: Values) -> tuple[Tensor, dict[str, Tensor]]:

@@ -1,4 +1,4 @@
-"""A number for each trained token of each example, which every rank knows however the examples were divided."""
+"""Per-token values, such as log-probabilities or advantages, for each example's trained tokens, held on every rank."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
@@ -15,12 +15,12 @@ from oarlock_protos.v1.learner_pb2 import Example
 
 class PerToken:
     def __init__(self, examples: Sequence[Example], values: Iterable[Tensor]) -> None:
-        self._examples = examples  # So that their ids stay theirs.
+        self._examples = examples  # Kept alive, so that their `id()`s are not reused.
         self._values = dict(zip(map(id, examples), values, strict=True))
 
     @classmethod
     def given(cls, examples: Sequence[Example], field: str) -> Self | None:
-        """What another of the learner's services has found, if it has."""
+        """Returns the values that another learner service put in `example.known`, or None if any example lacks them."""
         found = [getattr(example.known, field) for example in examples]
         return cls(examples, map(torch.tensor, map(list, found))) if all(found) else None
 
@@ -29,9 +29,9 @@ class PerToken:
     def computed(
         cls, examples: Sequence[Example], batches: Iterable[PlannedBatch], forward: Callable[[MicroBatch], Any]
     ) -> Self:
-        """The first of `forward`'s results, on this rank's `batches` of the examples. A collective."""
+        """Runs `forward` on this rank's `batches`, and all-gathers its first result for every example. A collective."""
         places = {id(example): place for place, example in enumerate(examples)}
-        passes = []  # Read only after the last, so that the device is never left waiting for the next.
+        passes = []  # Copied to the host only after the last pass, so that the device never idles between passes.
         for planned in batches:
             batch = planned()
             values = forward(batch)[0]
@@ -48,5 +48,5 @@ class PerToken:
         return self._values[id(example)]
 
     def of(self, batch: MicroBatch) -> Tensor:
-        """[T]"""
+        """Returns the values [T] of a micro-batch's examples, on its device."""
         return to_device(torch.cat([self[example] for example in batch.examples]).float(), batch.lengths.device)

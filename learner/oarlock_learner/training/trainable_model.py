@@ -35,7 +35,7 @@ class TrainableModel:
         self.weights = Weights(self.policy.model, self.adapter, self.trainer.on_host)
 
     def scores(self, settings: JobSettings, examples: Sequence[Example]) -> PerToken:
-        """Its log-probabilities or values, as they are now. A collective."""
+        """Returns the model's per-token log-probabilities or values, under its current weights. A collective."""
         batches = micro_batches(self.policy, self.trainer.device, settings, examples)
         return PerToken.computed(
             examples, batches, lambda each: self.trainer.forward(each, settings.rollout.temperature)

@@ -1,4 +1,4 @@
-"""The part of a step that is the same for every objective: its updates, their passes, and the figures."""
+"""The update loop that every loss shares: mini-batches, micro-batches, forward and backward passes, and metrics."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -19,39 +19,41 @@ from oarlock_learner.training.objectives.aggregation import UpdateSize, token_we
 from oarlock_learner.training.zero_trainer import ZeroTrainer
 from oarlock_protos.v1.learner_pb2 import Example
 
-# A CPU multiplies at nearly its full rate with so many rows. More would only take memory, and spill out of its caches.
+# A CPU multiplies at nearly its full rate with this many rows. More would only take memory, and spill out of cache.
 ENOUGH_CPU_TOKENS = 768
 
 
 @dataclass(frozen=True)
 class Update:
-    examples: list[Example]  # On all ranks.
-    batches: list[PlannedBatch]  # This rank's.
+    """One optimizer step: a mini-batch, and this rank's micro-batches of it."""
+
+    examples: list[Example]  # The examples of all ranks.
+    batches: list[PlannedBatch]  # This rank's micro-batches.
     size: UpdateSize
     settings: JobSettings
 
     def over_tokens(self, batch: MicroBatch, losses: Tensor) -> Tensor:
-        """From losses [T], the micro-batch's part of the update's loss."""
+        """Aggregates token losses [T] into the micro-batch's contribution to the update's loss."""
         loss = self.settings.loss
         scale_factor = loss.scale_factor or self.settings.rollout.max_new_tokens
         return (losses * token_weights(batch.lengths, self.size, loss.aggregation, scale_factor, len(losses))).sum()
 
 
-# Takes a micro-batch and the model's scores. Gives its part of the update's loss, and figures whose means are reported.
+# Takes a micro-batch and the model's outputs. Returns its contribution to the update's loss, and metrics to average.
 Objective = Callable[[MicroBatch, Any], tuple[Tensor, Mapping[str, Metric]]]
 
 
 def micro_batches(
     policy: Policy, device: torch.device, settings: JobSettings, examples: Sequence[Example]
 ) -> list[PlannedBatch]:
-    """This rank's. Ranks that share their passes have the same ones. A collective."""
+    """Returns this rank's micro-batches. The ranks of a sequence-parallel group get the same ones. A collective."""
     max_tokens = settings.learner.micro_batch_tokens if policy.packs else 0
     in_pairs = settings.traits.in_pairs
     sharing = policy.split.size if policy.split else 1
     enough_tokens = None
     if device.type == "cpu" and policy.attention in ("sdpa", "bidirectional"):
         enough_tokens = ENOUGH_CPU_TOKENS * sharing
-    # Each rank packs for all, so they must agree, even if one of them has had to take another kernel.
+    # Each rank computes the packing for all, so they must agree, even if one of them has fallen back to another kernel.
     elif all(from_all_ranks([policy.attention == "varlen"])):
         enough_tokens = max_tokens
     shares = pack_for_ranks(examples, dist.get_world_size() // sharing, max_tokens, enough_tokens, in_pairs)
@@ -60,7 +62,7 @@ def micro_batches(
 
 
 def is_reported(policy: Policy, batch: MicroBatch) -> bool:
-    """Each real pass is, by one rank."""
+    """Returns whether this rank reports the micro-batch's metrics. Exactly one rank does, unless it is filler."""
     return not (batch.is_filler or (policy.split and policy.split.place))
 
 
@@ -71,7 +73,10 @@ def plan_updates(
     examples: Sequence[Example],
     has_gradient: Callable[[Example], bool] = lambda example: True,
 ) -> list[Update]:
-    """An example with no gradient gets no pass, but still counts in the loss's denominator."""
+    """Splits a step's examples into one `Update` for each mini-batch.
+
+    An example with no gradient gets no forward pass, but still counts in the loss's denominator.
+    """
     updates = []
     for chosen in mini_batches(examples, settings.train.mini_batch_size, settings.seed, step):
         size = UpdateSize(sum(map(trained_count, chosen)), len(chosen), len({example.group for example in chosen}))
@@ -82,7 +87,7 @@ def plan_updates(
 
 
 def _nothing(scores: Sequence[Tensor | None]) -> Any:
-    """A loss of 0 whose backward pass takes every path of a real one's, or ZeRO-3's ranks would fall out of step."""
+    """Returns a zero loss whose backward pass takes every path of a real one, to keep ZeRO-3's ranks in lockstep."""
     return 0 * sum(each.sum() for each in scores if each is not None and each.requires_grad)
 
 
@@ -94,7 +99,10 @@ def run_updates(
     temperature: float = 1.0,
     train_entropy: bool = False,
 ) -> dict[str, float]:
-    """`objective_of` is called as each update begins, on every rank."""
+    """Runs the forward passes, backward passes and optimizer step of each update, and returns the step's metrics.
+
+    `objective_of` is called as each update begins, on every rank.
+    """
     accumulator, norms, balance_coef = MetricAccumulator(), [], settings.loss.moe_aux_coef
     for update in updates * settings.train.update_epochs:
         objective = objective_of(update)

@@ -1,4 +1,4 @@
-"""A policy and its optimizer under DeepSpeed, behaving alike at every ZeRO stage and in both precisions."""
+"""Trains a policy under DeepSpeed, with the same behavior at every ZeRO stage and in both fp32 and bf16."""
 
 import datetime
 import os
@@ -38,7 +38,7 @@ def join_process_group(settings: JobSettings) -> torch.device:
         return device
     if device.type != "cpu":
         accelerator.set_device(local_rank)
-    if device.type == "cuda" and settings.learner.memory_share:  # Or its cache would take what a replica needs.
+    if device.type == "cuda" and settings.learner.memory_share:  # Or torch's cache would starve a colocated replica.
         torch.cuda.set_per_process_memory_fraction(settings.learner.memory_share, device)
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     timeout = datetime.timedelta(seconds=settings.timeouts.collective_s)
@@ -47,7 +47,7 @@ def join_process_group(settings: JobSettings) -> torch.device:
         accelerator.communication_backend_name(), store=store, rank=rank, world_size=size, timeout=timeout
     )
     # On a CPU, DeepSpeed would compile this op, which only inference uses. That needs a compiler, and a
-    # build that is interrupted leaves a lock on which every later start waits for ever.
+    # build that is interrupted leaves a lock on which every later start waits forever.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed(accelerator.communication_backend_name(), auto_mpi_discovery=False)
     return device
@@ -71,9 +71,10 @@ def start_engine(model: Policy, config: dict[str, Any], optimizer: torch.optim.O
 
 
 class CheckedAdamW(torch.optim.AdamW):
-    """For fp32 at stage 0, where DeepSpeed has no wrapper to measure the gradient and skip one that is not finite.
+    """An AdamW that measures and clips the gradient norm, and skips an update that is not finite.
 
-    The three attributes are those of DeepSpeed's wrappers. Gradients are already equal on all ranks.
+    It is for fp32 at stage 0, where DeepSpeed has no optimizer wrapper to do that. The three attributes are those of
+    DeepSpeed's wrappers. Gradients are already equal on all ranks.
     """
 
     clip_grad = 0.0
@@ -101,37 +102,41 @@ class ZeroTrainer:
         unwrapped = learner.stage == 0 and learner.dtype != "bf16"
         trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
         optimizer = (CheckedAdamW if unwrapped else torch.optim.AdamW)(trained, lr=0, fused=True)
-        if settings.train.steps == 0 and learner.stage in (0, 3):  # An evaluation needs no optimizer's state.
+        if settings.train.steps == 0 and learner.stage in (0, 3):  # An evaluation needs no optimizer state.
             self._engine = start_engine(policy, deepspeed_config(learner))
             self._can_offload = False
             return
         self._engine = start_engine(policy, deepspeed_config(learner), optimizer)
-        # At stage 0 DeepSpeed leaves the sum over micro-batches to autograd, which keeps it in the weights' type.
+        # At stage 0 DeepSpeed leaves gradient accumulation to autograd, which would do it in the weights' dtype.
         self._summed_by_autograd = trained if learner.stage == 0 and learner.dtype == "bf16" else []
         for parameter in self._summed_by_autograd:
             parameter.grad = None
             parameter.grad_dtype = torch.float32
-        if unwrapped:  # Nothing then waits on autograd's hooks, and one rank has nothing to reduce.
+        if unwrapped:  # Nothing then relies on autograd's hooks, and a single rank has nothing to reduce.
             accumulate_in_place(policy)
             self._engine.enable_backward_allreduce = self.ranks > 1
         if learner.stage == 0:
             # DeepSpeed's bf16 wrapper takes a step on zeros to create the state, which would shift Adam's bias
-            # correction for good. The rate of 0 above keeps that step from decaying the weights.
+            # correction permanently. The learning rate of 0 above keeps that step from decaying the weights.
             optimizer.state.clear()
 
     def clock(self) -> float:
-        """The time at which the device has done all that it was given."""
+        """Returns the time, after waiting for the device to finish its queued work."""
         if self.device.type != "cpu":
             get_accelerator().synchronize()
         return time.monotonic()
 
     def offload(self, with_weights: bool = False) -> None:
-        """Leaves on the device at most the model's weights, which are enough for passes with no gradient."""
+        """Moves the optimizer state, and optionally the weights, to host memory.
+
+        If the weights stay on the device, forward passes with no gradient can still run.
+        """
         self._release_gathered()
         if self._can_offload and not self._is_offloaded:
             if self._deepspeed_offloads:
-                # At stage 3, it moves only its own Adam's state, and the fp32 weights with that.
-                # And it takes every weight that it moves for a trained one.
+                # At stage 3, DeepSpeed offloads optimizer state, and the fp32 weights with it, only for its built-in
+                # Adam.
+                # It also assumes that every weight that it offloads is trainable.
                 with_weights &= not (self._partitioned and self._has_frozen)
                 states = _OFFLOADED * (not self._partitioned) + [OffloadStateTypeEnum.lp_params] * with_weights
                 self._engine.offload_states(include=states, pin_memory=False)
@@ -140,7 +145,7 @@ class ZeroTrainer:
         get_accelerator().empty_cache()
 
     def _release_gathered(self) -> None:
-        """A pass with no gradient leaves weights whole or in flight, for a backward half that never comes."""
+        """Frees the ZeRO-3 weights that a no-grad pass left gathered or in flight, for a backward that never comes."""
         if self._partitioned:
             self._engine.optimizer.empty_partition_cache()
 
@@ -153,7 +158,7 @@ class ZeroTrainer:
 
     @property
     def _deepspeed_offloads(self) -> bool:
-        """Not at stage 0, nor in bf16 at stage 1."""
+        """Whether DeepSpeed's optimizer can offload its state: not at stage 0, nor in bf16 at stage 1."""
         return hasattr(self._engine.optimizer, "offload_states")
 
     def _move_moments(self, device: torch.device) -> None:
@@ -162,24 +167,30 @@ class ZeroTrainer:
             state |= {name: state[name].to(device) for name in ("exp_avg", "exp_avg_sq")}
 
     def configure(self, lr: float, train: TrainSettings, skip: Sequence[int] = ()) -> None:
-        """For one step. Its updates in `skip`, counted from 0, get a gradient that is not finite."""
+        """Sets the optimizer's hyperparameters for one step.
+
+        The step's updates in `skip`, counted from 0, get a NaN gradient and so are skipped.
+        """
         self._skip, self._updates = skip, 0
         self._engine.optimizer.clip_grad = train.max_grad_norm
         for group in self._engine.basic_optimizer.param_groups:
             group.update(lr=lr, betas=train.betas, eps=train.eps, weight_decay=train.weight_decay)
 
     def forward(self, batch: MicroBatch, temperature: float = 1.0, **options: bool) -> Any:
-        """Without gradients, it is also without an adapter's dropout."""
+        """Runs a forward pass. With gradients disabled it runs in eval mode, so without LoRA dropout."""
         self._engine.train(torch.is_grad_enabled())
         return self._engine(batch, temperature, **options)
 
     def backward(self, loss: Tensor) -> None:
-        """The gradient becomes the sum over all calls on all ranks. DeepSpeed averages ranks, which this undoes."""
+        """Accumulates the gradient as a sum over all calls on all ranks, undoing DeepSpeed's average over ranks."""
         self._engine.backward(loss * (float("nan") if self._updates in self._skip else self.ranks))
         progress.advance()
 
     def update(self) -> float | None:
-        """Returns the gradient's norm before clipping, or None if it was not finite and every rank skipped it."""
+        """Takes an optimizer step, and returns the gradient norm before clipping.
+
+        Returns None if the gradient was not finite, in which case every rank skipped the step.
+        """
         with self.update_time.running():
             for parameter in self._summed_by_autograd:
                 if parameter.grad is None:  # DeepSpeed would fill in zeros of the wrong type.
@@ -190,7 +201,10 @@ class ZeroTrainer:
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None
 
     def on_host(self, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
-        """Whole on rank 0, and nothing on the others. Those that are there already are not copied. A collective."""
+        """Gathers the tensors into host memory on rank 0, and returns nothing on other ranks. A collective.
+
+        Tensors that are already whole in host memory are not copied.
+        """
         self._release_gathered()
         copies = {}
         for name, tensor in tensors:
@@ -206,7 +220,7 @@ class ZeroTrainer:
         )
 
     def restore(self, folder: Path) -> None:
-        """Any number of ranks may have written it. A collective."""
+        """Restores a checkpoint, resharding it if a different number of ranks saved it. A collective."""
         saved = reshard.model_state(folder / TAG)
         if saved is None:
             raise OarlockError(f"DeepSpeed found no state in the checkpoint {folder}.")

@@ -1,1 +1,1 @@
-"""Sends the weights to rollout replicas."""
+"""Weight sync: sends the learner's weights to the rollout replicas."""

@@ -16,7 +16,10 @@ class NcclSender:
         self._joined: dict[str, tuple[NcclGroup, Any]] = {}  # By replica.
 
     def send(self, tensors: Sequence[HostTensor], group: NcclGroup) -> None:
-        """On the engine's thread, between steps: two communicators at work on one GPU can deadlock each other."""
+        """Broadcasts the tensors to one replica.
+
+        Call it on the engine's thread, between steps: two communicators at work on one GPU can deadlock each other.
+        """
         torch.cuda.synchronize(self._device)  # ZeRO's last collectives may still be queued.
         communicator = self._communicator(group)
         stream = torch.cuda.current_stream(self._device)

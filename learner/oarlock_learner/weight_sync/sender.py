@@ -32,7 +32,10 @@ def _buckets(tensors: Sequence[HostTensor]) -> Iterator[memoryview]:
 
 
 class Patches:
-    """From one version to another with the same tensors. They are made when first asked for, once for all replicas."""
+    """The deltas, bucket by bucket, between two versions of the same tensors.
+
+    They are computed on first use, once for all replicas.
+    """
 
     def __init__(self, old: Sequence[HostTensor], new: Sequence[HostTensor]) -> None:
         self._pairs = list(zip(_buckets(old), _buckets(new), strict=True))
@@ -51,7 +54,10 @@ class Patches:
 async def send(
     tensors: Sequence[HostTensor], endpoint: str, transfer_id: str, stall_s: float, changes: Patches | None = None
 ) -> int:
-    """Returns the bytes sent. Each transfer has its own socket, so a slow replica holds up no other."""
+    """Sends the tensors to a replica, as patches if `changes` has them, and returns the number of bytes sent.
+
+    Each transfer has a separate socket, so a slow replica holds up no other.
+    """
     socket = zmq.asyncio.Context.instance().socket(zmq.PUSH)
     socket.sndhwm = weights.QUEUED_BUCKETS
     socket.sndtimeo = stall_ms = int(stall_s * 1000)

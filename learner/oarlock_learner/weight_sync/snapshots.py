@@ -1,4 +1,4 @@
-"""Copies of the weights in host memory, which stay as they are while the learner trains on."""
+"""Snapshots of the weights in host memory, which stay unchanged for weight sync while the learner trains on."""
 
 import weakref
 from collections.abc import Sequence
@@ -16,12 +16,15 @@ from oarlock_protos.v1.common_pb2 import WeightsManifest, WeightsVersion
 class Snapshot:
     manifest: WeightsManifest
     tensors: list[HostTensor]
-    was_sent: bool = False  # Over the weight channel, so a replica may want the next version as patches.
+    was_sent: bool = False  # Whether it was sent over ZeroMQ, so a replica may want the next version as patches.
     patches: dict[str, Patches] = field(default_factory=dict)  # By the hash of the version that they start from.
 
 
 class Snapshots:
-    """It writes over a snapshot that nobody uses any more, since fresh memory takes several times as long to fill."""
+    """Takes snapshots of the weights, in shared memory.
+
+    It overwrites a snapshot that is no longer in use, since fresh memory takes several times as long to fill.
+    """
 
     def __init__(self) -> None:
         # Every view of a file, down to a bucket in ZeroMQ's queue, keeps its array alive.
@@ -49,4 +52,4 @@ class Snapshots:
         for file in unused:
             del self._files[file]
         found = next((file for file in unused if len(file.memory) == size and file.lock()), None)
-        return found or SharedFile(size)  # Nobody knows of a new one yet.
+        return found or SharedFile(size)  # A new file needs no lock: no reader knows of it yet.

@@ -1,1 +1,1 @@
-"""Passes with their own backward, which give the plain calculation's numbers in less time and memory."""
+"""Fused operations with custom backward passes, which match the plain calculation in less time and memory."""

@@ -19,7 +19,7 @@ _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.
 
 
 def equal_runs(layout: Layout) -> Iterator[tuple[slice, int]]:
-    """Neighbours of one length make one batch: its positions, and how many nodes it has."""
+    """Yields each run of adjacent equal-length nodes, which make one batch, as its positions and its node count."""
     start = 0
     for length, run in itertools.groupby(node.length for node in layout):
         count = len(list(run))
@@ -27,7 +27,7 @@ def equal_runs(layout: Layout) -> Iterator[tuple[slice, int]]:
 
 
 def _rectangles(layout: Layout) -> Iterator[tuple[slice, slice]]:
-    """The positions of the queries, and of the keys."""
+    """Yields the query and key positions of each block in which a node's descendants attend to it."""
     edges = [0, *itertools.accumulate(node.length for node in layout)]
     last_below = {ancestor: index for index, node in enumerate(layout) for ancestor in node.ancestors}
     for index, last in last_below.items():
@@ -35,7 +35,7 @@ def _rectangles(layout: Layout) -> Iterator[tuple[slice, slice]]:
 
 
 def _batch(tensor: Tensor, positions: slice, count: int) -> Tensor:
-    """From [1, heads, P, ...], a view [count, heads, length, ...]."""
+    """Returns a [count, heads, length, ...] view of some positions of a [1, heads, P, ...] tensor."""
     return tensor[0, :, positions].unflatten(1, (count, -1)).transpose(0, 1)
 
 
@@ -78,7 +78,10 @@ class _BlockAttention(torch.autograd.Function):
 
 
 def block_attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float) -> Tensor:
-    """query: [1, heads, P, size]. key, value: [1, key heads, P, size]. Returns [1, P, heads, size]."""
+    """Computes packed attention on a CPU, block by block.
+
+    query: [1, heads, P, size]. key, value: [1, key heads, P, size]. Returns [1, P, heads, size].
+    """
     # The kernel takes any strides but the last, which it assumes to be 1.
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value))
     return _BlockAttention.apply(q, k, v, layout, scale)

@@ -1,9 +1,9 @@
-"""The output layer and its softmax, by chunks of tokens forward and by blocks of the vocabulary backward.
+"""The LM head fused with its softmax, computed in chunks of tokens forward and in blocks of the vocabulary backward.
 
 Each row of the weight's gradient is thus one matrix product over all the tokens, which sums in fp32 and rounds once,
 and no fp32 copy of the whole gradient is needed. What is summed over blocks is the hidden states' gradient, in fp32.
 
-The softmax is taken of `scale * logits`, or with a cap on the logits, of `scale * tanh(squash * logits)`.
+The softmax is taken of `scale * logits`, or with logit soft-capping, of `scale * tanh(squash * logits)`.
 """
 
 from functools import partial
@@ -19,7 +19,7 @@ _ALIGNMENT = 256  # A GPU multiplies fastest at such widths.
 
 
 def _softmax_statistics(logits: Tensor, targets: Tensor, scale: Tensor, squash: Tensor | None) -> tuple[Tensor, ...]:
-    """logits: [T, vocabulary]. Returns [T] each of log-probabilities, entropies, `is_top` and log-sums."""
+    """Returns the log-probabilities, entropies, `is_top` and log-sum-exps, each [T], of logits [T, vocabulary]."""
     capped = logits.float() if squash is None else (logits.float() * squash).tanh_()
     top = capped.amax(-1)
     chosen = capped.gather(-1, targets[:, None])[:, 0]
@@ -34,14 +34,15 @@ def _softmax_statistics(logits: Tensor, targets: Tensor, scale: Tensor, squash: 
 def _logit_gradient(
     logits: Tensor, targets: Tensor, scale: Tensor, squash: Tensor | None, by_token: Tensor
 ) -> tuple[Tensor]:
-    """logits: [T, columns], a block. targets: [T], counted from its first column. Returns [T, columns].
+    """Returns the gradient [T, columns] of one vocabulary block of the logits.
 
-    by_token: [5, T, 1]: the log-probabilities, entropies and log-sums, and the gradients of the first two.
+    logits: [T, columns], the block. targets: [T], counted from its first column. by_token: [5, T, 1]: the
+    log-probabilities, entropies and log-sum-exps, and the gradients of the first two.
     """
     logprobs, entropy, log_sums, for_logprobs, for_entropy = by_token.unbind()
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
     capped = logits.float() if squash is None else (logits.float() * squash).tanh_()
-    # A target keeps its forward value: logits made again may round the other way, which would swamp a small 1 - p.
+    # A target keeps its forward value: recomputed logits may round the other way, which would swamp a small 1 - p.
     log_p = torch.where(is_target, logprobs, (capped * scale).sub_(log_sums))
     slope = scale if squash is None else capped.square_().neg_().add_(1).mul_(scale * squash)
     del capped
@@ -62,13 +63,13 @@ def _gradient_example(is_capped: bool, logits: Tensor) -> tuple[Any, ...]:
     return *arguments, torch.stack([logprobs, entropy, log_sums, log_sums.sin(), log_sums.cos()])[..., None]
 
 
-# By whether the logits have a cap, which makes for other kernels.
+# Keyed by whether the logits are soft-capped, which compiles to different kernels.
 softmax_statistics = {x: Compiled(_softmax_statistics, partial(_statistics_example, x)) for x in (False, True)}
 logit_gradient = {x: Compiled(_logit_gradient, partial(_gradient_example, x)) for x in (False, True)}
 
 
 def _factors(device: torch.device, *numbers: float | None) -> list[Tensor | None]:
-    """As tensors, or a new temperature would be compiled anew."""
+    """Returns the numbers as scalar tensors, so that a new temperature does not trigger a recompile."""
     return [None if number is None else torch.full((), number, device=device) for number in numbers]
 
 
@@ -77,7 +78,7 @@ def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class BlockedHead(torch.autograd.Function):
-    """From hidden [T, width] and targets [T], [T] each of log-probabilities, entropies and `is_top`."""
+    """Computes log-probabilities, entropies and `is_top`, each [T], from hidden states [T, width] and targets [T]."""
 
     @staticmethod
     def forward(
@@ -93,7 +94,7 @@ class BlockedHead(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.factors = _factors(hidden.device, scale, squash)
         ctx.is_capped = squash is not None
-        logit_gradient[ctx.is_capped].prepare(weight.T)  # With the first pass, which is the probe at start-up.
+        logit_gradient[ctx.is_capped].prepare(weight.T)  # Compile in the first pass, which is the startup probe.
         chunks = [
             softmax_statistics[ctx.is_capped](_logits(rows, weight, bias), ids, *ctx.factors)
             for rows, ids in zip(hidden.split(chunk_tokens), targets.split(chunk_tokens), strict=True)

@@ -1,4 +1,4 @@
-"""Fuses a function's elementwise work and reductions into a few GPU kernels, once they have given its own results."""
+"""Fuses a function into a few GPU kernels with `torch.compile`, after checking them against its eager results."""
 
 import logging
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from oarlock_common.errors import describe
 log = logging.getLogger(__name__)
 
 DEVICE_TYPES = ("cuda",)
-# Enough for the compiler to plan for a real pass. The second shows that the kernels take any number.
+# Row counts of the trial: one large enough to compile as for a real pass, and one to show that any count works.
 _TRIAL_ROWS = (300, 37)
 
 Results = tuple[Tensor, ...]
@@ -21,12 +21,12 @@ Example = Callable[[Tensor], tuple[Any, ...]]
 
 
 def _compile(function: Callable[..., Results]) -> Callable[..., Results]:
-    """On one thread, or each rank would keep a pool of compiler processes."""
+    """Compiles with dynamic shapes, on one thread so that each rank does not keep a pool of compiler processes."""
     return torch.compile(function, dynamic=True, fullgraph=True, options={"compile_threads": 1})
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:
-    """Returns the norm of the difference as a share of the expected norm. It is NaN if either is not finite."""
+    """Returns the norm of the difference divided by the norm of `expected`. NaN if either is not finite."""
     return float((found.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-30))
 
 
@@ -40,10 +40,10 @@ class Compiled:
         self._plain = function
         self._example = example
         self._fused: Callable[..., Results] | None = None
-        self.problems: dict[tuple[torch.device, torch.dtype], str] = {}  # Empty where the kernels are in use.
+        self.problems: dict[tuple[torch.device, torch.dtype], str] = {}  # Why compiling failed, or "" if it works.
 
     def prepare(self, like: Tensor) -> bool:
-        """Returns whether matrices of this device and type get the fused kernels. The first call tries them out."""
+        """Returns whether matrices of this device and dtype get the fused kernels. The first call tests them."""
         if like.device.type not in DEVICE_TYPES or torch.is_inference_mode_enabled():  # Too short a job to repay it.
             return False
         key = (like.device, like.dtype)
@@ -52,7 +52,7 @@ class Compiled:
         return not self.problems[key]
 
     def __call__(self, matrix: Tensor, *others: Any) -> Results:
-        if min(matrix.shape) > 1 and self.prepare(matrix):  # A size of 0 or 1 would be compiled anew.
+        if min(matrix.shape) > 1 and self.prepare(matrix):  # A size of 0 or 1 would trigger a recompile.
             try:
                 return self._run_fused(matrix, *others)
             except torch.OutOfMemoryError:
@@ -81,7 +81,7 @@ class Compiled:
                 found = self._run_fused(*arguments)
             except torch.OutOfMemoryError:
                 raise
-            except Exception as error:  # Such as for want of Triton, or of a C compiler.
+            except Exception as error:  # For example, Triton or a C compiler is missing.
                 return f"torch.compile failed ({describe(error).splitlines()[0]})"
             for error_share in map(relative_error, found, self._plain(*arguments)):
                 if not error_share < limit:

@@ -1,7 +1,7 @@
-"""Has each layer add its weight's gradient straight to `.grad`.
+"""In-place gradient accumulation: each layer adds its weight's gradient straight to `.grad`.
 
-Autograd would make the gradient, and then add it: two more passes over as much memory as the weights take, in every
-micro-batch. The weight's hooks are passed by, so this is not for an optimizer that relies on them, as ZeRO's do.
+Autograd would allocate the gradient and then add it: two more passes over as much memory as the weights take, in every
+micro-batch. The weight's hooks are bypassed, so this is not for an optimizer that relies on them, as ZeRO's do.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""The output layer and its softmax, a chunk of tokens at a time, so that all the logits are never held."""
+"""The LM head fused with its softmax, computed in chunks of tokens so that the full logits are never materialized."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +11,7 @@ from oarlock_learner.model.fused.products import add_product, product
 
 # Logits in one chunk on a CPU: 128 MiB in fp32.
 CHUNK_LOGITS = 1 << 25
-# Elsewhere: 883 tokens of Qwen's vocabulary, enough rows for a GPU to multiply at its full rate.
+# Logits in one chunk on a GPU: 883 tokens with Qwen's vocabulary, enough rows to multiply at the full rate.
 DEVICE_CHUNK_LOGITS = 1 << 27
 # A CPU takes a chunk through the softmax in pieces that stay in its cache.
 _CPU_PIECE_LOGITS = 1 << 19
@@ -37,12 +37,12 @@ def _softmax_parts(hidden: Tensor, targets: Tensor, weight: Tensor, scale: float
 
 
 def _chunks(tokens: int, size: int) -> Iterator[slice]:
-    """The first is the short one, so that the last, which is kept, is whole."""
+    """Yields the slices of the chunks. The short one is first, so that the last, which is cached, is full."""
     return (slice(max(0, end - size), end) for end in reversed(range(tokens, 0, -size)))
 
 
 class _FusedHead(torch.autograd.Function):
-    """For a CPU. It keeps the last chunk for the backward pass, which makes the others again."""
+    """The CPU's chunked LM head. It caches the last chunk for the backward pass, which recomputes the others."""
 
     @staticmethod
     def forward(
@@ -50,7 +50,7 @@ class _FusedHead(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         scores = []
         for chunk in _chunks(len(hidden), size):
-            ctx.kept = None  # Before the next is made.
+            ctx.kept = None  # Free it before the next chunk is allocated.
             parts = _softmax_parts(hidden[chunk], targets[chunk], weight, scale)
             ctx.kept, parts = parts[:2], parts[2:]
             scores.append(parts)
@@ -79,7 +79,10 @@ class _FusedHead(torch.autograd.Function):
 
 
 class ChunkedHead(nn.Module):
-    """Shares the model's output weights. It is a module so that ZeRO-3 gathers them once, for all the chunks."""
+    """A chunked LM head that shares the model's output weights.
+
+    It is a module so that ZeRO-3 gathers the weights once, for all the chunks.
+    """
 
     def __init__(self, linear: nn.Linear, config: Any) -> None:
         super().__init__()
@@ -90,7 +93,7 @@ class ChunkedHead(nn.Module):
         self._softcap = getattr(config, "final_logit_softcapping", None)
 
     def forward(self, hidden: Tensor, targets: Tensor, temperature: float, train_entropy: bool) -> tuple[Tensor, ...]:
-        """hidden: [T, width]. targets: [T]. Returns [T] each of log-probabilities, entropies and `is_top`."""
+        """Returns log-probabilities, entropies and `is_top`, each [T], for hidden [T, width] and targets [T]."""
         scale = self._scale / temperature
         if self._suits_fused_head(hidden, train_entropy):
             return _FusedHead.apply(hidden, targets, self.weight, scale, self.chunk_tokens, self.accumulates_in_place)
@@ -99,7 +102,10 @@ class ChunkedHead(nn.Module):
         return BlockedHead.apply(hidden, self.weight, self.bias, targets, *factors, tokens, train_entropy)
 
     def _suits_fused_head(self, hidden: Tensor, train_entropy: bool) -> bool:
-        """That head adds up its chunks' gradients in the weight's own type, which is sound only in fp32."""
+        """Returns whether `_FusedHead` can be used.
+
+        It sums its chunks' gradients in the weight's dtype, which is accurate enough only in fp32.
+        """
         if hidden.device.type != "cpu" or train_entropy or self._softcap or self.bias is not None:
             return False
         return hidden.dtype == torch.float32 or len(hidden) <= self.chunk_tokens

@@ -1,4 +1,4 @@
-"""RMS norms and gated feed-forward layers that make fewer passes over their activations, and keep fewer of them."""
+"""Fused RMSNorm and SwiGLU layers, which make fewer passes over their activations and save fewer of them."""
 
 import functools
 from collections.abc import Callable
@@ -21,7 +21,7 @@ class _RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        """Layer norm's kernel, told that the mean is 0. It still takes the gradient's mean off, so that goes back."""
+        """Runs LayerNorm's backward kernel with a mean of 0, and adds back the gradient's mean that it subtracts."""
         (x, inverse), weight, gradient = ctx.saved_tensors, ctx.weight, gradient.contiguous()
         wanted = [True, ctx.needs_input_grad[1], False]
         for_x, for_weight, _ = torch.ops.aten.native_layer_norm_backward(
@@ -46,8 +46,8 @@ class _SwiGlu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        gated_gradients.prepare(gate)  # With the first pass, which is the probe at start-up.
-        # Detached so that it is no view, and a model may change it in place.
+        gated_gradients.prepare(gate)  # Compile in the first pass, which is the startup probe.
+        # Detached so that it is not a view, and a model may change it in place.
         return gated(gate.flatten(0, -2), up.flatten(0, -2))[0].view_as(gate).detach()
 
     @staticmethod
@@ -57,7 +57,7 @@ class _SwiGlu(torch.autograd.Function):
 
 
 def _rms_norm(layer: Any, x: Tensor) -> Tensor:
-    if x.device.type == "cpu" and x.dtype == torch.float32:  # There, torch's own is not fused.
+    if x.device.type == "cpu" and x.dtype == torch.float32:  # On a CPU, torch's rms_norm is not fused.
         return _RmsNorm.apply(x.contiguous(), layer.weight, layer.variance_epsilon)
     return nn.functional.rms_norm(x, x.shape[-1:], layer.weight, layer.variance_epsilon)
 
@@ -67,7 +67,10 @@ def _feed_forward(layer: Any, x: Tensor) -> Tensor:
 
 
 def _is_like(layer: nn.Module, model: type[nn.Module]) -> bool:
-    """transformers copies Llama's layers into other architectures under new names. Any that differs is left alone."""
+    """Returns whether the layer's `forward` has the same bytecode as that of the class `model`.
+
+    transformers copies Llama's layers into other architectures under new names. Any that differs is left alone.
+    """
     ours, theirs = (getattr(kind.forward, "__code__", None) for kind in (type(layer), model))
     parts = ("co_code", "co_names", "co_consts")
     return bool(ours and theirs) and all(getattr(ours, part) == getattr(theirs, part) for part in parts)

@@ -1,4 +1,4 @@
-"""A linear layer whose products are those of `products`, and which can add its gradient straight to `.grad`."""
+"""A linear layer that uses the matmuls in `products`, and can accumulate its gradient straight into `.grad`."""
 
 import functools
 from typing import Any

@@ -1,4 +1,4 @@
-"""Matrix products, in the faster of torch's two libraries for the CPU at hand."""
+"""Matrix products that use the faster of torch's two CPU libraries, MKL or oneDNN, for the CPU at hand."""
 
 import contextlib
 from pathlib import Path
@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-# MKL takes half the time over so few, as in the probe text, with the factors the other way round.
+# With this few rows, as in the probe text, MKL takes half the time if the operands are swapped and transposed.
 _FEW_ROWS = 48
-_BLOCK_ROWS = 2048  # oneDNN cannot add to a tensor, so it makes blocks that are added while they are in the cache.
+_BLOCK_ROWS = 2048  # oneDNN cannot accumulate, so it makes blocks that are added while they are in the cache.
 
 
 def _is_amd() -> bool:
@@ -17,17 +17,20 @@ def _is_amd() -> bool:
     return False
 
 
-# There MKL runs at under half the rate. It goes by the maker and not by a trial, so that a replay rounds alike.
+# On AMD CPUs, MKL runs at under half the rate. Chosen by vendor and not by timing, so that a replay rounds the same.
 PREFERS_ONEDNN = _is_amd() and torch.backends.mkldnn.is_available()
 
 
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:
-    """In bf16, torch uses it anyway."""
+    """Returns whether to call oneDNN directly. In bf16, torch uses it anyway."""
     return PREFERS_ONEDNN and a.device.type == "cpu" and a.dtype == torch.float32 and a.numel() * b.numel() > 0
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """a: [..., k]. b: [k, n]. With no gradient. The result is no view, so a model may change it in place."""
+    """Returns a @ b, without autograd, for a: [..., k] and b: [k, n].
+
+    The result is not a view, so a model may change it in place.
+    """
     if _suits_onednn(a, b):
         dense = b if b.T.is_contiguous() else b.contiguous()
         return torch.ops.mkldnn._linear_pointwise(a, dense.T, None, "none", [], "").detach()
@@ -41,7 +44,7 @@ def product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
-    """total + a @ b, in place. None counts as zero."""
+    """Adds a @ b to `total` in place, and returns it. None counts as zero."""
     if not _suits_onednn(a, b):
         return a @ b if total is None else total.addmm_(a, b)
     if total is None and len(a) <= _BLOCK_ROWS:

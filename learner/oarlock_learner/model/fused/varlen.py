@@ -31,15 +31,15 @@ _REVERSED_CAUSAL = {"window_size_left": 0, "window_size_right": -1}
 class Sharing(NamedTuple):
     """How the segments' query rows map to a pack's positions."""
 
-    positions: Tensor  # [R], each row's
-    rows: Tensor  # [depth, P], each position's, padded with its first
+    positions: Tensor  # [R], each row's position
+    rows: Tensor  # [depth, P], each position's rows, padded with its first
     present: Tensor  # [depth, P, 1], fp32: 0 for that padding, else 1
 
 
 class Segments(NamedTuple):
     query_edges: Tensor  # [N + 1], int32
     key_edges: Tensor  # [N + 1], int32
-    # The most queries in a segment. The kernel gets it for the keys too, because it cuts an unlimited window to that.
+    # The most queries in a segment. Also passed as the most keys, because the kernel cuts an unlimited window to that.
     longest: int
     sharing: Sharing | None  # None where no node has an ancestor. Nothing is reversed then.
 
@@ -49,7 +49,7 @@ def takes_head_size(key_size: int, value_size: int) -> bool:
 
 
 def edges_of(lengths: Iterable[int], device: torch.device) -> Tensor:
-    """Returns where each segment starts, and where the last one ends, as the kernels take them."""
+    """Returns `cu_seqlens`: where each segment starts, and where the last one ends."""
     return to_device(torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)), device)
 
 
@@ -78,7 +78,10 @@ def segments_of(layout: tuple[Node, ...], device: torch.device) -> Segments:
 
 
 def _weighted_sum(parts: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
-    """parts: [R, heads, size]. rows: [depth, P]. weights: [depth, P, heads or 1], fp32. Returns [P, heads, size]."""
+    """Returns each position's weighted sum of its rows, as [P, heads, size].
+
+    parts: [R, heads, size]. rows: [depth, P]. weights: [depth, P, heads or 1], fp32.
+    """
     total = parts.index_select(0, rows[0]) * weights[0, ..., None]
     for level in range(1, len(rows)):
         total.addcmul_(parts.index_select(0, rows[level]), weights[level, ..., None])
@@ -86,7 +89,7 @@ def _weighted_sum(parts: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
 
 
 def _sizes_and_mask(segments: Segments) -> tuple[Any, ...]:
-    """The arguments that follow the tensors in both kernels. There is no dropout."""
+    """Returns the arguments that follow the tensors in the forward and backward kernels. There is no dropout."""
     return segments.query_edges, segments.key_edges, segments.longest, segments.longest, 0.0, not segments.sharing
 
 
@@ -121,7 +124,10 @@ class _VarlenAttention(torch.autograd.Function):
 
 
 def varlen_attention(query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float) -> Tensor:
-    """query: [1, heads, P, size]. key, value: [1, key heads, P, size]. Returns [1, P, heads, size]."""
+    """Computes packed attention in one variable-length FlashAttention call.
+
+    query: [1, heads, P, size]. key, value: [1, key heads, P, size]. Returns [1, P, heads, size].
+    """
     # Squeezed, since the backward pass of an index would fill a tensor with zeros and copy into it.
     q, k, v = (each.squeeze(0).transpose(0, 1).contiguous() for each in (query, key, value))
     return _VarlenAttention.apply(q, k, v, segments_of(tuple(layout), q.device), scale)[None]

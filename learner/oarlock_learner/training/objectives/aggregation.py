@@ -1,4 +1,4 @@
-"""Turns token losses into one number in a way that does not depend on how an update was split."""
+"""Loss aggregation: reduces token losses to a scalar, however an update is split into micro-batches and ranks."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from oarlock_learner.training.objectives.reductions import for_each_token
 
 @dataclass(frozen=True)
 class UpdateSize:
-    """Counted over the whole update: all its micro-batches, on all ranks."""
+    """The loss denominators, counted over a whole update: all its micro-batches, on all ranks."""
 
     tokens: int
     sequences: int
@@ -21,7 +21,10 @@ class UpdateSize:
 def token_weights(
     lengths: Tensor, update: UpdateSize, mode: Aggregation, scale_factor: float, tokens: int | None = None
 ) -> Tensor:
-    """lengths: [S], one micro-batch's sequences. Returns w: [T], such that agg(x) is the update's sum of w * x."""
+    """Returns weights w [T] such that the aggregated loss is the sum of w * x over the update, for token losses x.
+
+    lengths: [S], the lengths of one micro-batch's sequences.
+    """
     ones = torch.ones_like(lengths, dtype=torch.float32)
     per_sequence = {
         "token-mean": ones / update.tokens,

@@ -1,4 +1,4 @@
-"""The policy's loss in RL, for each token. Tensors are [T], the trained tokens end to end, unless stated."""
+"""The per-token policy loss of GRPO, PPO and GSPO. Unless stated, tensors are [T]: the trained tokens, concatenated."""
 
 from collections.abc import Callable
 
@@ -19,7 +19,7 @@ def _ratio(log_ratio: Tensor) -> Tensor:
 def clipped_loss(
     logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, *, low: float, high: float, dual: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """PPO's loss with a dual clip. Also returns where the clip, and where the dual clip, took effect."""
+    """Returns PPO's clipped loss with a dual clip, and masks of where the clip and the dual clip took effect."""
     ratio = _ratio(logprobs - old_logprobs)
     plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - low, 1 + high)
     loss = torch.where(clipped > plain, clipped, plain)
@@ -30,7 +30,10 @@ def clipped_loss(
 
 
 def sequence_log_ratio(logprobs: Tensor, old_logprobs: Tensor, lengths: Tensor) -> Tensor:
-    """GSPO's: each token has its answer's mean log-ratio as its value, and its own gradient. lengths: [S]."""
+    """Returns GSPO's sequence-level log-ratio for each token. lengths: [S].
+
+    Its value is the completion's mean log-ratio, and its gradient is that of the token's log-probability.
+    """
     means = sequence_sums((logprobs - old_logprobs).detach(), lengths) / lengths
     return (logprobs - logprobs.detach() + for_each_token(means, lengths, len(logprobs))).clamp(max=10)
 
@@ -52,7 +55,10 @@ def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor, estimator: KlEstim
 
 
 def importance_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, lengths: Tensor, loss: LossSettings) -> Tensor:
-    """Corrects for a sampler whose weights or rounding differ from the learner's. lengths: [S]."""
+    """Returns truncated importance sampling (TIS) weights for the rollout-learner mismatch. lengths: [S].
+
+    They correct for a sampler whose weights or rounding differ from the learner's.
+    """
     log_ratio = old_logprobs - sampler_logprobs
     if loss.importance == "none":
         return torch.ones_like(log_ratio)
@@ -74,7 +80,7 @@ def token_losses(
     kl: KlSettings,
     own_loss: Callable[..., Tensor] | None = None,
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The whole loss of each token, and figures for each token whose means are worth reporting."""
+    """Returns each token's total loss (policy, entropy and KL terms), and per-token metrics to be averaged."""
     is_gspo = loss.policy == "gspo"
     moved = old_logprobs + sequence_log_ratio(logprobs, old_logprobs, lengths) if is_gspo else logprobs
     policy_loss, clipped, capped = clipped_loss(

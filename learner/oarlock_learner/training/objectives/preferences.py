@@ -1,6 +1,6 @@
 """The losses of reward models, DPO and KTO. Every tensor is [N], with an entry for each row.
 
-A log-ratio is the policy's log-probability of a response, less the reference's.
+A log-ratio is the policy's log-probability of a completion, minus the reference model's.
 """
 
 import torch
@@ -11,7 +11,7 @@ from oarlock_common.config.objective_settings import DpoSettings, KtoSettings
 
 
 def pairwise(chosen_scores: Tensor, rejected_scores: Tensor, margins: Tensor) -> Tensor:
-    """Bradley and Terry's."""
+    """Returns the Bradley-Terry loss of a reward model."""
     return -logsigmoid(chosen_scores - rejected_scores - margins)
 
 

@@ -1,4 +1,4 @@
-"""The loss of each kind of training that reads its batches from a file, term by term."""
+"""The loss functions of the offline kinds of training: SFT, pretraining, MLM, PRM, reward model, DPO and KTO."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -20,19 +20,19 @@ from oarlock_protos.v1.learner_pb2 import Example
 
 
 class Terms(NamedTuple):
-    losses: Tensor  # [T], or for each of the micro-batch's rows if `by_row`
-    correct: Tensor  # Likewise.
+    losses: Tensor  # [T], or one for each of the micro-batch's rows if `by_row`
+    correct: Tensor  # Whether each prediction was right, in the same shape.
     metrics: dict[str, Metric]
     by_row: bool = False
 
 
 class LossContext(NamedTuple):
-    """What a loss function may need, as an update or an evaluation begins."""
+    """The inputs from which a loss function is built, at the start of an update or an evaluation."""
 
     settings: JobSettings
     actor: TrainableModel
-    reference: PerToken  # Empty for a kind that has none.
-    mismatched: Sequence[Example]  # Of these rows.
+    reference: PerToken  # The reference model's log-probabilities. Empty for a kind that has none.
+    mismatched: Sequence[Example]  # KTO's mismatched pairs for these rows, which estimate its KL baseline.
 
 
 LossFunction = Callable[[MicroBatch, Any], Terms]
@@ -49,7 +49,7 @@ def _step_labels(batch: MicroBatch, found: Values) -> Terms:
 
 
 def _pair_terms(losses: Tensor, rewards: Tensor) -> Terms:
-    """rewards: [S], each chosen sequence's and then its rejected one's."""
+    """Returns the loss terms of preference pairs. rewards: [S], alternating chosen and rejected."""
     chosen, rejected = rewards[0::2], rewards[1::2]
     return Terms(losses, chosen > rejected, {"chosen_reward": chosen, "rejected_reward": rejected}, by_row=True)
 

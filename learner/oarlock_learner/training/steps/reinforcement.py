@@ -1,4 +1,4 @@
-"""A step of GRPO, PPO and their relatives."""
+"""The RL training step, for GRPO, PPO and their variants."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -30,7 +30,8 @@ def train_step(models: Models, step: Step) -> dict[str, float]:
     updates = plan_updates(trainer, step.number, settings, examples, lambda each: other_terms or each.advantage != 0)
 
     reference = models.reference.logprobs(settings, _examples(updates), updates) if kl.coef and updates else None
-    # The first update runs on the old weights, so unless the rewards depend on them, its own forward pass will do.
+    # The first update runs on the old weights, so its forward pass gives its old log-probabilities, unless the rewards
+    # need them earlier.
     early = updates if kl.in_reward and kl.coef else updates[1:]
     batches = [batch for update in early for batch in update.batches]
     old = PerToken.given(_examples(early), "logprobs") or PerToken.computed(

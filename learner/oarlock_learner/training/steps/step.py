@@ -1,4 +1,4 @@
-"""What a step is given."""
+"""The inputs of a training step: its batch and settings, and the models."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,4 +22,4 @@ class Step:
 class Models:
     actor: TrainableModel
     reference: Reference
-    critic: Critic | None  # None also where it has a service of its own.
+    critic: Critic | None  # Also None if the critic runs as a separate service.

@@ -1,4 +1,4 @@
-"""A step, and an evaluation, for the kinds of training that read their batches from a file."""
+"""The training step and evaluation of the offline kinds, such as SFT and DPO, whose batches come from a dataset."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -29,7 +29,7 @@ class _LossFunctions:
             self._reference = models.reference.logprobs(settings, examples)
 
     def of(self, examples: Sequence[Example]) -> LossFunction:
-        """For some of the rows, under the weights as they are now. A collective."""
+        """Returns the loss function for some of the rows, under the current weights. A collective."""
         groups = {example.group for example in examples}
         mismatched = [example for example in self._mismatched if example.group in groups]
         return LOSS_FUNCTIONS[self._settings.kind](
@@ -62,7 +62,7 @@ def evaluate(models: Models, settings: JobSettings, examples: Sequence[Example])
     if not trained:
         return []
     loss_function = _LossFunctions(models, settings, examples).of(trained)
-    passes = []  # Read only after the last, so that the device is never left waiting for the next.
+    passes = []  # Copied to the host only after the last pass, so that the device never idles between passes.
     for planned in micro_batches(trainer.policy, trainer.device, settings, trained):
         batch = planned()
         scores = trainer.forward(batch)

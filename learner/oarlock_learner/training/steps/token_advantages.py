@@ -1,4 +1,4 @@
-"""Turns each answer's reward into an advantage for each of its tokens. Every rank works out the whole step's."""
+"""Turns each completion's reward into token advantages. Every rank computes them for the whole step."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,6 +21,7 @@ class TokenAdvantages(NamedTuple):
 
 
 def judged(examples: Sequence[Example]) -> list[Example]:
+    """Returns the examples that have trained tokens and a score. `no_verdict` marks an unscored one."""
     return [example for example in examples if trained_count(example) and not example.no_verdict]
 
 
@@ -31,7 +32,10 @@ def token_advantages(
     reference: PerToken | None,
     values: PerToken | None,
 ) -> TokenAdvantages:
-    """The log-probabilities are needed with a KL in the reward, and the values for PPO."""
+    """Returns the token advantages and returns, by GAE, with their metrics.
+
+    `logprobs` and `reference` are needed for a KL penalty in the reward, and `values` for PPO.
+    """
     loss, kl, metrics = settings.loss, settings.kl, {}
     rewards = [torch.zeros(trained_count(example), dtype=torch.float64) for example in examples]
     baselines = [values[example] for example in examples] if values else [each.clone() for each in rewards]
