@@ -1,4 +1,4 @@
-"""Layers that replace vLLM's own on a CPU, once this module is imported."""
+"""CPU replacements for some of vLLM's layers, installed when this module is imported."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _VECTOR = 16  # The kernels work in whole vectors.
 
 @RMSNorm.register_oot
 class KernelRmsNorm(RMSNorm):
-    """vLLM ships these kernels, but without compilation it uses seven of torch's operations in their place."""
+    """RMSNorm on vLLM's fused CPU kernels. Without compilation, vLLM would run seven torch operations instead."""
 
     def forward_cpu(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
         weight, inputs = self.weight.data, (x,) if residual is None else (x, residual)
@@ -28,7 +28,10 @@ class KernelRmsNorm(RMSNorm):
 
 
 def _pack_when_used(method: Any, layer: Any) -> None:
-    """vLLM repacks every embedding table for a matrix multiply at each load, although only the head does one."""
+    """Defers packing an embedding table for matmul until its first matmul.
+
+    vLLM repacks every embedding table at each load, although only the LM head multiplies by one.
+    """
 
     def first_product(*arguments: Any) -> Tensor:
         dispatch_cpu_unquantized_gemm(layer, remove_weight=False)

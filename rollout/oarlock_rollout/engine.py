@@ -1,4 +1,4 @@
-"""What a replica needs from an inference engine."""
+"""The interfaces that a rollout replica needs from an inference engine."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -10,42 +10,51 @@ from oarlock_rollout.partial_completion import PartialCompletion
 
 
 class Inspector(Protocol):
-    """Reads back what an engine holds. A check returns how many pieces it compared, or raises VerificationError."""
+    """Verifies the weights that an engine holds, by reading them back.
+
+    Each check returns how many pieces of tensors it compared, or raises VerificationError.
+    """
 
     async def check_weights(self, path: str, tensors: Sequence[TensorSpec]) -> int: ...
 
     async def check_adapter(self, path: str, tensors: Sequence[TensorSpec], config_json: str) -> int: ...
 
     async def expect_broadcast(self) -> None:
-        """Forgets the last weights, so that `check_again` passes only with those that the engine receives next."""
+        """Forgets the expected weights, so that `check_again` passes only with those that the engine receives next."""
 
     async def check_again(self) -> int:
-        """Compares with what was last expected."""
+        """Compares the engine's weights with the most recently expected ones."""
 
 
 class Engine(Protocol):
-    """It may also have an `inspector`, and `max_sequences` and `cache_tokens` as in `LoadRolloutReply`."""
+    """An inference engine that samples completions and reloads its weights.
+
+    It may also have an `inspector`, and `max_sequences` and `cache_tokens` as in `LoadRolloutReply`.
+    """
 
     description: str
 
     def __init__(self, settings: JobSettings, model_dir: str) -> None: ...
 
     async def generate(self, request: GenerateRequest, partials: Sequence[PartialCompletion]) -> None:
-        """Adds tokens to each answer as they come, until all are finished. It may be cancelled at any time."""
+        """Appends sampled tokens to each completion until all are finished. It may be canceled at any time."""
 
     async def load_weights(self, path: str, tensors: Sequence[TensorSpec]) -> None:
-        """Replaces the weights with those in a staged file, and forgets all that it computed with the old."""
+        """Replaces the weights with those in a staged file, and drops all that it cached under the old ones."""
 
     async def receive_weights(self, group: NcclGroup, tensors: Sequence[TensorSpec]) -> None:
-        """The same, from the learner's broadcasts."""
+        """Replaces the weights with those that the learner broadcasts over NCCL, and drops its caches."""
 
     async def load_adapter(self, path: str, tensors: Sequence[TensorSpec], config_json: str) -> None:
-        """Likewise replaces the LoRA adapter, on the weights last loaded or else on the model folder's."""
+        """Replaces the LoRA adapter with the one in a staged file, and drops its caches.
+
+        The base weights are the ones last loaded, or else the model folder's.
+        """
 
     async def sleep(self) -> None:
-        """Frees its devices. Nothing else is called until `wake`, after which it is as it was."""
+        """Frees device memory for a colocated learner. Nothing else is called until `wake` restores its state."""
 
     async def wake(self) -> None: ...
 
     async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
-        """The log-probability, at temperature 1, of each token after the first."""
+        """Returns the log-probability, at temperature 1, of each token after the first."""

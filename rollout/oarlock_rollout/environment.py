@@ -1,10 +1,10 @@
-"""What vLLM must find in its environment. It reads that as it is imported, and so does OpenMP."""
+"""Sets the environment variables that vLLM and OpenMP read when they are imported."""
 
 import os
 
 _ENVIRONMENT = {
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # A fork is not safe beside gRPC.
-    # A replica's own processes all run on this machine.
+    # All of a replica's processes run on one machine.
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     # Pinned threads would put every replica on the same cores, and hold one core back.
@@ -14,7 +14,7 @@ _ENVIRONMENT = {
 
 
 def prepare(threads: int) -> bool:
-    """Sets whatever the user has not, imports vLLM, and returns whether it runs on a CPU."""
+    """Sets the variables that the user has not set, imports vLLM, and returns whether it runs on a CPU."""
     for name, value in {**_ENVIRONMENT, "OMP_NUM_THREADS": str(max(1, threads))}.items():
         os.environ.setdefault(name, value)
     from vllm.platforms import current_platform

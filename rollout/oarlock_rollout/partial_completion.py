@@ -1,4 +1,4 @@
-"""An answer under way. It outlasts a change of weights, and goes on from the tokens that it has."""
+"""A completion in progress (a partial rollout). It survives a weight sync, and continues from its tokens so far."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,7 +12,7 @@ class PartialCompletion:
     def __init__(self, seed: int, on_tokens: Callable[[], None]) -> None:
         self._seed, self._on_tokens = seed, on_tokens
         self.completion, self.finished = Completion(), False
-        self.version = WeightsVersion()  # Of the weights that are now sampling it.
+        self.version = WeightsVersion()  # The version of the weights that are now sampling it.
         self.sampled_by: set[tuple[int, str]] = set()
 
     @property
@@ -21,11 +21,14 @@ class PartialCompletion:
 
     @property
     def next_seed(self) -> int:
-        """With the same seed again, the later tokens would be drawn with the noise that chose the earlier."""
+        """The seed to continue with. Reusing the first would draw the later tokens with the earlier ones' noise."""
         return derive_seed(self._seed, "continue", len(self.token_ids)) if self.token_ids else self._seed
 
     def add(self, token_ids: Sequence[int], logprobs: Sequence[float], ending: str | None) -> None:
-        """`ending` is "stop", "length", or None if more will come."""
+        """Appends sampled tokens and their log-probabilities.
+
+        `ending` is "stop", "length" (truncated, which sets `cut_off`), or None if more will come.
+        """
         self.completion.token_ids.extend(token_ids)
         self.completion.logprobs.extend(logprobs)
         self.completion.versions.extend([self.version.step] * len(token_ids))
@@ -35,4 +38,4 @@ class PartialCompletion:
         fault_point("tokens", count=len(self.token_ids))
 
 
-Answer = PartialCompletion  # Its released name, which engines of users may import.
+Answer = PartialCompletion  # The released name, which custom engines may import.

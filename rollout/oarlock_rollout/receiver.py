@@ -1,4 +1,4 @@
-"""Brings weights into host memory, or finds them there, and checks them before the engine sees any."""
+"""The receiving side of weight sync: stages weights in host memory, and checks their hash before they are loaded."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,7 @@ class WeightReceiver:
         self._socket.bind(f"tcp://{host}:*")
         port = self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]
         self.endpoint = f"tcp://{public_name(host)}:{port}"
-        self._kept: tuple[str, SharedFile] | None = None  # The last version's hash and bytes, if it suits patches.
+        self._kept: tuple[str, SharedFile] | None = None  # The last version's hash and bytes, to apply patches to.
 
     @property
     def kept_hash(self) -> str:
@@ -40,7 +40,7 @@ class WeightReceiver:
 
     @contextlib.asynccontextmanager
     async def staged(self, transfer_id: str, manifest: WeightsManifest) -> AsyncIterator[str]:
-        """Yields the path of a file that holds the whole version, and that other processes here can map."""
+        """Receives a version over ZeroMQ, and yields the path of a file with it that local processes can map."""
         size, kept, self._kept = weights.size_of(manifest), self._kept, None
         file = kept[1] if kept and len(kept[1].memory) == size else SharedFile(size)
         offset = 0
@@ -52,7 +52,7 @@ class WeightReceiver:
         yield file.path
 
     async def _next_bucket(self, transfer_id: str, offset: int, size: int) -> list[memoryview]:
-        """Its bytes, or a patch and its size."""
+        """Returns the next bucket's frames: its bytes, or a patch and the bucket's size."""
         deadline = time.monotonic() + self._stall_s
         while True:
             if not await self._socket.poll(max(0, int((deadline - time.monotonic()) * 1000))):
@@ -83,7 +83,10 @@ async def _write(bucket: list[memoryview], rest: memoryview) -> int:
 
 @contextlib.asynccontextmanager
 async def in_learners_memory(manifest: WeightsManifest) -> AsyncIterator[str | None]:
-    """Yields a path as `staged` does, or None if the learner is elsewhere or has put another version there."""
+    """Yields the path of the learner's shared-memory snapshot of this version.
+
+    Yields None if the learner is on another machine, or has put another version there.
+    """
     with shared_file.reading(manifest.shared) as file:
         if file and await asyncio.to_thread(_hash, _mapped(file), manifest) == manifest.version.hash:
             yield shared_file.path_of(file)

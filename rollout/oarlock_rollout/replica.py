@@ -1,4 +1,4 @@
-"""The engine's process. It generates only with whole weights that have been checked against the learner."""
+"""The process that runs a replica's engine. It samples only with complete weights, verified against the learner's."""
 
 import asyncio
 import contextlib
@@ -26,10 +26,10 @@ _TICK_S = 1.0
 
 class Replica(RolloutServicer):
     def __init__(self) -> None:
-        self._verified: pb.Verification | None = None  # Of the weights that it may sample with.
-        self._base_hash = ""  # Of the last whole weights loaded. Empty while they are the model folder's.
+        self._verified: pb.Verification | None = None  # Set while it has weights that it may sample with.
+        self._base_hash = ""  # The hash of the last full weights loaded. Empty while they are the model folder's.
         self._receiving = asyncio.Lock()
-        # Held while weights change. A request passes through it on its way in, so it waits for the change.
+        # Held during a weight sync. A request takes it briefly on its way in, and so waits for the sync.
         self._gate = asyncio.Lock()
         self._sampling: set[asyncio.Task[None]] = set()
         self._silent_s = self._checked = 0.0
@@ -72,7 +72,10 @@ class Replica(RolloutServicer):
     async def _sample_until_weights_change(
         self, request: pb.GenerateRequest, partials: list[PartialCompletion]
     ) -> pb.Verification:
-        """An engine's request never spans two versions, so there is no doubt about any token's."""
+        """Samples until the completions finish or are interrupted, and returns the verification of the weights used.
+
+        An engine request never spans two weight versions, so every token's version is known.
+        """
         async with self._gate:
             verified = self._verified
             if verified is None or verified.version.step < request.min_version:
@@ -105,7 +108,10 @@ class Replica(RolloutServicer):
         self._silent_s = 0.0
 
     def _check_progress(self) -> None:
-        """Time is counted in ticks, so that a pause of the whole machine is not taken for the engine's."""
+        """Raises DeadlineError if the engine has produced no token for `timeouts.stall_s`.
+
+        Time is counted in ticks, so that a pause of the whole machine is not taken for a stall.
+        """
         now = time.monotonic()
         self._silent_s, self._checked = self._silent_s + min(now - self._checked, _TICK_S), now
         if self._silent_s > self._stall_s:
@@ -185,7 +191,7 @@ class Replica(RolloutServicer):
         await self._engine.receive_weights(request.nccl, request.weights.tensors)
 
     async def _check_held(self, path: str | None, manifest: WeightsManifest) -> int:
-        """Returns how many pieces of tensors the engine was found to hold as the learner has them."""
+        """Checks the engine's weights against the learner's, and returns how many pieces of tensors were compared."""
         if not self._inspector:
             return 0
         with _as_fault(f"It does not hold the weights of step {manifest.version.step}"):
@@ -216,7 +222,7 @@ class Replica(RolloutServicer):
 
 @contextlib.contextmanager
 def _as_fault(summary: str) -> Iterator[None]:
-    """Puts `summary` before what an inspector has found."""
+    """Prefixes the message of any VerificationError with `summary`."""
     try:
         yield
     except VerificationError as error:

@@ -1,4 +1,4 @@
-"""vLLM's OpenAI-compatible server, started with what Oarlock knows about running it here.
+"""Starts vLLM's OpenAI-compatible server, with defaults that suit the local device.
 
 python -m oarlock_rollout.serve MODEL [VLLM_ARGUMENTS...]
 """
@@ -18,16 +18,16 @@ def main() -> None:
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     defaults, (model, *arguments) = [], sys.argv[1:]
-    if on_cpu:  # vLLM's own would compile for minutes, and claim nearly all of the machine's memory.
+    if on_cpu:  # vLLM's defaults would compile for minutes, and claim nearly all of the machine's memory.
         os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "2")
         defaults = ["--enforce-eager", "--gpu-memory-utilization=0.01", "--max-model-len=auto"]
         config = json.loads(Path(model, "config.json").read_bytes())
-        if (config.get("dtype") or config.get("torch_dtype")) == "float32":  # It would round those to 16 bits.
+        if (config.get("dtype") or config.get("torch_dtype")) == "float32":  # vLLM would round fp32 weights to 16 bits.
             defaults.append("--dtype=float32")
     # What `vllm serve` does. That command itself fails where the package has another name, as vllm-cpu has.
     parser, command = FlexibleArgumentParser(prog="vllm"), ServeSubcommand()
     command.subparser_init(parser.add_subparsers(dest="subparser"))
-    options = parser.parse_args(["serve", model, *defaults, *arguments])  # Of two values, the later counts.
+    options = parser.parse_args(["serve", model, *defaults, *arguments])  # A repeated option's last value wins.
     command.validate(options)
     command.cmd(options)
 

@@ -1,4 +1,4 @@
-"""The Rollout contract. This light process starts the engine's and relays calls to it."""
+"""The Rollout gRPC service: a light process that starts the engine's process and relays calls to it."""
 
 import os
 

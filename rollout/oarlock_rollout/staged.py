@@ -1,4 +1,4 @@
-"""Reads a staged file as tensors, without copying it."""
+"""Reads a staged file (the weights that a weight sync put in host memory) as tensors, without copying."""
 
 import mmap
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 from oarlock_common.fault_points import fault_point
 from oarlock_protos.v1.common_pb2 import TensorSpec
 
-Specs = list[tuple[str, str, list[int], int]]  # Name, type, shape and size in bytes: plain data, for vLLM's RPC.
+Specs = list[tuple[str, str, list[int], int]]  # Name, dtype, shape and size in bytes: plain data, for vLLM's RPC.
 
 
 def plain_specs(tensors: Sequence[TensorSpec]) -> Specs:
@@ -21,7 +21,7 @@ def staged_tensors(path: str, specs: Specs) -> Iterator[tuple[str, Any]]:
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     offset = 0
     for name, dtype, shape, size in specs:
-        # Each gets a storage of its own, by which the weight check knows its views.
+        # Each tensor gets a separate storage, by which the weight check recognizes its views.
         raw = torch.frombuffer(memory, dtype=torch.uint8, offset=offset, count=size) if size else torch.empty(0)
         offset += size
         fault_point("loading_tensor", name=name)

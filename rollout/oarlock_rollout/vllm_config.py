@@ -12,10 +12,10 @@ from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError
 from oarlock_common.formats.model_files import with_overrides
 
-# Only whole blocks of a prompt are shared within its group, and the CPU's default is 128 tokens.
+# The prefix cache shares only whole blocks of a prompt within its group, and the CPU's default is 128 tokens.
 _CPU_BLOCK_TOKENS = 32
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-# Tokens of a completion that reach Python together. A CPU's are so slow that each counts as a sign of life.
+# How many tokens of a completion are streamed at once on a GPU. A CPU is so slow that each token must show progress.
 _GPU_STREAM_TOKENS = 16
 # vLLM's older model runner holds the logits of a whole batch of a probe's tokens; the newer takes 1,024 at a time.
 _OLDER_RUNNER_BATCH_TOKENS = 2048
@@ -100,7 +100,7 @@ def _overridden_config(settings: JobSettings, model_dir: Path, scratch: Path) ->
 
 
 def _enable_lora(arguments: Any, rank: int) -> None:
-    """Turns on vLLM's own adapters, if it has them for this architecture and rank."""
+    """Enables vLLM's native LoRA support, if it covers this architecture and rank."""
     from vllm.model_executor.models import supports_lora
 
     config = arguments.create_model_config()
@@ -112,7 +112,7 @@ def _enable_lora(arguments: Any, rank: int) -> None:
 
 
 def cpu_cache_bytes(settings: JobSettings, model_dir: str) -> int:
-    """The attention cache's size on a CPU: the share asked for, or what a batch needs, up to 2 GiB."""
+    """Returns the KV cache's size on a CPU: `rollout.memory_share` of RAM, or what a batch needs, up to 2 GiB."""
     if share := settings.rollout.memory_share:
         return int(share * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     config = _model_config(settings, Path(model_dir))

@@ -1,4 +1,4 @@
-"""vLLM's async engine, set up so that what it reports is what it sampled."""
+"""The vLLM inference engine: wraps `AsyncLLM` so that the reported tokens and log-probabilities are those sampled."""
 
 import asyncio
 import contextlib
@@ -57,14 +57,14 @@ class VllmEngine:
         return self._adapter.lora_int_id if self._adapter else 0
 
     async def generate(self, request: GenerateRequest, partials: Sequence[PartialCompletion]) -> None:
-        # One request for each, as vLLM itself makes for `n`. They find the prompt in the prefix cache.
+        # One request for each completion, as vLLM itself makes for `n`. They share the prompt through the prefix cache.
         await all_of(self._continue(request, partial) for partial in partials)
 
     async def _continue(self, request: GenerateRequest, partial: PartialCompletion) -> None:
-        """Samples the rest of a completion. If it is cancelled, the completion still gets every token sampled.
+        """Samples the rest of a completion. If it is canceled, the completion still gets every token sampled.
 
         vLLM holds tokens back between deliveries, but never past a completion's end. Dropping them would give only the
-        unfinished completions a second chance to end, and so favour short ones.
+        unfinished completions a second chance to end, and so favor short ones.
         """
         name = uuid.uuid4().hex
         length = len(partial.token_ids)
@@ -104,7 +104,7 @@ class VllmEngine:
 
     async def sleep(self) -> None:
         if self._can_sleep:
-            await self._llm.sleep(level=1)  # The weights go to host memory, and the cache is dropped.
+            await self._llm.sleep(level=1)  # The weights are offloaded to host memory, and the KV cache is dropped.
 
     async def wake(self) -> None:
         if self._can_sleep:
@@ -116,7 +116,7 @@ class VllmEngine:
         return [top[token].logprob for token, top in zip(token_ids[1:], found[1:], strict=True)]
 
     def _stream(self, token_ids: Sequence[int], name: str, **sampling: Any) -> contextlib.aclosing[Any]:
-        """Each result has the tokens since the last. Leaving the block aborts the request."""
+        """Starts a vLLM request, and returns its stream of token deltas. Leaving the block aborts the request."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         parameters = SamplingParams(detokenize=False, output_kind=RequestOutputKind.DELTA, **sampling)

@@ -1,4 +1,4 @@
-"""Asks vLLM's workers whether they hold what a weight sync brought. It takes nothing on trust from the loading code."""
+"""Verifies that vLLM's workers hold the weights of the last weight sync, without trusting the loading code."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, BinaryIO
@@ -10,7 +10,7 @@ from oarlock_rollout.staged import Specs, plain_specs
 
 _FAULTS_NAMED = 3
 _TRIAL_TOKENS = 8
-_LEAST_DISTURBANCE = 0.02  # Of some token's log-probability, when an adapter's layers are filled with noise.
+_LEAST_DISTURBANCE = 0.02  # The least change in some token's log-probability when a LoRA layer is filled with noise.
 
 
 class VllmInspector:
@@ -22,7 +22,11 @@ class VllmInspector:
         merges: bool,
         timeout_s: float,
     ) -> None:
-        """`logprobs` and `adapter_id` must go the way of a completion's request. `merges`: adapters are merged."""
+        """Creates an inspector for the vLLM engine `llm`.
+
+        `logprobs` and `adapter_id` must take the same path as a completion's request. `merges` says whether adapters
+        are merged into the weights.
+        """
         self._llm = llm
         self._logprobs = logprobs
         self._adapter_id = adapter_id
@@ -33,7 +37,7 @@ class VllmInspector:
         self._adapters_checked = 0
 
     async def check_weights(self, path: str, tensors: Sequence[TensorSpec]) -> int:
-        if self._merges:  # vLLM gets them only with an adapter.
+        if self._merges:  # vLLM gets these weights only once an adapter is merged into them.
             self._base = (open(path, "rb"), plain_specs(tensors))  # noqa: SIM115
             return 0
         await self._on_workers("expect_weights", (path, plain_specs(tensors)), None, "")
@@ -72,7 +76,10 @@ class VllmInspector:
         return sum(worker["compared"] for worker in workers)
 
     async def _ignored(self, kinds: list[str]) -> list[str]:
-        """Returns the kinds of layer whose adapter plays no part. A young adapter's own effect is lost in rounding."""
+        """Returns the kinds of layer in which vLLM does not apply the adapter, found by filling each with noise.
+
+        Noise is needed because an adapter's real effect, early in training, is lost in rounding.
+        """
         token_ids = range(1, min(_TRIAL_TOKENS + 1, self._llm.model_config.max_model_len))
         usual = await self._logprobs(token_ids)
         ignored = []

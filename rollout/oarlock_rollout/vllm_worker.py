@@ -1,4 +1,4 @@
-"""The part of Oarlock that runs inside vLLM's workers."""
+"""The vLLM worker extension, which loads and verifies weights inside vLLM's workers."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -23,7 +23,7 @@ NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
 
 class WeightLoader:
-    """vLLM adds these methods to its worker class. The `expect_` ones say what `compare_held` is to find."""
+    """Methods that vLLM adds to its worker class. The `expect_` methods record what `compare_held` should find."""
 
     _expected_weights: ExpectedWeights | None = None
     _expected_adapter: ExpectedAdapter | None = None
@@ -34,11 +34,14 @@ class WeightLoader:
         self.replace_weights(staged_tensors(path, specs))
 
     def load_merged_weights(self: Any, path: str, specs: Specs, config_json: str, base: Staged | None) -> None:
-        """For architectures on which vLLM cannot apply an adapter. With no staged base, reads the model's folder."""
+        """Merges a LoRA adapter into the base weights and loads them, for models on which vLLM cannot apply one.
+
+        With no staged base, it reads the model's folder.
+        """
         self.replace_weights(merged(self._base_tensors(base), dict(staged_tensors(path, specs)), config_json))
 
     def load_broadcast_weights(self: Any, update: dict[str, Any], checked: bool) -> None:
-        """Takes the learner's broadcasts. No copy of them is kept, so what to expect is noted as they arrive."""
+        """Loads the learner's NCCL broadcasts. No copy is kept, so the expected weights are recorded as they arrive."""
         expected = self._new_expectation() if checked else None
         self.start_weight_update()
         if expected:
@@ -54,7 +57,10 @@ class WeightLoader:
         self._repack_for_cpu()
 
     def _repack_for_cpu(self: Any) -> None:
-        """A reload silently leaves a CPU's packed copy of a tied head as it was, and its experts unpacked."""
+        """Repacks a tied LM head and MoE experts for the CPU's kernels.
+
+        A reload silently leaves the head's packed copy stale, and the experts unpacked.
+        """
         for module in self.get_model().modules() if self.device.type == "cpu" else ():
             if isinstance(module, ParallelLMHead):
                 module.quant_method.process_weights_after_loading(module)
@@ -67,7 +73,7 @@ class WeightLoader:
         return get_model_loader(self.load_config).get_all_weights(self.model_config, self.get_model())
 
     def expect_weights(self: Any, weights: Staged | None, adapter: Staged | None, config_json: str) -> None:
-        """The staged weights, or else the model folder's, with any adapter merged into them."""
+        """Records the expected weights: the staged ones, or else the model folder's, with any adapter merged in."""
         tensors = self._base_tensors(weights)
         if adapter:
             tensors = merged(tensors, dict(staged_tensors(*adapter)), config_json)
@@ -82,7 +88,7 @@ class WeightLoader:
         return self._expected_weights
 
     def expect_adapter(self: Any, adapter: Staged, config_json: str) -> list[str]:
-        """Returns the kinds of layer that it adapts."""
+        """Records the expected LoRA adapter, and returns the kinds of layer that it adapts."""
         self._expected_adapter = ExpectedAdapter(self.get_model(), dict(staged_tensors(*adapter)), config_json)
         return list(self._expected_adapter.kinds)
 
@@ -90,7 +96,7 @@ class WeightLoader:
         self._expected_weights = None
 
     def compare_held(self: Any, adapter_id: int) -> dict[str, Any]:
-        """Returns `Findings`, as plain data."""
+        """Compares the weights and any adapter with the expected ones, and returns `Findings` as plain data."""
         if not self._expected_weights:
             return Findings(["no tensor has reached vLLM's workers"], 0, []).plain()
         weights = self._expected_weights.compare()

@@ -16,13 +16,13 @@ _BUFFERS = ("lora_a_stacked", "lora_b_stacked")  # Each has a tensor for each pr
 
 
 class ExpectedAdapter:
-    """What one worker's LoRA layers should hold. It keeps no tensor's values."""
+    """The expected contents of one vLLM worker's LoRA layers, kept as fingerprints and not as values."""
 
     @torch.no_grad()
     def __init__(self, model: Any, tensors: Mapping[str, Tensor], config_json: str) -> None:
         config = json.loads(config_json)
         self._manager = manager = model.lora_manager
-        self._expected: list[tuple[str, Tensor, Tensor]] = []  # A name, a buffer with all its slots, a fingerprint.
+        self._expected: list[tuple[str, Tensor, Tensor]] = []  # A fault message, a buffer of all slots, a fingerprint.
         self.kinds: dict[str, list[Any]] = {}  # The adapted layers, by the last part of their names.
         mapper = getattr(model, "hf_to_vllm_mapper", None)
         unused = {parse_fine_tuned_lora_name(name, mapper and mapper.get_rename_mapper()): name for name in tensors}
@@ -36,7 +36,10 @@ class ExpectedAdapter:
     def _expect(
         self, path: str, layer: Any, names: list[list[str | None]], tensors: Mapping[str, Tensor], scale: float
     ) -> None:
-        """Has a copy of the layer shard and pad the tensors into buffers of its own. `names` are of its As and Bs."""
+        """Records a layer's expected fingerprints, by having a copy of it shard and pad the tensors into new buffers.
+
+        `names` holds the names of its A matrices and of its B matrices.
+        """
         twin = copy.copy(layer)
         for buffers in _BUFFERS:
             setattr(twin, buffers, tuple(torch.zeros_like(each[:1]) for each in getattr(layer, buffers)))

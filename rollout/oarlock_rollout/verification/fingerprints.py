@@ -1,4 +1,4 @@
-"""Fingerprints of tensors, by which what vLLM holds is compared with what it should hold."""
+"""Tensor fingerprints: order-independent checksums that compare vLLM's weights with the expected ones."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 
 
 def fingerprint(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Returns the sum of a hash of each element's bits, once it is of `dtype`, as an int64 scalar on `device`.
+    """Returns the sum of a hash of each element's bits, after a cast to `dtype`, as an int64 scalar on `device`.
 
     Order and zeros play no part, so the fingerprints of a tensor's pieces add up to its own, however it is shuffled or
     padded. Without the hash, one element that rose by a rounding step would often hide another that fell by one.
@@ -30,12 +30,12 @@ def fingerprint(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Ten
 
 @dataclass(frozen=True)
 class Findings:
-    """What one of vLLM's workers found."""
+    """The result of a weight check on one vLLM worker."""
 
     faults: list[str]
-    compared: int  # Pieces of tensors.
-    unused: list[str]  # Tensors of which this worker took no part. Another may have.
+    compared: int  # How many pieces of tensors were compared.
+    unused: list[str]  # Tensors of which this worker loaded no part. Another worker may have.
 
     def plain(self) -> dict[str, Any]:
-        """Returns it as data that vLLM's RPC can carry."""
+        """Returns the findings as a dict that vLLM's RPC can carry."""
         return vars(self)

@@ -16,22 +16,22 @@ from vllm.model_executor.model_loader.reload.meta import to_meta_tensor
 from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
 
 # On a CPU, reading a column of a packed matrix costs as much as a token. A check reads the whole of a matrix if that
-# takes at most so many multiplications, and otherwise a window of columns that moves on at each check.
+# takes at most this many multiplications, and otherwise a window of columns that moves on at each check.
 _WHOLE_READ_PRODUCTS = 1 << 24
 _WINDOW_COLUMNS = 32
 
 
 @dataclass(eq=False)
 class HeldTensor:
-    """A parameter or saved buffer of the model."""
+    """A parameter or persistent buffer of a vLLM model."""
 
     name: str
     template: Tensor  # On the meta device, in the form that vLLM's loaders fill, and with their attributes.
     device: torch.device
     is_parameter: bool
     is_shuffled: bool  # A kernel may have its elements in another order, and padded with zeros.
-    columns: slice | None  # Those of a matrix that this check reads, on a CPU.
-    places: list[tuple[Any, str]] = field(default_factory=list)  # Modules and attributes. A tied one has several.
+    columns: slice | None  # The matrix columns that this check reads, on a CPU.
+    places: list[tuple[Any, str]] = field(default_factory=list)  # (module, attribute) pairs. Tied weights have several.
 
     def readings(self) -> Iterator[Tensor]:
         """Yields each copy that the model computes with, narrowed to `columns`."""
@@ -81,7 +81,7 @@ def held_tensors(model: Any, turn: int) -> list[HeldTensor]:
 
 @contextlib.contextmanager
 def templates_in_place(tensors: list[HeldTensor]) -> Iterator[None]:
-    """Gives the model its templates for a while, so that its loaders can run and change nothing."""
+    """Temporarily swaps the model's tensors for meta templates, so that its loaders can run and change nothing."""
     with contextlib.ExitStack() as undo:
         for held in tensors:
             for module, name in held.places:

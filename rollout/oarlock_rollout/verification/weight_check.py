@@ -29,31 +29,34 @@ Region = tuple[tuple[int, ...], tuple[int, ...], int]  # A view's shape, strides
 
 @dataclass(frozen=True)
 class Piece:
-    """What a loader put in one region of a held tensor."""
+    """What one of vLLM's weight loaders wrote to one region of a model's tensor."""
 
     sources: frozenset[str]  # Names in the checkpoint. Padding has none.
     elements: int
-    expected: Tensor | None  # The fingerprint, unless the loader computes the values from the parameter's own.
+    expected: Tensor | None  # The fingerprint, or None if the loader computes the values from the parameter itself.
 
 
 class ExpectedWeights:
-    """What one worker's model should hold. It keeps no tensor's values, so it can be compared again at any time."""
+    """The expected weights of one vLLM worker's model.
+
+    It keeps fingerprints and no values, so the comparison can be repeated at any time.
+    """
 
     def __init__(self, model: Any, turn: int) -> None:
-        """`turn` counts the checks."""
+        """Lists the model's tensors. `turn` counts the checks, and chooses the columns that a CPU reads."""
         self._model = model
         self._held = held_tensors(model, turn)
         self._pieces: dict[HeldTensor, dict[Region, Piece]] = defaultdict(dict)
         self._offered: list[str] = []
 
     def rehearse(self, tensors: NamedTensors) -> None:
-        """Learns what loading the tensors should leave in the model, which stays as it is."""
+        """Records what loading the tensors should leave in the model, by a dry run that does not change it."""
         with templates_in_place(self._held), self.watching():
             self._model.load_weights(tensors)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Learns the same from a real reload that has begun, for tensors that are at hand only as they arrive."""
+        """Records the expected weights during a real reload, for tensors that are available only as they arrive."""
         load = self._model.load_weights
         watcher = _CopyWatcher(self._held, self._pieces)
 
@@ -75,7 +78,7 @@ class ExpectedWeights:
 
     @torch.no_grad()
     def compare(self) -> Findings:
-        """Compares the model with what it should hold, with one wait for each device."""
+        """Compares the model with the expected weights, with one sync for each device."""
         faults = [fault for held in self._held if (fault := self._gap_in(held))]
         comparisons = [comparison for held in self._held for comparison in self._comparisons(held)]
         for device in {held.device for held, _, _ in comparisons}:
@@ -109,7 +112,7 @@ class ExpectedWeights:
                 yield held, sources, fingerprint(reading, held.device, dtype) == torch.stack([*known.values()]).sum()
 
     def _is_left_out(self, name: str) -> bool:
-        """Whether the model says that it has no use for a tensor, as for a vision tower that is turned off."""
+        """Returns whether the model declares a tensor unused, as for a vision tower that is turned off."""
         mapper = getattr(self._model, "hf_to_vllm_mapper", None) or WeightsMapper()
         mapped = (mapper | AutoWeightsLoader.REMOVE_UNUSED_ROTARY_EMBEDS_MAPPER).map_name(name)
         module = self._model
@@ -149,7 +152,7 @@ class _CopyWatcher(TorchDispatchMode):
             pieces[region] = Piece(sources, target.numel(), _expected(held, args[1].expand(target.shape), region))
         elif func is aten.zero_.default or (func is aten.fill_.Scalar and args[1] == 0):
             pieces[region] = Piece(sources, target.numel(), torch.zeros((), dtype=torch.int64, device=held.device))
-        else:  # It computes on what it has loaded, as Mamba's does, and the meta device keeps no values.
+        else:  # The loader computes on what it has loaded, as Mamba's does, and the meta device keeps no values.
             pieces.setdefault(region, Piece(sources, target.numel(), None))
             pieces |= {key: Piece(piece.sources, piece.elements, None) for key, piece in pieces.items()}
 
