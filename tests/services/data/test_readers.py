@@ -108,6 +108,14 @@ def test_one_column_is_not_split_at_a_delimiter_in_its_values(read):
     assert list(read("a.csv", "text\na;b\nc;d\n")) == [{"text": "a;b"}, {"text": "c;d"}]
 
 
+@pytest.mark.parametrize(
+    "name, delimiter, value",
+    [("a.tsv", "\t", 'He said, "hi", then left'), ("a.tsv", "\t", '["x", "y", "z"]'), ("a.csv", ",", "a; 'b'; c")],
+)
+def test_quoted_words_in_a_value_do_not_choose_the_delimiter(read, name, delimiter, value):
+    assert list(read(name, f"q{delimiter}a\n{value}{delimiter}1\n")) == [{"q": value, "a": "1"}]
+
+
 def test_spaces_after_the_delimiter_are_dropped_if_the_header_has_them(read):
     assert list(read("a.csv", 'a, b, c\n1, "x, y", 007\n')) == [{"a": "1", "b": "x, y", "c": "007"}]
 

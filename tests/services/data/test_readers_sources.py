@@ -71,6 +71,38 @@ def test_configuration_directory_and_split_in_a_folder(tmp_path):
     assert files(read([{"path": path, "directory": "en", "split": "validation"}], directory="fr")) == ["en/val.jsonl"]
 
 
+def card(pattern):
+    return f"---\nconfigs:\n- config_name: main\n  data_files: '{pattern}'\n---\n# 数据集\n"
+
+
+CARDS = {
+    "bom": card("b.jsonl").encode("utf-8-sig"),
+    "crlf": card("b.jsonl").replace("\n", "\r\n").encode(),
+    "gbk": card("b.jsonl").encode("gbk"),
+    "space after the dashes": card("b.jsonl").replace("---", "--- ").encode(),
+}
+
+
+@pytest.mark.parametrize("way", CARDS)
+def test_a_dataset_card_chooses_the_files_however_it_was_saved(tmp_path, way):
+    (tmp_path / "README.md").write_bytes(CARDS[way])
+    assert files(read(folder(tmp_path, ["a.jsonl", "b.jsonl"]))) == ["b.jsonl"]
+
+
+@pytest.mark.parametrize(
+    "pattern, chosen",
+    [
+        ("en/*", ["en/a1.jsonl"]),
+        ("en/**.jsonl", ["en/a1.jsonl", "en/old/a2.jsonl"]),
+        ("**/a[1-2].jsonl", ["en/a1.jsonl", "en/old/a2.jsonl"]),
+        ("a[1,2].jsonl", ["a[1,2].jsonl"]),
+    ],
+)
+def test_globs_in_a_dataset_card(tmp_path, pattern, chosen):
+    (tmp_path / "README.md").write_bytes(card(pattern).encode())
+    assert files(read(folder(tmp_path, ["a[1,2].jsonl", "en/a1.jsonl", "en/old/a2.jsonl"]))) == chosen
+
+
 @pytest.mark.parametrize(
     "names, message",
     [(STRAYS, "has no data files"), (["test.jsonl"], "has no split 'train'"), (["a.json", "a.jsonl"], "several forms")],

@@ -19,6 +19,7 @@ class Card:
     @classmethod
     def read(cls, folder: Path) -> Self:
         """Reads the card in `folder`. A README that is absent, or is not a dataset card, gives no configurations."""
+        # Not huggingface_hub's `metadata_load`, which finds no card if a byte is not UTF-8 or a space follows `---`.
         try:
             text = (folder / "README.md").read_text(encoding="utf-8-sig", errors="replace")
             matter = re.match(r"\s*---\s*\n(.*?)\n---", text, re.DOTALL)
@@ -59,6 +60,6 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _glob(pattern: str) -> re.Pattern[str]:
-    """Compiles a glob pattern. `fnmatch` will not do, since its `*` crosses folders."""
+    """Compiles a glob pattern. In `fnmatch`, `*` crosses folders, and fsspec's `glob_translate` refuses `**.json`."""
     parts = re.findall(r"\*\*/?|\[[\w-]+\]|.", pattern)
     return re.compile("".join(_WILDCARDS.get(part) or (part if len(part) > 1 else re.escape(part)) for part in parts))

@@ -30,6 +30,7 @@ def find_layout(head: str, usual: str) -> Layout:
     """Detects the delimiter, the header's line and any title rows from the start of a file.
 
     The delimiter is the one under which the most rows are as wide as the header. With none, there is one column.
+    `csv.Sniffer` would choose a comma for a TSV file whose values have quoted words between commas.
     """
     lines = io.StringIO(head, newline=None).readlines()
     stated = re.fullmatch(r'"?sep=(.)"?[,;\t]*\s*', lines[0], re.IGNORECASE) if lines else None

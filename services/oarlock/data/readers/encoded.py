@@ -106,7 +106,11 @@ class EncodedFile:
         )
 
     def _is_chinese(self) -> bool:
-        """Returns whether the file reads as Chinese in GB18030. Decoding alone proves little: most bytes decode."""
+        """Returns whether the file reads as Chinese in GB18030.
+
+        Most bytes decode as GB18030, so that alone proves little. charset_normalizer, limited to the encodings that
+        are guessed here, takes French, Russian, Japanese and Korean for it.
+        """
         sample, as_utf8 = bytearray(), 0
         with self.binary() as stream:
             while len(sample) < _SAMPLE_BYTES and (line := stream.readline(MAX_ROW_BYTES)):
