@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic.fields import FieldInfo
 
-from oarlock.jobs.job_file import fields
+from oarlock.jobs.job_file import ALIASES, fields
 from oarlock.plan.choose import CHOSEN
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "settings.md"
@@ -24,7 +24,8 @@ def row(name: str, field: FieldInfo) -> str:
         default = "planned" if field.default is None else f"planned, or {default}"
     choices = typing.get_args(field.annotation) if typing.get_origin(field.annotation) is typing.Literal else ()
     options = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""
-    return f"| `{name}` | {default} | {field.description}{options} |\n"
+    names = " or ".join(f"`{each}`" for each in (name, *(alias for alias in ALIASES if ALIASES[alias] == name)))
+    return f"| {names} | {default} | {field.description}{options} |\n"
 
 
 def tables() -> str:

@@ -7,11 +7,11 @@ import pytest
 import typer
 
 from oarlock.cli import build_app
-from oarlock.jobs.job_file import fields
+from oarlock.jobs.job_file import ALIASES, fields
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SETTINGS = {name for name, _ in fields()}
+SETTINGS = {name for name, _ in fields()} | ALIASES.keys()
 SECTIONS = {name.partition(".")[0] for name in SETTINGS if "." in name}
 pytestmark = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 

@@ -59,7 +59,7 @@ def mean(result: Result, figure: str) -> float:
 
 
 def report(work: Workload, results: list[Result], flop: float, rate: float) -> None:
-    columns = ["Seconds a step", "Range", *map(str.title, PHASES), "Other", "Answer tokens", "Of the matrix rate"]
+    columns = ["Seconds a step", "Range", *map(str.title, PHASES), "Other", "Completion tokens", "Of the matrix rate"]
     columns += ["Learner GB", "All GB", *(["GPU GB"] if ON_GPU else [])]
     table = Table(f"Workload {work.name}", *columns)
     for result in results:

@@ -68,9 +68,9 @@ def _as_list(values: Any) -> list[Any] | None:
 def one_each(result: Any, count: int) -> list[Any]:
     """Returns `result` as a list of `count` scores. Other lengths raise, as they cannot be matched to samples."""
     if (values := _as_list(result)) is None:
-        raise Unusable(refusal(result, "a list with a score for each answer"))
+        raise Unusable(refusal(result, "a list with a score for each completion"))
     if len(values) != count:
-        raise Unusable(f"returned {len(values)} score(s) for {count} answer(s)")
+        raise Unusable(f"returned {len(values)} score(s) for {count} completion(s)")
     return values
 
 

@@ -28,8 +28,8 @@ class RolloutService(WorkerService, RolloutServicer):
         self._job = Job()
         ours = self.metrics
         self._tokens = Counter("oarlock_rollout_tokens", "Tokens generated.", registry=ours)
-        self._samples = Counter("oarlock_rollout_samples", "Answers generated.", registry=ours)
-        self._cut_off = Counter("oarlock_rollout_cut_off", "Answers ended by the length limit.", registry=ours)
+        self._samples = Counter("oarlock_rollout_samples", "Completions generated.", registry=ours)
+        self._cut_off = Counter("oarlock_rollout_cut_off", "Completions truncated by the length limit.", registry=ours)
         self._queue = Gauge("oarlock_rollout_queue_depth", "Groups waiting or being generated.", registry=ours)
         self._version = Gauge("oarlock_rollout_weights_version", "Step of the last weights loaded.", registry=ours)
         self._probe_gap = Gauge("oarlock_rollout_probe_gap", "Gap from the learner on the probe text.", registry=ours)

@@ -100,7 +100,7 @@ class VllmEngine:
                         raise OarlockError("vLLM gave log-probabilities of other tokens than those that it sampled.")
                     partial.add(new.token_ids, new.logprobs.logprobs, ending)
                 if new.finish_reason and not partial.finished:
-                    raise OarlockError(f"vLLM ended an answer early, with the reason {new.finish_reason!r}.")
+                    raise OarlockError(f"vLLM ended a completion early, with the reason {new.finish_reason!r}.")
 
     async def sleep(self) -> None:
         if self._can_sleep:

@@ -18,7 +18,7 @@ from tests.support.soundness import assert_sound
     "batch, learner, rollout, expected",
     [
         (7, 3, (9, 0), "the learner waits for rollouts 70% of the time: add replicas"),
-        (7, 3, (2, 4), "pushing weights takes 40% of the time"),
+        (7, 3, (2, 4), "weight sync takes 40% of the time"),
         (7, 3, (1, 1), "the learner waits for rewards 50% of the time"),
         (7, 3, None, "the learner waits for data 70% of the time"),
         (1, 9, (5, 1), "the learner is busy 90% of the time"),

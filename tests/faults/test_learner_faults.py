@@ -89,7 +89,7 @@ def test_g10_a_learner_that_dies_in_every_push_fails_the_job(job):
     for _ in range(3):
         job.faults.at("bucket_sent", "kill")
     settings = ("recovery.attempts=1", "rollout.shared_memory=false")
-    assert "failed 3 time(s) in pushes or waits" in job.run(*settings, status=1).stderr
+    assert "failed 3 time(s) in weight syncs or waits" in job.run(*settings, status=1).stderr
 
 
 @pytest.mark.faults

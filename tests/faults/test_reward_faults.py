@@ -120,7 +120,7 @@ def test_s23_each_kind_of_failure_is_no_verdict_and_leaves_the_baseline(job):
     expected = [0 if sample["reward"] is None else (sample["reward"] - mean) / spread for sample in mixed]
     assert [sample["advantage"] for sample in mixed] == pytest.approx(expected)
     assert {(s["reward"], s["advantage"], s["reward_error"]) for s in short} == {
-        (None, 0, "each returned 7 score(s) for 8 answer(s)")
+        (None, 0, "each returned 7 score(s) for 8 completion(s)")
     }
     assert [line["no_verdict"] for line in job.metrics()] == [11 / 32, 0]
     assert_sound(job, 2)
@@ -165,7 +165,7 @@ def test_a_shadow_is_compared_but_never_trained_on_and_never_holds_the_job(job):
     command = job.start(*settings, script=PACE)
     advance(job, command)
     client = Client(job.output)
-    with pytest.raises(InputError, match=r"gave no verdict on 4 of 4 answers: raises raised ZeroDivisionError"):
+    with pytest.raises(InputError, match=r"gave no score for 4 of 4 completions: raises raised ZeroDivisionError"):
         client.swap_reward(f"{job.folder}/bad.py:raises")
     reward(job, "shadow", "bad.py:hangs")
     (job.folder / "hang").touch()

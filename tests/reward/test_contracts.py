@@ -105,10 +105,10 @@ def test_a_list_of_scores_is_never_padded_or_cut(rewards):
     rewards.function("import numpy\ndef f(completions): return eval(completions[0])")
     assert rewards.scores("numpy.array([[1], [2]])", "") == rewards.scores("(True, 2.0)", "") == [1, 2]
     assert rewards.scores("[1, float('nan')]", "") == [1, "f returned nan, not a finite number"]
-    assert rewards.scores("[1]", "") == ["f returned 1 score(s) for 2 answer(s)"] * 2
-    assert rewards.scores("[1, 2, 3]", "") == ["f returned 3 score(s) for 2 answer(s)"] * 2
+    assert rewards.scores("[1]", "") == ["f returned 1 score(s) for 2 completion(s)"] * 2
+    assert rewards.scores("[1, 2, 3]", "") == ["f returned 3 score(s) for 2 completion(s)"] * 2
     for wrong in ("1.0", "'12'", "{0: 1, 1: 2}"):
-        assert all("not a list with a score for each answer" in each for each in rewards.scores(wrong, ""))
+        assert all("not a list with a score for each completion" in each for each in rewards.scores(wrong, ""))
 
 
 def test_openrlhf(rewards):
@@ -124,4 +124,4 @@ def test_openrlhf(rewards):
 def test_torch_tensors(rewards):
     rewards.function("import torch\ndef reward_func(queries, prompts, labels): return eval(queries[0][4:-4])", name="")
     good = ["torch.tensor([2.])", "{'rewards': torch.tensor(2)}", "{'rewards': torch.ones(1, 1).bfloat16() * 2}"]
-    assert rewards.scores(*good, "torch.ones(2)") == [2, 2, 2, "reward returned 2 score(s) for 1 answer(s)"]
+    assert rewards.scores(*good, "torch.ones(2)") == [2, 2, 2, "reward returned 2 score(s) for 1 completion(s)"]

@@ -39,7 +39,7 @@ def test_openrlhfs_protocol(rewards, http_server):
 def test_a_bad_reply_is_no_verdict_and_only_passing_failures_are_tried_again(rewards, http_server):
     rewards.load(http_server.url, "attempts=2", "api_key_env=JUDGE_KEY")
     for reply, tries, problem in [
-        ({"rewards": [1]}, 1, "returned 1 score(s) for 2 answer(s)"),
+        ({"rewards": [1]}, 1, "returned 1 score(s) for 2 completion(s)"),
         ({"rewards": 1}, 1, "not a list"),
         (b'{"rewards": [NaN, "1"]}', 1, "not a finite number"),
         ({"detail": KEY}, 1, "not a dict with 'rewards'"),
@@ -97,7 +97,7 @@ def test_a_judge_gets_the_answer_as_data(rewards, http_server):
         {"role": "user", "content": rf"3 {hostile} \frac{{x}}{{y}}"}
     ]
     http_server.answer = lambda _: says("Score: 1", ending="length")
-    assert "cut off" in rewards.scores("a")[0]
+    assert "truncated" in rewards.scores("a")[0]
     with pytest.raises(InputError, match=r"has \{anwser\}, but the data offers only"):
         rewards.load(f"judge:{http_server.url}", "prompt={completion} {anwser}")
     with pytest.raises(InputError, match="api_key_env names is not set"):

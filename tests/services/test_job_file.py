@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from oarlock.jobs.job_file import load_job
+from oarlock.jobs.job_file import build_job, load_job
 from oarlock_common.errors import InputError
 from tests.support.processes import ROOT
 
@@ -85,6 +85,21 @@ def test_sft_needs_no_reward_has_its_own_rate_and_names_the_settings_that_it_ign
     assert (settings.reward, settings.train.lr, settings.lora.alpha) == (None, 2e-5, 16)
     assert [source.path.startswith("/") for source in settings.data.train] == [True, False]
     assert "ignores settings under reward." in capsys.readouterr().err
+
+
+def test_an_alias_sets_its_stored_key_from_a_file_or_an_override():
+    def job(*overrides, **rollout):
+        tree = {"kind": "grpo", "model": "org/m", "output_dir": "run", "data": {"train": "org/d"}, "reward": "gsm8k"}
+        return build_job(tree | {"rollout": rollout}, overrides)
+
+    aliased = job("timeouts.weight_sync_s=9", "rollout.dynamic_sampling_metric=007", dynamic_sampling=2)
+    stored = job("timeouts.push_s=9", "rollout.tied_by=007", replace_tied=2)
+    assert aliased.model_dump_json() == stored.model_dump_json() and aliased.rollout.tied_by == "007"
+    for override in ("rollout.dynamic_sampling=3", "rollout={dynamic_sampling: 3}"):
+        assert job(override, replace_tied=1).rollout.replace_tied == 3
+    assert job("rollout.replace_tied=3", dynamic_sampling=1).rollout.replace_tied == 3
+    with pytest.raises(InputError, match=r"rollout\.sleep_mode and rollout\.take_turns are the same setting"):
+        job(sleep_mode=True, take_turns=False)
 
 
 def test_overrides_keep_text_as_typed(load):

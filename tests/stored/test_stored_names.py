@@ -130,8 +130,8 @@ def test_the_kinds_of_events_are_written_and_read_under_their_names():
             kind for kind in ("weights", "loaded", "kept", "learner failed") if re.search(f"[\"']{kind}[\"']", text)
         }
 
-    assert named_in("orchestrator") == {"weights", "loaded", "kept", "learner failed"}
-    assert "weights" in named_in("audit") and "learner failed" in named_in("web")
+    assert named_in("orchestrator") | named_in("state") == {"weights", "loaded", "kept", "learner failed"}
+    assert "weights" in named_in("tools/audit") and "learner failed" in named_in("web")
 
 
 def test_the_batch_log_has_every_column_and_a_sample_has_a_field_for_each(unpack):

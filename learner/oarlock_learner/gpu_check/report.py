@@ -22,7 +22,7 @@ def markdown(results: Sequence[Result], small: bool) -> str:
     lines = ["# GPU check", "", f"{summary(results)}.", ""]
     if small:
         lines += ["Tiny models stood in for the named ones, so the times say nothing about those.", ""]
-    lines += ["| Check | Result | Figures | Seconds |", "|---|---|---|---|"]
+    lines += ["| Check | Result | Measurements | Seconds |", "|---|---|---|---|"]
     for name, status, detail, seconds in results:
         cell = " ".join(detail.split()).replace("|", r"\|")
         lines.append(f"| {name} | {status} | {cell} | {seconds:.0f} |")

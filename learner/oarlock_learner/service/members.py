@@ -108,7 +108,9 @@ async def gather(leader: WorkerService, job_id: str, wanted: Sequence[GangPlace]
         leader.info.problem = ""
         if len(found) == len(wanted):
             return list(found.values())
-        leader.info.problem = f"It waits for {len(wanted) - len(found)} more of its nodes, or companions."
+        leader.info.problem = (
+            f"It waits for {len(wanted) - len(found)} more of its nodes, or auxiliary models' services."
+        )
         for member in found.values():
             await member.close()
         if time.monotonic() > deadline:

@@ -66,7 +66,7 @@ class LearnerService(WorkerService, LearnerServicer):
         self._request = pb.LoadLearnerRequest()
         ours = self.metrics
         self._step = Gauge("oarlock_learner_step", "Last step applied.", registry=ours)
-        self._tokens = Counter("oarlock_learner_tokens", "Answer tokens trained on.", registry=ours)
+        self._tokens = Counter("oarlock_learner_tokens", "Completion tokens trained on.", registry=ours)
         self._samples = Counter("oarlock_learner_samples", "Samples trained on.", registry=ours)
         self._skipped = Counter("oarlock_learner_skipped_updates", "Non-finite updates skipped.", registry=ours)
         self._weight_bytes = Counter("oarlock_learner_weight_bytes", "Bytes of weights sent.", registry=ours)

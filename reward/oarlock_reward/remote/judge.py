@@ -72,7 +72,7 @@ class Judge:
         if options.max_tokens and options.max_completion_tokens:
             raise InputError("Its options max_tokens and max_completion_tokens are both set. Keep one.")
         if options.prompt is not None and "{completion}" not in options.prompt:
-            raise InputError("Its option `prompt` has no {completion}, so the judge would not see the answer.")
+            raise InputError("Its option `prompt` has no {completion}, so the judge would not see the completion.")
         if unknown := [
             name for name in _FIELD.findall(options.prompt or "") if name not in ("", "completion", *columns)
         ]:
@@ -144,7 +144,7 @@ def _content(reply: Any, limit: str) -> str:
     except (LookupError, TypeError):
         raise Unusable(results.refusal(reply or [reply], "a chat completion")) from None
     if ending == "length":
-        raise Unusable(f"was cut off before its verdict. Raise its option {limit}")
+        raise Unusable(f"was truncated before its score. Raise its option {limit}")
     if not isinstance(content, str):
         raise Unusable("gave no text")
     return content

@@ -21,5 +21,5 @@ class Length(BuiltIn):
             raise ValueError("the sample has no tokens. With `oarlock reward test`, pass --model")
         limit = self.max_tokens or sample.request.max_new_tokens
         if (buffer := self.buffer or limit / 4) > limit:
-            raise ValueError(f"its `buffer` ({buffer}) is more than the longest answer ({limit} tokens)")
+            raise ValueError(f"its `buffer` ({buffer}) is more than the longest completion ({limit} tokens)")
         return length_penalty(len(sample.sent.completion_ids), limit, buffer)

@@ -22,12 +22,12 @@ def plan(
     ] = None,
     gpu_memory: Annotated[
         float | None,
-        typer.Option(metavar="GB", min=1, max=1e5, help="Of each GPU; an 80 GiB card has 85. Default: 80."),
+        typer.Option(metavar="GB", min=1, max=1e5, help="Each GPU's memory; an 80 GiB card has 85. Default: 80."),
     ] = None,
-    gpus_per_node: Annotated[int, typer.Option(min=1, help="Of those GPUs.")] = _USUAL_NODE,
+    gpus_per_node: Annotated[int, typer.Option(min=1, help="The GPUs in one node.")] = _USUAL_NODE,
     host_memory: Annotated[
         float | None,
-        typer.Option(metavar="GB", min=0.1, max=1e6, help="Of each node. With --gpus, the default is no limit."),
+        typer.Option(metavar="GB", min=0.1, max=1e6, help="Each node's memory. With --gpus, the default is no limit."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:

@@ -15,7 +15,7 @@ from oarlock_common.errors import OarlockError
 from oarlock_common.process import devices
 
 DECAY = "it also applies to biases and norms"
-KEEPS_TWO = "The peer would keep every checkpoint. Oarlock keeps the newest two, or checkpoint.keep."
+KEEPS_TWO = "That trainer would keep every checkpoint. Oarlock keeps the newest two, or checkpoint.keep."
 
 
 def accelerators(job: Translation) -> int:
@@ -57,7 +57,7 @@ def share_devices(job: Translation, ranks: int, memory_share: float | None, take
 
 def use_trackers(job: Translation, names: list[str]) -> None:
     if others := [name for name in names if name not in ("console", "none", "file", "tensorboard", "wandb")]:
-        job.notes.append(f"There is no logger for {', '.join(others)}. The figures are in metrics.jsonl.")
+        job.notes.append(f"There is no logger for {', '.join(others)}. The metrics are in metrics.jsonl.")
     netrc = Path.home() / ".netrc"
     has_login = any({**os.environ, **job.environment}.get(name) for name in ("WANDB_API_KEY", "WANDB_MODE"))
     has_login = has_login or (netrc.is_file() and b"wandb" in netrc.read_bytes())

@@ -33,10 +33,12 @@ def translate(words: Sequence[str]) -> Translation:
     folder = Path(job["output_dir"]).expanduser()
     if job.resumes and any(next(folder.glob(name), None) for name in ("checkpoint-*", "global_step*")):
         job.notes.append(
-            f"The peer's checkpoints in {folder} cannot be resumed. To build on one, give it as the model."
+            f"That trainer's checkpoints in {folder} cannot be resumed. To build on one, give it as the model."
         )
     if not job.resumes:
-        job.notes.append("As in the peer, --run starts afresh, and moves an earlier run aside. `oarlock run` resumes.")
+        job.notes.append(
+            "As in that trainer, --run starts afresh, and moves an earlier run aside. `oarlock run` resumes."
+        )
     job.tree = _in_order(job.tree)
     return job
 

@@ -139,9 +139,9 @@ Rule = To | Needless | Refused | Secret
 Table = dict[str, Rule]
 
 MEMORY = Needless("passes are sized by learner.micro_batch_tokens, which never changes the gradient")
-SPEED = Needless("it only tunes the peer's own speed or memory")
+SPEED = Needless("it only tunes that trainer's own speed or memory")
 ATTENTION = Needless("the fastest attention that can run is chosen, and samples are always packed and kept apart")
-LOGGING = Needless("every step goes to metrics.jsonl, and every answer to samples/")
+LOGGING = Needless("every step goes to metrics.jsonl, and every completion to samples/")
 PLACEMENT = Needless("Oarlock places its own services")
 REMOTE_CODE = Needless("remote code is never run, so the architecture must be one that transformers has")
 PRECISION = Needless("learner.dtype=auto is bf16 on a GPU that has it, and otherwise fp32")

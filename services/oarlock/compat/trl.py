@@ -225,7 +225,7 @@ def _finish_grpo(job: Translation) -> None:
     job["loss.clip_high"] = job["loss.clip_low"] if job["loss.clip_high"] is None else job["loss.clip_high"]
     job["loss.importance"] = "token" if value("use_vllm") and value("vllm_importance_sampling_correction") else "none"
     if job["loss.importance"] == "token":
-        job.notes.append("Importance weights are truncated for each token, where TRL would mask whole answers.")
+        job.notes.append("Importance weights are truncated for each token, where TRL would mask whole completions.")
     if job["data.eval"]:
         job["eval.temperature"], job["eval.samples"] = job["rollout.temperature"], group
     common.share_devices(job, ranks, value("vllm_gpu_memory_utilization"), bool(value("vllm_enable_sleep_mode")))

@@ -58,6 +58,14 @@ def fields(model: type[BaseModel] = JobSettings, prefix: str = "") -> Iterator[t
             yield prefix + name, field
 
 
+# The field's usual words for keys that are stored under older names. A job may use either.
+ALIASES = {
+    "rollout.dynamic_sampling": "rollout.replace_tied",
+    "rollout.dynamic_sampling_metric": "rollout.tied_by",
+    "rollout.max_zero_variance_steps": "rollout.max_tied_steps",
+    "rollout.sleep_mode": "rollout.take_turns",
+    "timeouts.weight_sync_s": "timeouts.push_s",
+}
 _FIELDS = dict(fields())
 _SECTIONS = {name.partition(".")[0] for name in _FIELDS if "." in name}
 
@@ -109,6 +117,7 @@ def build_reward(spec: str | Any, options: Sequence[str] = ()) -> RewardSettings
 def _checked(schema: type[Schema], tree: dict[str, Any], overrides: Sequence[str]) -> Schema:
     if isinstance(tree.get("reward"), list | str):
         tree["reward"] = {"use": tree["reward"]}
+    _resolve_aliases(tree)
     for override in overrides:
         _apply(tree, override)
     if "unset" in tree:
@@ -117,6 +126,16 @@ def _checked(schema: type[Schema], tree: dict[str, Any], overrides: Sequence[str
         return schema.model_validate(tree)
     except ValidationError as error:
         raise InputError("\n".join(_explain(problem) for problem in error.errors())) from None
+
+
+def _resolve_aliases(tree: dict[str, Any]) -> None:
+    """Renames each alias in the tree to its stored key."""
+    for alias, name in ALIASES.items():
+        section, _, given = alias.partition(".")
+        if isinstance(values := tree.get(section), dict) and given in values:
+            if (key := name.partition(".")[2]) in values:
+                raise InputError(f"{alias} and {name} are the same setting. Leave one out.")
+            tree[section] = {key if each == given else each: value for each, value in values.items()}
 
 
 def _without_unused(settings: JobSettings) -> JobSettings:
@@ -152,12 +171,15 @@ def _apply(tree: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals:
         raise InputError(f"{override!r} is not an override. Write key=value, such as train.lr=1e-6.")
+    key = ALIASES.get(key, key)
     annotation = _FIELDS[key].annotation if key in _FIELDS else None
     is_text = str in (annotation, *typing.get_args(annotation)) and typing.get_origin(annotation) is not dict
     is_text = is_text or (key in ("data.train", "data.eval", "reward.use") and not text.startswith(("[", "{")))
     is_text = is_text or key in _TEXT_OPTIONS or (".options." in key and _is_prose(text))
     value = text if is_text and text != "null" else _parse(text, key)
     value = {"use": value} if key == "reward" and isinstance(value, list | str) else value
+    _resolve_aliases(given := {key: value})  # A whole section may be given.
+    value = given[key]
     *parents, last = key.split(".")
     for parent in parents:
         tree = tree.setdefault(parent, {})

@@ -73,7 +73,9 @@ class Layout:
         self.counts, self._replica_gpus = counts, replica_gpus
         self._gpus, self._reward_gpu = visible_gpus() if gpus is None else list(gpus), reward_gpu
         if self._gpus and auxiliary_gpus and (wanted := sum(self._sizes)) > len(self._gpus):
-            raise InputError(f"The learner and its companions want {wanted} GPUs, and {len(self._gpus)} are visible.")
+            raise InputError(
+                f"The learner and its auxiliary models want {wanted} GPUs, and {len(self._gpus)} are visible."
+            )
         self.environment("learner", 0)  # Refuses what cannot fit.
 
     @classmethod

@@ -22,26 +22,28 @@ class ClusterSettings(Section):
     companions: Int = Field(
         default=0, ge=0, le=2, description="More services for each learner, for `critic.ranks` and `reference.ranks`."
     )
-    gpus_per_companion: Int = Field(default=1, ge=1, description="The most of those ranks.")
-    gpus_per_replica: Int = Field(default=1, ge=1, description="The most `rollout.tensor_parallel_size`, likewise.")
+    gpus_per_companion: Int = Field(default=1, ge=1, description="The most ranks of an auxiliary model.")
+    gpus_per_replica: Int = Field(default=1, ge=1, description="The largest `rollout.tensor_parallel_size` of a job.")
     host: str = Field(default="127.0.0.1", description="The IPv4 address on which the services listen.")
-    port: Int = Field(default=0, ge=0, le=65535, description="The orchestrator's. 0 takes a free one.")
-    metrics_port: Int = Field(default=0, ge=0, le=65535, description="The orchestrator's, for HTTP. Likewise.")
+    port: Int = Field(default=0, ge=0, le=65535, description="The orchestrator's gRPC port. 0 takes a free one.")
+    metrics_port: Int = Field(
+        default=0, ge=0, le=65535, description="The orchestrator's HTTP port. 0 takes a free one."
+    )
     credentials: str | None = Field(default=None, description="A folder from `oarlock credentials`.")
     insecure: bool = Field(default=False, description="Listen beyond loopback without credentials.")
     lease_s: Float = Field(default=30, ge=1, description="A service that is silent for so long is lost.")
     log_mb: Float = Field(default=50, gt=0, description="Past this size, a log starts again. One older part is kept.")
     max_rollout: Int | None = Field(default=None, ge=1, le=4095, description="Scale replicas by need, up to so many.")
-    min_rollout: Int = Field(default=1, ge=1, description="And down to so many.")
+    min_rollout: Int = Field(default=1, ge=1, description="The fewest replicas that scaling by need leaves.")
     ray: str | None = Field(default=None, description="A Ray cluster to run on: `auto`, or HOST:PORT.")
     learner_nodes: Int = Field(default=1, ge=1, description="On Ray, each learner's nodes.")
     gpus: bool | None = Field(default=None, description="On Ray, whether learners and replicas ask for GPUs.")
     gpus_per_reward: Float = Field(
         default=0, ge=0, description="For a reward model. Without Ray, any number sets the last GPU aside for all."
     )
-    cpus_per_learner: Float = Field(default=1, gt=0, description="What it asks of Ray, on each of its nodes.")
-    cpus_per_replica: Float = Field(default=1, ge=0, description="Likewise.")
-    cpus_per_reward: Float = Field(default=1, ge=0, description="Likewise.")
+    cpus_per_learner: Float = Field(default=1, gt=0, description="On Ray, a learner's CPUs on each of its nodes.")
+    cpus_per_replica: Float = Field(default=1, ge=0, description="On Ray, a replica's CPUs.")
+    cpus_per_reward: Float = Field(default=1, ge=0, description="On Ray, a reward service's CPUs.")
 
     @model_validator(mode="after")
     def _bounds_agree(self) -> Self:

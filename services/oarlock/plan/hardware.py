@@ -149,7 +149,7 @@ class FreeDevices:
             return self._place_apart(settings, ranks)
         gpus, for_reward = set_aside_for_reward(settings, self.devices)
         if settings.auxiliary_ranks and (wanted := sum(ranks.values())) > len(gpus):
-            raise InputError(f"The learner and its companions want {wanted} GPUs, and {len(gpus)} are visible.")
+            raise InputError(f"The learner and its auxiliary models want {wanted} GPUs, and {len(gpus)} are visible.")
         training, replicas = place(gpus, sum(ranks.values()), needed["rollout"], size)
         learners = {name: [training.pop(0) for _ in range(count)] for name, count in ranks.items()}
         return Placement(learners, replicas, [for_reward or first] * needed["reward"], first)

@@ -155,7 +155,7 @@ def _best_of(search: Search) -> tuple[Footprint, list[str]]:
     if found.fits or not (length := longest_that_fits(search, lambda n: {"data.max_length": n}, above=sampled)):
         return found, []
     warning = (
-        f"The figures are for sequences of up to {length} tokens. A longer one may run out of memory, and "
+        f"The estimate is for sequences of up to {length} tokens. A longer one may run out of memory, and "
         f"data.max_length allows {settings.data.max_length}."
     )
     return replace(search, settings=settings.with_values({"data.max_length": length})).best(), [warning]

@@ -88,6 +88,6 @@ def accepted(plan: Plan) -> str:
     if plan.may_fit or os.environ.get(RUN_ANYWAY, "").lower() in ("1", "on", "yes", "true"):
         return f"{as_text(plan)}\nIt is run although it does not seem to fit. {' '.join(plan.reasons)}"
     raise InputError(
-        f"{refusal(plan)}\nThe figures are estimates. To try all the same, use `oarlock run --anyway`, or set "
+        f"{refusal(plan)}\nThese sizes are estimates. To try all the same, use `oarlock run --anyway`, or set "
         f"{RUN_ANYWAY}=1 where the orchestrator runs."
     )

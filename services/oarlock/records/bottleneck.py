@@ -37,7 +37,7 @@ def limit(steps: Steps, overlapped: bool) -> str:
         advice = "add replicas" if overlapped else "add replicas, or on separate devices set rollout.max_staleness=1"
         return f"the learner waits for rollouts {waiting:.0%} of the time: {advice}"
     if syncing >= waiting - sampling - syncing:
-        return f"pushing weights takes {syncing:.0%} of the time: use bf16, LoRA or a faster network"
+        return f"weight sync takes {syncing:.0%} of the time: use bf16, LoRA or a faster network"
     return (
         f"the learner waits for rewards {waiting - sampling - syncing:.0%} of the time: add reward replicas or workers"
     )

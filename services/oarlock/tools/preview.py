@@ -66,7 +66,7 @@ class Preview:
         console.print(f"{len(lengths)} examples from {self._rows} of {self._reader.count} rows")
         console.print(f"tokens: {_spread(lengths)} (data.max_length is {self._settings.data.max_length})")
         console.print(
-            "trained: the answers, once sampled"
+            "trained: the completions, once sampled"
             if self._settings.samples_answers
             else f"trained tokens: {_spread(trained)}"
         )

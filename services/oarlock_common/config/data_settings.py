@@ -43,10 +43,10 @@ class DataSettings(Section):
     config: str | None = Field(default=None, description="The Hub dataset's configuration.")
     directory: str | None = Field(default=None, description="A folder inside the dataset.")
     train_split: str = Field(default="train", description="The split of a Hub dataset or a folder for `data.train`.")
-    eval_split: str = Field(default="test", description="The same for `data.eval`.")
+    eval_split: str = Field(default="test", description="The split of a Hub dataset or a folder for `data.eval`.")
     encoding: str | None = Field(default=None, description="Of text files, such as `cp1252`. Unset: detected.")
     prompt_key: str | None = Field(default=None, description="The prompt's column. Unset: found by name.")
-    answer_key: str | None = Field(default=None, description="RL: the answer's column. Unset: found by name.")
+    answer_key: str | None = Field(default=None, description="RL: the reference answer's column. Unset: found by name.")
     response_key: str | None = Field(
         default=None, description="SFT and KTO: the response's column. PRM: the steps'. Unset: found by name."
     )
@@ -54,7 +54,7 @@ class DataSettings(Section):
         default=None, description="Pretraining and MLM: the text's column. Unset: found by name."
     )
     chosen_key: str = Field(default="chosen", description="Reward models and DPO: the better response's column.")
-    rejected_key: str = Field(default="rejected", description="And the worse one's.")
+    rejected_key: str = Field(default="rejected", description="Reward models and DPO: the worse response's column.")
     margin_key: str | None = Field(default=None, description="Reward models: a margin's column. Unset: no margin.")
     label_key: str | None = Field(default=None, description="KTO and PRM: the label's column. Unset: found by name.")
     template: str | None = Field(
@@ -72,7 +72,7 @@ class DataSettings(Section):
     max_length: Int | None = Field(
         default=None,
         ge=8,
-        description="Most tokens in a prompt and its answer together. Unset: 2048, or for RL 1024 + "
+        description="Most tokens in a prompt and its completion together. Unset: 2048, or for RL 1024 + "
         "`rollout.max_new_tokens` for each turn; and within the model's context.",
     )
     max_prompt_length: Int | None = Field(default=None, ge=1, description="RL: a longer prompt is overlong too.")

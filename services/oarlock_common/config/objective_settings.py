@@ -26,7 +26,7 @@ class LossSettings(Section):
     )
     policy: str = Field(default="clip", description="The policy's loss: `clip`, `gspo`, or `file.py:function`.")
     normalize_advantages: bool = Field(default=True, description="Divide `grpo` advantages by the group's deviation.")
-    advantage_eps: Float = Field(default=1e-6, gt=0, description="Added to that deviation.")
+    advantage_eps: Float = Field(default=1e-6, gt=0, description="Added to the group's deviation.")
     gamma: Float = Field(default=1, ge=0, le=1, description="The discount, where advantages differ by token.")
     gae_lambda: Float = Field(default=1, ge=0, le=1, description="GAE's lambda.")
     clip_low: Float = Field(default=0.2, ge=0, description="The ratio is clipped below at 1 minus this.")
@@ -46,10 +46,10 @@ class LossSettings(Section):
     importance: Literal["token", "sequence", "none"] = Field(
         default="token", description="Importance weights between the sampler and the learner."
     )
-    importance_cap: Float = Field(default=2.0, gt=0, description="Where those weights are truncated.")
+    importance_cap: Float = Field(default=2.0, gt=0, description="Where the importance weights are truncated.")
     moe_aux_coef: Float = Field(default=0, ge=0, description="Weight of a mixture of experts' load-balancing loss.")
     code: dict[str, str] = Field(
-        default={}, description="Oarlock fills this with the files of your own `advantage` and `policy`."
+        default={}, description="Oarlock fills this with the files of a custom `advantage` and `policy`."
     )
 
     @model_validator(mode="before")
@@ -110,7 +110,11 @@ class AuxiliarySettings(Section):
 
 
 class CriticSettings(AuxiliarySettings):
-    lr: Float = Field(default=1e-5, ge=0, description="Its peak learning rate. The rest of `train` applies to it too.")
+    lr: Float = Field(
+        default=1e-5,
+        ge=0,
+        description="Its peak learning rate. The rest of `train` applies too, but `max_skipped_steps`.",
+    )
     value_clip: Float = Field(default=0.5, gt=0, description="How far a value may move from the step's first.")
     warmup_steps: Int = Field(default=0, ge=0, description="For so many steps, only the critic is trained.")
 
@@ -135,8 +139,8 @@ class DpoSettings(Section):
 
 class KtoSettings(Section):
     beta: Float = Field(default=0.1, gt=0, description="How closely the policy is held to the reference.")
-    desirable_weight: Float = Field(default=1, ge=0, description="Of the rows whose label is true.")
-    undesirable_weight: Float = Field(default=1, ge=0, description="Of the others.")
+    desirable_weight: Float = Field(default=1, ge=0, description="Weight of the rows whose label is true.")
+    undesirable_weight: Float = Field(default=1, ge=0, description="Weight of the rows whose label is false.")
 
 
 class PrmSettings(Section):

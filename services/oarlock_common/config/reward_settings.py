@@ -114,7 +114,10 @@ class RewardSettings(Section):
     timeout_s: Float = Field(default=30, gt=0, description="A worker's time for one sample, or for one turn.")
     memory_gb: Float = Field(default=4, ge=0, description="How far a worker may grow once it has loaded. 0: no limit.")
     max_failure_share: Float = Field(
-        default=0.5, ge=0, le=1, description="If more of a batch than this has no verdict, the job waits and retries."
+        default=0.5,
+        ge=0,
+        le=1,
+        description="If more than this share of a batch is unscored, the job waits and retries.",
     )
     patience_s: Float | None = Field(
         default=None, ge=0, description="How long it retries before it fails. Unset: 60 before step 1, and then 1800."
@@ -141,7 +144,7 @@ def _in_a_file(spec: str) -> str:
 
 class EnvironmentSettings(Section):
     use: Annotated[SpecText, AfterValidator(_in_a_file)] = Field(
-        description="`file.py:Class`, an [environment](environments.md). Leave the section out for single answers."
+        description="`file.py:Class`, an [environment](environments.md). Leave the section out for single turns."
     )
-    max_turns: Int = Field(default=4, ge=1, description="Most answers in an episode.")
+    max_turns: Int = Field(default=4, ge=1, description="Most turns of the model in an episode.")
     options: Options = Field(default={}, description="Keyword arguments for the class.")

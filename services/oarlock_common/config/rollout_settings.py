@@ -14,8 +14,10 @@ class RolloutSettings(Section):
         ge=1,
         description="vLLM engines that `oarlock run` starts. Where jobs share a cluster, this job's weight.",
     )
-    group_size: Int = Field(default=8, ge=1, description="Answers sampled for each prompt. PPO's default is 1.")
-    max_new_tokens: Int = Field(default=256, ge=1, description="Longest answer, or turn of an episode.")
+    group_size: Int = Field(default=8, ge=1, description="Completions sampled for each prompt. PPO's default is 1.")
+    max_new_tokens: Int = Field(
+        default=256, ge=1, description="Most tokens in a completion, or in one turn of an episode."
+    )
     # vLLM silently raises a lower temperature to 0.01, and the learner would not know.
     temperature: Float = Field(default=1.0, ge=0.01, description="For sampling, and for the learner's logits.")
     top_p: Float = Field(default=1.0, description="Must be 1.")
@@ -28,13 +30,16 @@ class RolloutSettings(Section):
     replace_tied: Int = Field(
         default=0,
         ge=0,
-        description="Replace tied groups with fresh prompts (DAPO), drawing up to so many more batches in a step.",
+        description="Dynamic sampling (DAPO): the most extra batches drawn to replace a step's zero-variance groups.",
     )
     tied_by: str | None = Field(
-        default=None, description="Judge those ties by this figure of the reward's, such as `acc`. Unset: by its score."
+        default=None,
+        description="The reward's metric, such as `acc`, whose variance dynamic sampling tests. Unset: its score.",
     )
     max_tied_steps: Int = Field(
-        default=3, ge=1, description="With `replace_tied`: fail after so many steps in a row with only tied groups."
+        default=3,
+        ge=1,
+        description="With dynamic sampling: fail after so many steps in a row with only zero-variance groups.",
     )
     dtype: Dtype = Field(default="auto", description="`auto` follows the learner.")
     tensor_parallel_size: Int = Field(default=1, ge=1, description="Devices for each replica.")
@@ -57,7 +62,7 @@ class RolloutSettings(Section):
     )
     take_turns: bool = Field(
         default=False,
-        description="On GPUs that they share, replicas sleep while the learner works, and its optimizer waits in host "
+        description="Under colocation, replicas sleep while the learner works, and its optimizer waits in host "
         "memory while they do. It needs a `max_staleness` of 0.",
     )
     weight_transfer: Literal["host", "nccl"] = Field(
@@ -83,7 +88,7 @@ class RolloutSettings(Section):
         gt=0,
         description="The job stops after a step whose `logprob_gap` is over this. Unset: 0.01 if learner and replicas "
         "are fp32, else 0.15, or `probe_tolerance` if that is more; wider at a temperature below 1, and over few "
-        "tokens. `logprob_gap_with_lag` gets an allowance on top for what was learnt meanwhile.",
+        "tokens. `logprob_gap_with_lag` gets an allowance on top for what was learned meanwhile.",
     )
 
     @field_validator("vllm")

@@ -68,7 +68,7 @@ class TimeoutSettings(Section):
         description="A reward service that has groups to score and answers none for so long has failed.",
     )
     step_s: Float | None = Field(default=None, gt=0, description="For the learner to take a step. Unset: no limit.")
-    push_s: Float = Field(default=7200, gt=0, description="For a replica to take new weights.")
+    push_s: Float = Field(default=7200, gt=0, description="For a weight sync to one replica.")
     save_s: Float | None = Field(default=None, gt=0, description="For a checkpoint or the export. Unset: no limit.")
 
     @property

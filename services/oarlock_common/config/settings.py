@@ -45,7 +45,7 @@ class TrainSettings(Section):
     )
     schedule: Literal["constant", "linear", "cosine"] = Field(default="constant", description="Decay after warm-up.")
     warmup_steps: Int = Field(default=0, ge=0, description="Steps over which the rate rises from 0.")
-    warmup_ratio: Float = Field(default=0, ge=0, le=1, description="The same as a share of all steps, rounded up.")
+    warmup_ratio: Float = Field(default=0, ge=0, le=1, description="The warm-up as a share of all steps, rounded up.")
     min_lr_ratio: Float = Field(default=0, ge=0, le=1, description="Where the decay ends, as a share of the peak.")
     betas: tuple[Beta, Beta] = Field(default=(0.9, 0.999), description="AdamW's betas.")
     eps: Float = Field(default=1e-8, gt=0, description="AdamW's epsilon.")
@@ -72,13 +72,13 @@ class EvalSettings(Section):
     each_epoch: bool = Field(default=False, description="Also evaluate at the end of each epoch.")
     limit: Int | None = Field(default=None, ge=1, description="Use only the first so many held-out rows.")
     temperature: Float = Field(default=0, ge=0, description="RL: 0 is greedy.")
-    samples: Int = Field(default=1, ge=1, description="RL: answers to each prompt, and the largest k of pass@k.")
-    pass_score: Float = Field(default=1, description="RL: an answer is right if its reward is at least this.")
+    samples: Int = Field(default=1, ge=1, description="RL: completions for each prompt, and the largest k of pass@k.")
+    pass_score: Float = Field(default=1, description="RL: a completion is right if its reward is at least this.")
 
     @model_validator(mode="after")
     def _samples_differ(self) -> Self:
         if self.samples > 1 and not self.temperature:
-            raise ValueError("eval.samples is above 1, but greedy answers are all the same. Set eval.temperature")
+            raise ValueError("eval.samples is above 1, but greedy completions are all the same. Set eval.temperature")
         return self
 
 

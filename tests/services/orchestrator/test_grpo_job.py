@@ -74,7 +74,7 @@ def test_the_next_batch_is_sampled_while_a_checkpoint_is_written(job):
 @pytest.mark.slow
 def test_evaluations_made_differently_are_not_compared_and_unscored_answers_show(job):
     (job.folder / "reward.py").write_text("def score(prompt): return None if prompt == 'What is 0 + 3?' else 1")
-    assert "step 3: 1.000 (3 rows, 33% of the answers not scored)" in job.run("data.eval=test.jsonl").stdout
+    assert "step 3: 1.000 (3 rows, 33% of the completions not scored)" in job.run("data.eval=test.jsonl").stdout
     assert job.evaluations()[-1]["accuracy"] == pytest.approx(2 / 3)
     assert job.run("data.eval=train.jsonl").stdout.splitlines()[:-1] == ["held-out reward at step 3: 1.000 (10 rows)"]
 

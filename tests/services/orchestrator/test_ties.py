@@ -42,7 +42,7 @@ def test_at_the_bound_a_step_trains_on_what_it_has(job):
     job.run(*DAPO, "rollout.replace_tied=1", "train.steps=2")
     assert job.rows_by_step() == [[0, 3], [6, 9]] and len(job.journal("generate")) == 12
     assert (
-        "gave no such figure. It gave: acc"
+        "gave no such metric. It gave: acc"
         in job.run(*DAPO, "rollout.replace_tied=1", "rollout.tied_by=right", "output_dir=other", status=2).stderr
     )
 
@@ -51,7 +51,7 @@ def test_at_the_bound_a_step_trains_on_what_it_has(job):
 def test_a_swap_to_a_reward_that_lacks_the_figure_is_refused(job):
     command = job.start(*DAPO, "rollout.replace_tied=3", "train.steps=100000", script={"step_s": 0.1})
     command.wait_for(job.step)
-    assert "no such figure" in job.command("reward", "swap", "reward.py:score", "--cluster", "run").finish(2).stderr
+    assert "no such metric" in job.command("reward", "swap", "reward.py:score", "--cluster", "run").finish(2).stderr
     step = job.step()
     command.wait_for(lambda: job.step() > step + 1)
     assert len({line["reward_version"] for line in job.metrics()}) == 1
@@ -61,5 +61,5 @@ def test_a_swap_to_a_reward_that_lacks_the_figure_is_refused(job):
 def test_s21_endless_ties_stop_the_job_with_a_reason(job):
     (job.folder / "reward.py").write_text("def score(): return 1")
     command = job.run("rollout.replace_tied=1", "train.steps=100", status=1)
-    assert "Every group was tied in 3 step(s) in a row, to step 3" in command.stderr
+    assert "Every group had equal rewards in 3 step(s) in a row, to step 3" in command.stderr
     assert [line["loss"] for line in job.metrics()] == [None, None] and len(job.journal("generate")) == 20

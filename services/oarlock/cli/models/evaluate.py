@@ -23,9 +23,9 @@ def evaluate(
     data: Annotated[str | None, typer.Argument(metavar="[DATA]", help="Default: the run's data.eval.")] = None,
     overrides: Overrides = None,
     reward: Annotated[
-        str | None, typer.Option(metavar="SPEC", help="Generate answers, and score them with this.")
+        str | None, typer.Option(metavar="SPEC", help="Generate completions, and score them with this.")
     ] = None,
-    samples: Annotated[int | None, typer.Option(min=1, help="Answers to each prompt, for pass@k.")] = None,
+    samples: Annotated[int | None, typer.Option(min=1, help="Completions for each prompt, for pass@k.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Measure a model's loss, or with a reward its accuracy and pass@k, for each data source."""
@@ -66,7 +66,7 @@ def _tree(run: RunFolder, model: str, data: str | None, reward: str | None, samp
         tree |= {"kind": "grpo", "reward": {"use": reward} if reward else tree["reward"]}
     if samples:
         if tree["kind"] != "grpo":
-            raise InputError("--samples counts generated answers, so it needs --reward.")
+            raise InputError("--samples counts generated completions, so it needs --reward.")
         tree["eval"] = {**own.get("eval", {}), "samples": samples, "temperature": 1.0 if samples > 1 else 0}
     return tree | {
         "model": model,

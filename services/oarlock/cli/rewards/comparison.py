@@ -13,7 +13,7 @@ def describe_comparison(found: Mapping[str, Any]) -> str:
     failure = f" (the first: {one_line(found['first_error'])})" if found["first_error"] else ""
     rows = [
         ["answers", str(found["samples"])],
-        ["no verdict from the candidate", f"{found['no_verdict']}{failure}"],
+        ["no score from the candidate", f"{found['no_verdict']}{failure}"],
         ["mean, reward and candidate", f"{shown('reward_mean', '.4g')} and {shown('candidate_mean', '.4g')}"],
         ["agreement (equal scores)", shown("agreement", ".1%")],
         ["mean gap", shown("mean_gap", ".4g")],

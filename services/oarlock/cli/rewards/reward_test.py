@@ -83,7 +83,7 @@ class _Printer:
                     )
                 )
             elif not self._is_run:
-                shown = f"no verdict: {verdict.error}" if score is None else f"{score:g}"
+                shown = f"no score: {verdict.error}" if score is None else f"{score:g}"
                 print(one_line(f"{case.where}: {shown}" + "".join(f"  {k}={v:g}" for k, v in parts.items())))
         if self._is_run:
             self._agreement.add_group(pairs)

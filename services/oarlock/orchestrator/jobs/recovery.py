@@ -94,7 +94,7 @@ class Recovery:
         log.warning("The learner failed%s, and is being recovered. %s", task and f" in {task}", cause)
 
     def _verdict(self, failure: LearnerFailure, no_memory: bool) -> str:
-        times, task = self._failures[failure.task], failure.task or "pushes or waits"
+        times, task = self._failures[failure.task], failure.task or "weight syncs or waits"
         text = f"The learner failed {times} time(s) in {task}. {failure.cause}"
         if rows := self._ledger.rows_of(failure.step):
             more = f" and {len(rows) - _ROWS_NAMED} more" if len(rows) > _ROWS_NAMED else ""

@@ -17,7 +17,7 @@ _STEP_GAUGES = {
     "loss": "Mean loss of the step's updates.",
     "lr": "Learning rate.",
     "grad_norm": "Gradient norm before clipping.",
-    "tokens_per_second": "Answer tokens trained, over the step's wall time.",
+    "tokens_per_second": "Completion tokens trained, over the step's wall time.",
     "samples_per_second": "Samples trained, over the step's wall time.",
     "reward": "Mean reward.",
     "kl": "Mean KL estimate to the reference.",
@@ -27,19 +27,19 @@ _STEP_GAUGES = {
     "critic_loss": "The critic's loss.",
     "kl_coef": "Weight of the KL in the reward.",
     "clip_fraction": "Share of tokens whose ratio was clipped.",
-    "tied_groups": "Share of groups whose rewards were all equal.",
-    "replaced_groups": "Tied groups that were replaced.",
-    "turns": "Mean answers in an episode.",
-    "cut_off": "Share of answers ended by the length limit.",
-    "no_verdict": "Share of answers that the reward failed to score.",
-    "completion_length": "Mean tokens in an answer.",
+    "tied_groups": "Share of groups with equal rewards, or with under two scores.",
+    "replaced_groups": "Zero-variance groups replaced by dynamic sampling.",
+    "turns": "Mean turns in an episode.",
+    "cut_off": "Share of completions truncated by the length limit.",
+    "no_verdict": "Share of completions that the reward failed to score.",
+    "completion_length": "Mean tokens in a completion.",
     "staleness": "Age, in steps, of the oldest token.",
     "logprob_gap": "Mean absolute gap between sampler and learner, on tokens with no lag.",
-    "logprob_gap_with_lag": "The same gap, on all tokens.",
+    "logprob_gap_with_lag": "Mean absolute gap between sampler and learner, on all tokens.",
 }
 _SHADOW_GAUGES = {
     "candidate_mean": "The shadow's mean reward, in the last step that it scored.",
-    "agreement": "Share of those answers on which it equals the reward.",
+    "agreement": "Share of that step's completions on which it equals the reward.",
     "ranked_alike": "Share of pairs within a group that it puts in the reward's order.",
 }
 _UNKNOWN = float("nan")
@@ -67,9 +67,9 @@ class JobMetrics:
         self.queue_depth = Gauge("oarlock_queue_depth", "Groups waiting or being generated.", registry=registry)
         self.replicas = Gauge("oarlock_replicas", "Rollout replicas that are given work.", registry=registry)
         self.learner_failures = Counter("oarlock_learner_failures", "Failures of the learner.", registry=registry)
-        self._tokens = Counter("oarlock_tokens", "Answer tokens in committed steps.", registry=registry)
+        self._tokens = Counter("oarlock_tokens", "Completion tokens in committed steps.", registry=registry)
         self._samples = Counter("oarlock_samples", "Samples in committed steps.", registry=registry)
-        self._weight_bytes = Counter("oarlock_weight_bytes", "Bytes of weights pushed.", registry=registry)
+        self._weight_bytes = Counter("oarlock_weight_bytes", "Bytes sent in weight syncs.", registry=registry)
         self._weight_seconds = Histogram(
             "oarlock_weight_seconds", "Time to update one replica.", buckets=SECONDS_BUCKETS, registry=registry
         )

@@ -59,7 +59,7 @@ class Progress:
 
 def describe_evaluation(metrics: Metrics) -> str:
     figure = "reward" if "reward" in metrics else "loss"
-    unscored = f", {metrics['no_verdict']:.0%} of the answers not scored" if metrics.get("no_verdict") else ""
+    unscored = f", {metrics['no_verdict']:.0%} of the completions not scored" if metrics.get("no_verdict") else ""
     return f"held-out {figure} at step {metrics['step']}: {_number(metrics[figure])} ({metrics['rows']} rows{unscored})"
 
 

@@ -15,7 +15,7 @@ def require_figure(rollout: RolloutSettings, verdicts: Iterable[Verdict]) -> Non
     names = {name for verdict in scored for name in verdict.extras}
     if scored and rollout.replace_tied and rollout.tied_by and rollout.tied_by not in names:
         has = ", ".join(sorted(names)) or "none"
-        raise InputError(f"rollout.tied_by is `{rollout.tied_by}`, but the reward gave no such figure. It gave: {has}.")
+        raise InputError(f"rollout.tied_by is `{rollout.tied_by}`, but the reward gave no such metric. It gave: {has}.")
 
 
 class Ties:
@@ -50,7 +50,8 @@ class Ties:
             self._only_ties.add(step)
         if len(self._only_ties) >= limit:
             raise OarlockError(
-                f"Every group was tied in {limit} step(s) in a row, to step {step}, so there is nothing to learn from. "
+                f"Every group had equal rewards in {limit} step(s) in a row, to step {step}, "
+                "so there is nothing to learn from. "
                 "The prompts are all too easy or too hard, or the reward is constant: see `oarlock reward test`. "
                 "To go on anyway, raise rollout.max_tied_steps."
             )

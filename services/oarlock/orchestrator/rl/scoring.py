@@ -128,4 +128,4 @@ def describe_missing(groups: Sequence[Group]) -> str:
     """Returns a message about the unscored completions, or "" if there are none."""
     verdicts = [verdict for group in groups for verdict in group.verdicts]
     errors = [verdict.error for verdict in verdicts if not verdict.HasField("score")]
-    return f"{len(errors)} of {len(verdicts)} answers have no verdict. The first: {errors[0]}" if errors else ""
+    return f"{len(errors)} of {len(verdicts)} completions are unscored. The first: {errors[0]}" if errors else ""

@@ -110,7 +110,9 @@ class Swaps:
         errors, limits = [v.error for v in judged if not v.HasField("score")], self._context.settings.reward
         assert limits
         if len(errors) == len(judged) or len(errors) > limits.max_failure_share * len(judged):
-            raise InputError(f"{reward.version} gave no verdict on {len(errors)} of {len(judged)} answers: {errors[0]}")
+            raise InputError(
+                f"{reward.version} gave no score for {len(errors)} of {len(judged)} completions: {errors[0]}"
+            )
         return judged
 
     def _made_up_groups(self) -> list[Group]:

@@ -80,7 +80,9 @@ class Generation:
         finally:
             work.patience = None
         if len(reply.completions) != len(request.seeds):
-            raise OarlockError(f"{replica.remote.name} gave {len(reply.completions)} answers of {len(request.seeds)}.")
+            raise OarlockError(
+                f"{replica.remote.name} gave {len(reply.completions)} completions of {len(request.seeds)}."
+            )
         self._dispatcher.note_done(replica, work, [len(each.token_ids) for each in reply.completions])
         return reply
 

@@ -156,10 +156,10 @@ class Learner:
 
     async def publish(self, version: WeightsVersion, **destination: Any) -> pb.PublishReply:
         request = pb.PublishRequest(job_id=self.job_id, version=version, **destination)
-        return await self._call("Publish", request, self._timeouts.push_s, "a push")
+        return await self._call("Publish", request, self._timeouts.push_s, "a weight sync")
 
     async def open_nccl(self, replica: str) -> NcclGroup:
-        return await self._call("OpenNccl", NcclGroup(replica=replica), self._timeouts.push_s, "a push")
+        return await self._call("OpenNccl", NcclGroup(replica=replica), self._timeouts.push_s, "a weight sync")
 
     async def save(self, step: int, folder: Path) -> None:
         async with self._at_work():

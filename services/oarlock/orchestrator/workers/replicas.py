@@ -145,7 +145,7 @@ class ReplicaPool(Pool):
                 failures, replica.version = failures + 1, -1
                 if failures == SYNC_ATTEMPTS or isinstance(error, UnavailableError | VerificationError):
                     raise
-                log.warning("%s The push is tried again.", error)
+                log.warning("%s The weight sync is tried again.", error)
             else:
                 failures, held, replica.version = 0, weights.version, weights.version.step
                 self.prove(replica.remote)

@@ -47,11 +47,11 @@ def _check_sampled(step: Step, samples: list[Sample], records: Records) -> None:
             raise Breach("G4", f"in step {step.number}, row {row} does not have {size} different samples.")
         _check_advantages(step, group)
     if step.metrics and (others := {s["reward_version"] for s in samples} - {step.metrics.get("reward_version")}):
-        raise Breach("G7", f"step {step.number} has an answer scored by {min(others)}, which is not its reward.")
+        raise Breach("G7", f"step {step.number} has a completion scored by {min(others)}, which is not its reward.")
 
 
 def _check_versions(step: Step, sample: Sample, records: Records) -> None:
-    versions, where = sample["versions"], f"in step {step.number}, an answer to row {sample['row']}"
+    versions, where = sample["versions"], f"in step {step.number}, a completion of row {sample['row']}"
     if not len(versions) == len(sample["completion_ids"]) == len(sample["sampler_logprobs"]):
         raise Breach("G5", f"{where} lacks a version or a log-probability for some token.")
     if sample["trained"]:  # Tokens outside the loss mask are an environment's, and have the version -1.
@@ -91,4 +91,4 @@ def _check_advantages(step: Step, group: list[Sample]) -> None:
         expected = 0.0 if unjudged else (sample["reward"] - mean) / scale
         if not math.isclose(sample["advantage"], expected, rel_tol=1e-4, abs_tol=1e-6):
             found = f"the advantage {sample['advantage']:g}, where its group's rewards give {expected:g}"
-            raise Breach("G7", f"in step {step.number}, an answer to row {sample['row']} has {found}.")
+            raise Breach("G7", f"in step {step.number}, a completion of row {sample['row']} has {found}.")

@@ -6,7 +6,7 @@ const TITLES = {
   reward: "Reward",
   loss: "Loss",
   kl: "KL to the reference",
-  completion_length: "Answer length, in tokens",
+  completion_length: "Completion length, in tokens",
   tokens_per_second: "Tokens a second",
   entropy: "Entropy",
   grad_norm: "Gradient norm",
@@ -70,14 +70,14 @@ function showJob(job, history) {
 }
 
 function sample({ row, prompt, completion, reward, advantage, reward_error, cut_off, replica }) {
-  const facts = [`advantage ${number(advantage)}`, `row ${row}, ${replica}`, cut_off && "cut off"];
+  const facts = [`advantage ${number(advantage)}`, `row ${row}, ${replica}`, cut_off && "truncated"];
   return html(
     "article",
     {},
     html(
       "div",
       {},
-      html("b", {}, reward === null ? "no verdict" : number(reward)),
+      html("b", {}, reward === null ? "unscored" : number(reward)),
       facts.map((fact) => fact && html("p", { class: "quiet" }, fact)),
       reward_error && html("p", { class: "error" }, reward_error),
     ),
