@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from oarlock_common.algorithms.policy_losses import clipped_loss
 from oarlock_common.config.objective_settings import KlSettings, LossSettings
 from oarlock_learner.training.objectives import grpo
 from oarlock_learner.training.objectives.aggregation import UpdateSize, token_weights
@@ -25,7 +26,7 @@ from oarlock_learner.training.objectives.aggregation import UpdateSize, token_we
 )
 def test_clipped_loss(ratio, advantage, loss, gradient):
     logprobs = torch.tensor([math.log(ratio)], requires_grad=True)
-    found, *_ = grpo.clipped_loss(logprobs, torch.zeros(1), torch.tensor([advantage]), low=0.2, high=0.28, dual=3)
+    found, *_ = clipped_loss(logprobs, torch.zeros(1), torch.tensor([advantage]), low=0.2, high=0.28, dual=3)
     found.backward()
     assert (found.item(), logprobs.grad.item()) == pytest.approx((loss, gradient))
 

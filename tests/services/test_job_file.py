@@ -90,7 +90,7 @@ def test_sft_needs_no_reward_has_its_own_rate_and_names_the_settings_that_it_ign
 def test_an_alias_sets_its_stored_key_from_a_file_or_an_override():
     def job(*overrides, **rollout):
         tree = {"kind": "grpo", "model": "org/m", "output_dir": "run", "data": {"train": "org/d"}, "reward": "gsm8k"}
-        return build_job(tree | {"rollout": rollout}, overrides)
+        return build_job(tree | {"rollout": rollout, "train": {"steps": 1}}, overrides)
 
     aliased = job("timeouts.weight_sync_s=9", "rollout.dynamic_sampling_metric=007", dynamic_sampling=2)
     stored = job("timeouts.push_s=9", "rollout.tied_by=007", replace_tied=2)

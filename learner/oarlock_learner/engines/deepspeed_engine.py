@@ -51,7 +51,7 @@ class DeepSpeedEngine:
         self._end_turn()
 
     def _end_turn(self) -> None:
-        if self._settings.samples_answers and self._settings.rollout.take_turns:
+        if self._settings.traits.needs_replicas and self._settings.rollout.take_turns:
             self.trainer.offload()
         elif self._settings.learner.memory_share:  # A colocated replica needs free GPU memory for its weight sync.
             get_accelerator().empty_cache()
@@ -75,7 +75,7 @@ class DeepSpeedEngine:
         self.trainer.configure(lr, settings.train, skip)
         with self._with_optimizer():
             start = self.trainer.clock()
-            train_step = (reinforcement if settings.samples_answers else supervised).train_step
+            train_step = (reinforcement if settings.traits.rl_loss else supervised).train_step
             metrics = train_step(self.models, Step(step, lr, skip, settings, examples))
             seconds, update_seconds = self.trainer.clock() - start, self.trainer.update_time.read()
         return {**metrics, "passes_seconds": seconds - update_seconds, "update_seconds": update_seconds}

@@ -76,7 +76,7 @@ class Rank(LearnerServicer):
             engine = functools.partial(engine, name=request.companion)
         else:
             engine = engine_class("OARLOCK_LEARNER_ENGINE", "oarlock_learner.engines.deepspeed_engine:DeepSpeedEngine")
-        self._has_replicas = self._settings.samples_answers and not request.companion
+        self._has_replicas = self._settings.traits.needs_replicas and not request.companion
         self._engine: Engine = engine(self._settings, request.job.model_dir, list(request.probe_token_ids))
         if request.checkpoint_dir:
             self._engine.restore(Path(request.checkpoint_dir))

@@ -159,7 +159,7 @@ class LearnerService(WorkerService, LearnerServicer):
         chunks = [chunk async for chunk in stream]
         header = chunks[0].header if chunks else pb.StepHeader()
         self.require_job(header.job_id)
-        _check_examples(header, chunks, self._settings.samples_answers)
+        _check_examples(header, chunks, self._settings.traits.rl_loss)
         return header, chunks
 
     @rpc.handler

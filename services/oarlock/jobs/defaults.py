@@ -22,7 +22,7 @@ def for_model(settings: JobSettings, model: ModelFolder) -> JobSettings:
     asked, context = settings.data.max_length, model.context_length
     if asked and context and asked > context:
         raise InputError(f"data.max_length is {asked}, but the model's context is {context} tokens. Lower it.")
-    usual = _PROMPT_TOKENS + settings.max_sampled_tokens if settings.samples_answers else _SUPERVISED_TOKENS
+    usual = _PROMPT_TOKENS + settings.max_sampled_tokens if settings.traits.needs_replicas else _SUPERVISED_TOKENS
     return settings.replace("data", max_length=asked or min(usual, context or usual))
 
 
@@ -31,7 +31,7 @@ def with_dtypes(settings: JobSettings, training: Sequence[Device]) -> JobSetting
     if dtype == "auto":
         dtype = "bf16" if all(device.fast_bf16 for device in training) else "fp32"
     settings = settings.replace("learner", dtype=dtype)
-    follows = settings.samples_answers and settings.rollout.dtype == "auto"
+    follows = settings.traits.needs_replicas and settings.rollout.dtype == "auto"
     return settings.replace("rollout", dtype=dtype) if follows else settings
 
 

@@ -141,7 +141,7 @@ def _resolve_aliases(tree: dict[str, Any]) -> None:
 def _without_unused(settings: JobSettings) -> JobSettings:
     """Warns of settings that this kind of training ignores, and resets them to their defaults."""
     usual = {name: JobSettings.model_fields[name].default for name in settings.unused_sections}
-    if not settings.samples_answers:
+    if not settings.traits.rl_loss:
         usual["loss"] = LossSettings(
             **settings.loss.model_dump(include={"aggregation", "scale_factor", "moe_aux_coef"})
         )

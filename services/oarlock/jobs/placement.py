@@ -29,7 +29,7 @@ def place(gpus: Sequence[Gpu], ranks: int, replicas: int, replica_size: int) -> 
 
 def reward_device(settings: JobSettings) -> str:
     """The `device` of the job's reward model, such as "cuda" or "cuda:3". Empty if none is on a GPU."""
-    parts = settings.reward.parts if settings.reward and settings.samples_answers else []
+    parts = settings.reward.parts if settings.reward and settings.traits.needs_reward else []
     named = (str(part.options.get("device")) for part in parts if parse_spec(part.use).kind == "model")
     return max((device for device in named if device.startswith("cuda")), default="")
 

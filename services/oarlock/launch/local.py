@@ -31,5 +31,5 @@ async def run_locally(
     cluster = cluster or ClusterSettings()
     for_the_job = {"job": settings, "allow_changes": allow_changes, "planned": is_planned}
     options = cluster.orchestrator_options().model_copy(update=for_the_job)
-    autoscaler = cluster.autoscaler() if settings.samples_answers else None
+    autoscaler = cluster.autoscaler() if settings.traits.needs_replicas else None
     return await Supervisor(options, LocalWorkers(options, layout), settings.storage.log_mb, stdout, autoscaler).run()

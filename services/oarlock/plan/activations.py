@@ -21,7 +21,7 @@ def longest_tokens(settings: JobSettings) -> int:
 def row_tokens(settings: JobSettings) -> int:
     """Returns the most tokens that one dataset row gives, with a group's shared prefix counted once."""
     length = longest_tokens(settings)
-    if not settings.samples_answers:
+    if not settings.traits.needs_replicas:
         return length
     return length + (settings.rollout.group_size - 1) * min(length, settings.max_sampled_tokens)
 

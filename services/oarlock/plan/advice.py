@@ -149,7 +149,7 @@ def _shorter(search: Search) -> Iterator[str]:
 
     def values(length: int) -> dict[str, int]:
         new_tokens = {"rollout.max_new_tokens": math.ceil(settings.rollout.max_new_tokens * length / longest)}
-        return {"data.max_length": length, **(new_tokens if settings.samples_answers else {})}
+        return {"data.max_length": length, **(new_tokens if settings.traits.needs_replicas else {})}
 
     if length := longest_that_fits(search, values):
         yield f"Shorten the sequences: {' '.join(f'{name}={value}' for name, value in values(length).items())}."

@@ -102,7 +102,7 @@ class Search:
         for split in dict.fromkeys(self.hardware.splits(self.settings, self._wish())):
             sharing = 1 if self._is_free("learner.sequence_parallel") else self.settings.learner.sequence_parallel
             settings = self.settings.replace("learner", ranks=max(sharing, split.ranks // sharing * sharing))
-            if settings.samples_answers:
+            if settings.traits.needs_replicas:
                 settings = settings.replace("rollout", replicas=split.replicas, tensor_parallel_size=split.replica_size)
             try:
                 options += self._options_of(settings, self.hardware.place(settings), leanest)
@@ -134,7 +134,7 @@ class Search:
         if shares_gpus and rollout.weight_transfer == "nccl":
             raise InputError("NCCL cannot join two processes on one GPU. Set rollout.weight_transfer=host.")
         may_take_turns = shares_gpus and not rollout.max_staleness
-        work = _ONLY_LOADING if settings.train.steps == 0 and settings.samples_answers else 1
+        work = _ONLY_LOADING if settings.train.steps == 0 and settings.traits.needs_replicas else 1
         gpus = len({device.id for replica in placement.replicas for device in replica})
         for takes_turns in self._values("rollout.take_turns", *([False, True] if may_take_turns else [False])):
             is_on_policy = takes_turns or rollout.max_staleness == 0 or (shares_gpus and rollout.max_staleness is None)

@@ -118,7 +118,7 @@ class FreeDevices:
 
     def _splits_of(self, count: int, settings: JobSettings, wish: Wish) -> Iterator[Split]:
         count, node = max(1, count), len(self._nodes[0])
-        if not settings.samples_answers:
+        if not settings.traits.needs_replicas:
             even = (min(count, nodes * len(least)) for nodes, least in enumerate(self._nodes, start=1))
             yield from (Split(wish.ranks or ranks, 1, 1) for ranks in (count, max(even)))
             return

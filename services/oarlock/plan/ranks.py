@@ -37,7 +37,7 @@ def _zero_size(settings: JobSettings, name: str) -> float:
 
 def step_tokens(settings: JobSettings) -> int:
     """Returns the most tokens in a step, counting the prompt once for each completion."""
-    completions = settings.rollout.group_size if settings.samples_answers else 1
+    completions = settings.rollout.group_size if settings.traits.needs_replicas else 1
     return settings.train.batch_size * completions * activations.longest_tokens(settings)
 
 
@@ -184,7 +184,7 @@ def first_rank_bytes(settings: JobSettings, shape: Shape, on_cpu: bool, keeps_la
     item = item_bytes(settings.learner.dtype)
     is_at_hand = on_cpu and settings.learner.stage < 3  # The weights need not be gathered, nor copied to the host.
     export = {"export": 0 if is_at_hand and not settings.lora else min(item * shape.parameters, _EXPORT_SHARD)}
-    if not settings.samples_answers:
+    if not settings.traits.needs_replicas:
         return export
     version = item * trained_parameters(settings, shape)
     base = item * shape.parameters if settings.lora and settings.lora.quantize != "none" else 0

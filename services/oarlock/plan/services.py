@@ -116,7 +116,7 @@ def cpu_replica_usage(settings: JobSettings, shape: Shape, host_bytes: float, be
 
 def reward_models(settings: JobSettings) -> dict[str, RewardPart]:
     """The parts of the reward that are models, by folder or Hub name."""
-    parts = settings.reward.parts if settings.reward and settings.samples_answers else []
+    parts = settings.reward.parts if settings.reward and settings.traits.needs_reward else []
     return {spec.target: part for part in parts if (spec := parse_spec(part.use)).kind == "model"}
 
 

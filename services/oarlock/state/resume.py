@@ -11,27 +11,14 @@ from oarlock.state import first_release
 from oarlock.state.beginning import stored_settings as stored_settings
 from oarlock.state.ledger import Ledger
 from oarlock.state.saved_layout import chosen_layout
+from oarlock_common.config.section import is_changeable
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError
 from oarlock_protos.v1.reward_pb2 import Scorer
 
 log = logging.getLogger(__name__)
 
-# Settings that leave each step's math as it is. Files are compared by their contents, not by these paths.
-_FREE = (
-    *("model", "output_dir", "data.train", "data.eval", "data.config", "data.train_split", "data.eval_split"),
-    *("hub", "data.directory", "data.encoding", "data.bad_rows", "learner.packing", "learner.attention", "track"),
-    *("train.steps", "train.epochs", "train.max_skipped_steps"),
-    *("rollout.replicas", "rollout.tensor_parallel_size", "rollout.memory_share", "rollout.enforce_eager"),
-    *("rollout.probe_tolerance", "rollout.shared_memory", "rollout.take_turns", "rollout.weight_transfer"),
-    *("learner.ranks", "learner.zero_stage", "learner.offload_optimizer"),
-    *("learner.micro_batch_tokens", "learner.gradient_checkpointing", "learner.sequence_parallel"),
-    *("learner.shard_within_node", "learner.deepspeed", "learner.memory_share"),
-    *("rollout.max_sequences", "rollout.vllm", "rollout.check_weights", "rollout.max_logprob_gap"),
-    *("reference", "critic.model", "critic.offload", "critic.ranks"),
-    *("rollout.max_tied_steps", "environment.use"),
-    *("reward", "eval", "checkpoint", "timeouts", "storage", "recovery"),
-)
+_FREE = {name for name, field in fields() if is_changeable(field)}
 _INPUTS = {"data": "the training rows, or their tokens", "environment": "the environment"}
 # Worked out at every start: from the user's files, and from what shares a device.
 _NEVER_KEPT = ("loss.code", "rollout.memory_share")
@@ -91,7 +78,7 @@ def with_stored_defaults(stored: Mapping[str, Any] | None, settings: JobSettings
 
 def is_free(name: str) -> bool:
     """Whether a setting may change between two starts of a run without --allow-changes."""
-    return name in _FREE or name.partition(".")[0] in _FREE
+    return name in _FREE
 
 
 def check_resume(ledger: Ledger, settings: JobSettings, inputs: Mapping[str, str], allow_changes: bool) -> None:

@@ -67,7 +67,7 @@ class Preview:
         console.print(f"tokens: {_spread(lengths)} (data.max_length is {self._settings.data.max_length})")
         console.print(
             "trained: the completions, once sampled"
-            if self._settings.samples_answers
+            if self._settings.traits.needs_replicas
             else f"trained tokens: {_spread(trained)}"
         )
         console.print("\n".join(self._stats.losses()) or "No row is cut or dropped.")

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from oarlock_common.config.section import Float, Int, Section
+from oarlock_common.config.section import Float, Int, Section, changeable
 
 
 class Source(Section):
@@ -32,19 +32,23 @@ Sources = Annotated[
 
 
 class DataSettings(Section):
-    train: Sources = Field(description="A file, a folder or a Hub dataset, or a list of them.")
-    eval: Sources | None = Field(default=None, description="Held-out rows, in the same forms. Unset: no evaluation.")
+    train: Sources = changeable(description="A file, a folder or a Hub dataset, or a list of them.")
+    eval: Sources | None = changeable(
+        default=None, description="Held-out rows, in the same forms. Unset: no evaluation."
+    )
     eval_share: Float | None = Field(
         default=None,
         gt=0,
         lt=1,
         description="In place of `data.eval`, hold out this share of each source's rows, the first.",
     )
-    config: str | None = Field(default=None, description="The Hub dataset's configuration.")
-    directory: str | None = Field(default=None, description="A folder inside the dataset.")
-    train_split: str = Field(default="train", description="The split of a Hub dataset or a folder for `data.train`.")
-    eval_split: str = Field(default="test", description="The split of a Hub dataset or a folder for `data.eval`.")
-    encoding: str | None = Field(default=None, description="Of text files, such as `cp1252`. Unset: detected.")
+    config: str | None = changeable(default=None, description="The Hub dataset's configuration.")
+    directory: str | None = changeable(default=None, description="A folder inside the dataset.")
+    train_split: str = changeable(
+        default="train", description="The split of a Hub dataset or a folder for `data.train`."
+    )
+    eval_split: str = changeable(default="test", description="The split of a Hub dataset or a folder for `data.eval`.")
+    encoding: str | None = changeable(default=None, description="Of text files, such as `cp1252`. Unset: detected.")
     prompt_key: str | None = Field(default=None, description="The prompt's column. Unset: found by name.")
     answer_key: str | None = Field(default=None, description="RL: the reference answer's column. Unset: found by name.")
     response_key: str | None = Field(
@@ -82,7 +86,7 @@ class DataSettings(Section):
     overlong: Literal["cut", "drop", "error"] = Field(
         default="cut", description="What to do with a longer row. An RL prompt is never cut, but dropped."
     )
-    bad_rows: Literal["error", "drop"] = Field(
+    bad_rows: Literal["error", "drop"] = changeable(
         default="error", description="What to do with a row that cannot be read."
     )
     shuffle: bool = Field(default=True, description="Shuffle the rows anew in each epoch.")

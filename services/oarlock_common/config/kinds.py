@@ -16,11 +16,21 @@ class Kind:
     in_pairs: bool = False  # A row's chosen and rejected sequences make one term of the loss.
     accuracy: str = "accuracy"  # The metric name under which an evaluation reports accuracy.
     perplexity: bool = False  # Its loss is a cross-entropy over the vocabulary.
+    rl_loss: bool = False  # It trains on advantages, and not on a loss of the dataset's labels.
+
+    @property
+    def needs_replicas(self) -> bool:
+        """Whether it trains on completions that rollout replicas sample."""
+        return "rollout" in self.sections
+
+    @property
+    def needs_reward(self) -> bool:
+        return "reward" in self.sections
 
 
 _RL = ("reward", "environment", "rollout", "kl", "reference")
 KINDS: dict[str, Kind] = {
-    "grpo": Kind("causal", _RL),
+    "grpo": Kind("causal", _RL, rl_loss=True),
     "ppo": Kind(
         "causal",
         (*_RL, "critic"),
@@ -29,6 +39,7 @@ KINDS: dict[str, Kind] = {
             "loss": {"advantage": "gae"},
             "kl": {"coef": 0.01, "in_reward": True},
         },
+        rl_loss=True,
     ),
     "sft": Kind("causal", (), {"train": {"lr": 2e-5}}, accuracy="token_accuracy", perplexity=True),
     "pretrain": Kind("causal", (), {"train": {"lr": 2e-5}}, accuracy="token_accuracy", perplexity=True),

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from oarlock_common.config.deepspeed_options import check_deepspeed_options
-from oarlock_common.config.section import Dtype, Float, Int, Section
+from oarlock_common.config.section import Dtype, Float, Int, Section, changeable
 
 
 class LoraSettings(Section):
@@ -19,11 +19,11 @@ class LoraSettings(Section):
 
 
 class LearnerSettings(Section):
-    ranks: Int = Field(default=1, ge=1, description="Processes, one for each GPU.")
-    sequence_parallel: Int = Field(
+    ranks: Int = changeable(default=1, ge=1, description="Processes, one for each GPU.")
+    sequence_parallel: Int = changeable(
         default=1, ge=1, description="So many of the ranks share each pass, for sequences too long for one device."
     )
-    zero_stage: Int | None = Field(
+    zero_stage: Int | None = changeable(
         default=None,
         ge=0,
         le=3,
@@ -31,29 +31,29 @@ class LearnerSettings(Section):
         "trains in fp32 without offload.",
     )
     dtype: Dtype = Field(default="auto", description="`auto` is bf16 on a GPU that has it, else fp32.")
-    micro_batch_tokens: Int = Field(
+    micro_batch_tokens: Int = changeable(
         default=4096, ge=1, description="Tokens in one forward pass. A longer sequence gets a pass of its own."
     )
-    packing: bool = Field(
+    packing: bool = changeable(
         default=True, description="Put several sequences in one pass, with no attention between them."
     )
-    attention: Literal["auto", "eager", "sdpa", "flash"] = Field(
+    attention: Literal["auto", "eager", "sdpa", "flash"] = changeable(
         default="auto", description="`auto` is FlashAttention in bf16 on a GPU, else SDPA."
     )
-    offload_optimizer: bool = Field(default=False, description="Keep the optimizer's state in host memory.")
-    gradient_checkpointing: bool = Field(default=False, description="Recompute activations to save memory.")
-    memory_share: Float | None = Field(
+    offload_optimizer: bool = changeable(default=False, description="Keep the optimizer's state in host memory.")
+    gradient_checkpointing: bool = changeable(default=False, description="Recompute activations to save memory.")
+    memory_share: Float | None = changeable(
         default=None,
         gt=0,
         le=1,
         description="The share of its GPU that a rank may use. Unset: what replicas on that GPU leave, or all of it.",
     )
-    shard_within_node: bool = Field(
+    shard_within_node: bool = changeable(
         default=False,
         description="At stage 3 on several nodes, keep a second copy of the weights divided among each node's ranks, "
         "so that most gathers stay within the node.",
     )
-    deepspeed: dict[str, Any] = Field(
+    deepspeed: dict[str, Any] = changeable(
         default={}, description="Further entries for DeepSpeed's config. One that would break a guarantee is refused."
     )
 

@@ -1,30 +1,34 @@
 """The sections of a job file that define the objective: `loss`, `kl`, the auxiliary models and each method's own."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from oarlock_common.config.section import Float, Int, Section
+from oarlock_common.algorithms.estimators import ESTIMATORS, Estimator
+from oarlock_common.algorithms.policy_losses import POLICY_LOSSES, PolicyLoss
+from oarlock_common.config.section import Float, Int, Section, changeable
 
 Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
 KlEstimator = Literal["k1", "k2", "k3", "abs", "k1+", "k3+"]
 
-# The advantage estimators that are computed per token, and then whitened over the step's batch.
-WHITENED = ("gae", "reinforce++", "reinforce++_baseline")
-_BUILT_IN = {"advantage": ("grpo", "dr_grpo", "rloo", *WHITENED), "policy": ("clip", "gspo")}
+_BUILT_IN: dict[str, Mapping[str, Estimator | PolicyLoss]] = {"advantage": ESTIMATORS, "policy": POLICY_LOSSES}
 
 
 def is_own_function(spec: str) -> bool:
     return spec.rpartition(":")[0].endswith(".py")
 
 
+def _listed(names: Iterable[str]) -> str:
+    return "".join(f"`{name}`, " for name in names) + "or `file.py:function`"
+
+
 class LossSettings(Section):
     advantage: str = Field(
         default="grpo",
-        description="`grpo`, `dr_grpo`, `rloo`, `reinforce++`, `reinforce++_baseline`, or `file.py:function`. "
-        "For PPO it is `gae`.",
+        description=f"The advantage estimator: {_listed(ESTIMATORS)}. `gae` is for PPO, and is its default.",
     )
-    policy: str = Field(default="clip", description="The policy's loss: `clip`, `gspo`, or `file.py:function`.")
+    policy: str = Field(default="clip", description=f"The policy's loss: {_listed(POLICY_LOSSES)}.")
     normalize_advantages: bool = Field(default=True, description="Divide `grpo` advantages by the group's deviation.")
     advantage_eps: Float = Field(default=1e-6, gt=0, description="Added to the group's deviation.")
     gamma: Float = Field(default=1, ge=0, le=1, description="The discount, where advantages differ by token.")
@@ -54,12 +58,17 @@ class LossSettings(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _usual_aggregation(cls, tree: Any) -> Any:
-        if isinstance(tree, dict) and tree.get("policy") == "gspo":
-            return {"aggregation": "seq-mean-token-mean", **tree}
-        if isinstance(tree, dict) and tree.get("advantage") == "dr_grpo":
-            return {"aggregation": "seq-mean-token-sum-norm", **tree}
-        return tree
+    def _defaults_of_the_algorithm(cls, tree: Any) -> Any:
+        """Adds the defaults of the estimator and the policy loss. Where they differ, the policy loss's hold."""
+        if not isinstance(tree, dict):
+            return tree
+        chosen = (table.get(str(tree.get(setting))) for setting, table in _BUILT_IN.items())
+        return {key: value for each in chosen if each for key, value in each.defaults.items()} | tree
+
+    @property
+    def estimator(self) -> Estimator:
+        """The traits of the estimator. A custom one has GRPO's."""
+        return ESTIMATORS.get(self.advantage, ESTIMATORS["grpo"])
 
     @field_validator("advantage", "policy")
     @classmethod
@@ -100,11 +109,11 @@ class KlSettings(Section):
 class AuxiliarySettings(Section):
     """The settings of an auxiliary model: the reference model or the critic."""
 
-    model: str | None = Field(
+    model: str | None = changeable(
         default=None, min_length=1, description="It must have the same tokens as the job's `model`. Unset: that model."
     )
-    offload: bool = Field(default=False, description="Keep it in host memory while it is not at work.")
-    ranks: Int = Field(
+    offload: bool = changeable(default=False, description="Keep it in host memory while it is not at work.")
+    ranks: Int = changeable(
         default=0, ge=0, description="Above 0, it runs on so many ranks of a learner service of its own."
     )
 

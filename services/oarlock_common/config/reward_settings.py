@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, JsonValue, Tag, model_validator
 
-from oarlock_common.config.section import Float, Int, Section
+from oarlock_common.config.section import Float, Int, Section, changeable
 
 Contract = Literal["auto", "oarlock", "trl", "verl", "verl-batch", "openrlhf"]
 
@@ -106,20 +106,26 @@ Parts = Annotated[
 
 
 class RewardSettings(Section):
-    use: Parts = Field(description="A [reward](rewards.md), or a list of `{use, weight}` to be added up.")
-    options: Options = Field(default={}, description="The reward's own options, or a function's keyword arguments.")
-    contract: Contract = Field(default="auto", description="How a function is called. `auto` goes by its signature.")
-    replicas: Int = Field(default=1, ge=1, description="Reward services that `oarlock run` starts.")
-    workers: Int = Field(default=2, ge=1, description="Worker processes in each, for each function.")
-    timeout_s: Float = Field(default=30, gt=0, description="A worker's time for one sample, or for one turn.")
-    memory_gb: Float = Field(default=4, ge=0, description="How far a worker may grow once it has loaded. 0: no limit.")
-    max_failure_share: Float = Field(
+    use: Parts = changeable(description="A [reward](rewards.md), or a list of `{use, weight}` to be added up.")
+    options: Options = changeable(
+        default={}, description="The reward's own options, or a function's keyword arguments."
+    )
+    contract: Contract = changeable(
+        default="auto", description="How a function is called. `auto` goes by its signature."
+    )
+    replicas: Int = changeable(default=1, ge=1, description="Reward services that `oarlock run` starts.")
+    workers: Int = changeable(default=2, ge=1, description="Worker processes in each, for each function.")
+    timeout_s: Float = changeable(default=30, gt=0, description="A worker's time for one sample, or for one turn.")
+    memory_gb: Float = changeable(
+        default=4, ge=0, description="How far a worker may grow once it has loaded. 0: no limit."
+    )
+    max_failure_share: Float = changeable(
         default=0.5,
         ge=0,
         le=1,
         description="If more than this share of a batch is unscored, the job waits and retries.",
     )
-    patience_s: Float | None = Field(
+    patience_s: Float | None = changeable(
         default=None, ge=0, description="How long it retries before it fails. Unset: 60 before step 1, and then 1800."
     )
 
@@ -143,7 +149,7 @@ def _in_a_file(spec: str) -> str:
 
 
 class EnvironmentSettings(Section):
-    use: Annotated[SpecText, AfterValidator(_in_a_file)] = Field(
+    use: Annotated[SpecText, AfterValidator(_in_a_file)] = changeable(
         description="`file.py:Class`, an [environment](environments.md). Leave the section out for single turns."
     )
     max_turns: Int = Field(default=4, ge=1, description="Most turns of the model in an episode.")

@@ -4,12 +4,12 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from oarlock_common.config.section import Dtype, Float, Int, Section
+from oarlock_common.config.section import Dtype, Float, Int, Section, changeable
 from oarlock_common.config.vllm_options import checked_vllm_options
 
 
 class RolloutSettings(Section):
-    replicas: Int = Field(
+    replicas: Int = changeable(
         default=1,
         ge=1,
         description="vLLM engines that `oarlock run` starts. Where jobs share a cluster, this job's weight.",
@@ -36,14 +36,14 @@ class RolloutSettings(Section):
         default=None,
         description="The reward's metric, such as `acc`, whose variance dynamic sampling tests. Unset: its score.",
     )
-    max_tied_steps: Int = Field(
+    max_tied_steps: Int = changeable(
         default=3,
         ge=1,
         description="With dynamic sampling: fail after so many steps in a row with only zero-variance groups.",
     )
     dtype: Dtype = Field(default="auto", description="`auto` follows the learner.")
-    tensor_parallel_size: Int = Field(default=1, ge=1, description="Devices for each replica.")
-    memory_share: Float | None = Field(
+    tensor_parallel_size: Int = changeable(default=1, ge=1, description="Devices for each replica.")
+    memory_share: Float | None = changeable(
         default=None,
         gt=0,
         lt=1,
@@ -51,39 +51,39 @@ class RolloutSettings(Section):
         "with `take_turns`; divided among the replicas there). On a CPU, the share of RAM for its attention cache "
         "(unset: what a batch needs, up to 2 GiB).",
     )
-    enforce_eager: bool | None = Field(
+    enforce_eager: bool | None = changeable(
         default=None, description="Run vLLM without compiling. Unset: true on a CPU, false on a GPU."
     )
-    max_sequences: Int | None = Field(
+    max_sequences: Int | None = changeable(
         default=None, ge=1, description="The most completions that a replica samples at once. Unset: vLLM's full batch."
     )
-    vllm: dict[str, Any] = Field(
+    vllm: dict[str, Any] = changeable(
         default={}, description="Further engine arguments for vLLM. One that would break a guarantee is refused."
     )
-    take_turns: bool = Field(
+    take_turns: bool = changeable(
         default=False,
         description="Under colocation, replicas sleep while the learner works, and its optimizer waits in host "
         "memory while they do. It needs a `max_staleness` of 0.",
     )
-    weight_transfer: Literal["host", "nccl"] = Field(
+    weight_transfer: Literal["host", "nccl"] = changeable(
         default="host", description="Through host memory, or from GPU to GPU with vLLM's NCCL engine."
     )
-    shared_memory: bool = Field(
+    shared_memory: bool = changeable(
         default=True, description="A replica on the learner's machine reads the weights from the learner's memory."
     )
-    check_weights: bool = Field(
+    check_weights: bool = changeable(
         default=True,
         description="After each weight sync, read back what vLLM holds and compare it with the learner's tensors. "
         "Without it, only the probe guards a replica.",
     )
-    probe_tolerance: Float | None = Field(
+    probe_tolerance: Float | None = changeable(
         default=None,
         gt=0,
         description="Largest log-probability gap from the learner on the probe text; a long probe may have twice "
         "that. Unset: 0.002 if both are fp32; else 0.25, and for a gap that lasts, four times the least of the job's "
         "first gaps, but no less than 0.08.",
     )
-    max_logprob_gap: Float | None = Field(
+    max_logprob_gap: Float | None = changeable(
         default=None,
         gt=0,
         description="The job stops after a step whose `logprob_gap` is over this. Unset: 0.01 if learner and replicas "

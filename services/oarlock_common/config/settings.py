@@ -10,7 +10,6 @@ from oarlock_common.config.data_settings import DataSettings
 from oarlock_common.config.kinds import KINDS, OPTIONAL_SECTIONS, Kind, KindName
 from oarlock_common.config.learner_settings import LearnerSettings, LoraSettings
 from oarlock_common.config.objective_settings import (
-    WHITENED,
     AuxiliarySettings,
     CriticSettings,
     DpoSettings,
@@ -23,15 +22,14 @@ from oarlock_common.config.objective_settings import (
 from oarlock_common.config.reward_settings import EnvironmentSettings, RewardSettings, parse_spec
 from oarlock_common.config.rollout_settings import RolloutSettings
 from oarlock_common.config.run_settings import CheckpointSettings, RecoverySettings, StorageSettings, TimeoutSettings
-from oarlock_common.config.section import Float, Int, Section
+from oarlock_common.config.section import Float, Int, Section, changeable
 
 Beta = Annotated[Float, Field(ge=0, lt=1)]
-_NEED_GROUPS = ("rloo", "reinforce++_baseline")
 
 
 class TrainSettings(Section):
-    steps: Int | None = Field(default=None, ge=0, description="Stop after so many steps. 0 only evaluates.")
-    epochs: Int | None = Field(
+    steps: Int | None = changeable(default=None, ge=0, description="Stop after so many steps. 0 only evaluates.")
+    epochs: Int | None = changeable(
         default=None, ge=1, description="Stop after so many passes over the data. With neither limit: one pass."
     )
     batch_size: Int = Field(default=16, ge=1, description="Dataset rows in a step.")
@@ -51,7 +49,7 @@ class TrainSettings(Section):
     eps: Float = Field(default=1e-8, gt=0, description="AdamW's epsilon.")
     weight_decay: Float = Field(default=0.01, ge=0, description="AdamW's decay, on every parameter.")
     max_grad_norm: Float = Field(default=1.0, ge=0, description="Clip the gradient to this norm; 0 turns that off.")
-    max_skipped_steps: Int = Field(
+    max_skipped_steps: Int = changeable(
         default=3, ge=1, description="Fail after so many steps in a row with only non-finite gradients."
     )
 
@@ -68,12 +66,16 @@ class TrainSettings(Section):
 
 
 class EvalSettings(Section):
-    every: Int = Field(default=20, ge=0, description="Steps between evaluations. The first and last are always run.")
-    each_epoch: bool = Field(default=False, description="Also evaluate at the end of each epoch.")
-    limit: Int | None = Field(default=None, ge=1, description="Use only the first so many held-out rows.")
-    temperature: Float = Field(default=0, ge=0, description="RL: 0 is greedy.")
-    samples: Int = Field(default=1, ge=1, description="RL: completions for each prompt, and the largest k of pass@k.")
-    pass_score: Float = Field(default=1, description="RL: a completion is right if its reward is at least this.")
+    every: Int = changeable(
+        default=20, ge=0, description="Steps between evaluations. The first and last are always run."
+    )
+    each_epoch: bool = changeable(default=False, description="Also evaluate at the end of each epoch.")
+    limit: Int | None = changeable(default=None, ge=1, description="Use only the first so many held-out rows.")
+    temperature: Float = changeable(default=0, ge=0, description="RL: 0 is greedy.")
+    samples: Int = changeable(
+        default=1, ge=1, description="RL: completions for each prompt, and the largest k of pass@k."
+    )
+    pass_score: Float = changeable(default=1, description="RL: a completion is right if its reward is at least this.")
 
     @model_validator(mode="after")
     def _samples_differ(self) -> Self:
@@ -83,19 +85,19 @@ class EvalSettings(Section):
 
 
 class TrackSettings(Section):
-    tensorboard: bool = Field(default=False, description="Write TensorBoard events to the run folder.")
-    wandb: bool = Field(default=False, description="Log to Weights & Biases. The key comes from its usual places.")
-    project: str = Field(default="oarlock", description="The W&B project.")
-    entity: str | None = Field(default=None, description="The W&B team.")
-    name: str | None = Field(default=None, description="The W&B run's name. Unset: the run folder's.")
+    tensorboard: bool = changeable(default=False, description="Write TensorBoard events to the run folder.")
+    wandb: bool = changeable(default=False, description="Log to Weights & Biases. The key comes from its usual places.")
+    project: str = changeable(default="oarlock", description="The W&B project.")
+    entity: str | None = changeable(default=None, description="The W&B team.")
+    name: str | None = changeable(default=None, description="The W&B run's name. Unset: the run folder's.")
 
 
 class JobSettings(Section):
     kind: KindName = Field(description="The kind of training.")
-    model: str = Field(min_length=1, description="A Hugging Face model folder, or a Hub name.")
-    output_dir: str = Field(min_length=1, description="The run folder. Unset: `runs/` and the job file's name.")
+    model: str = changeable(min_length=1, description="A Hugging Face model folder, or a Hub name.")
+    output_dir: str = changeable(min_length=1, description="The run folder. Unset: `runs/` and the job file's name.")
     seed: Int = Field(default=0, ge=0, description="Fixes the data order, the sampling seeds and the mini-batches.")
-    hub: Literal["huggingface", "modelscope"] = Field(
+    hub: Literal["huggingface", "modelscope"] = changeable(
         default="huggingface", description="Where Hub names are looked up."
     )
     model_overrides: dict[str, Any] = Field(
@@ -141,19 +143,14 @@ class JobSettings(Section):
         return [name for name in OPTIONAL_SECTIONS if name not in self.traits.sections]
 
     @property
-    def samples_answers(self) -> bool:
-        """Whether the job samples completions (online RL), and so needs rollout replicas and a reward."""
-        return "rollout" in self.traits.sections
-
-    @property
     def has_token_advantages(self) -> bool:
         """Whether the learner computes token advantages, from a reward on each completion's last token."""
-        return self.loss.advantage in WHITENED or bool(self.kl.in_reward and self.kl.coef)
+        return self.loss.estimator.by_token or bool(self.kl.in_reward and self.kl.coef)
 
     @property
     def auxiliary_models(self) -> dict[str, AuxiliarySettings]:
         """The auxiliary models (critic, reference) that the job needs beside the trained one, by name."""
-        needed = {"critic": self.train.steps != 0, "reference": not self.samples_answers or self.kl.coef > 0}
+        needed = {"critic": self.train.steps != 0, "reference": not self.traits.rl_loss or self.kl.coef > 0}
         return {name: getattr(self, name) for name in needed if name in self.traits.sections and needed[name]}
 
     @property
@@ -173,10 +170,14 @@ class JobSettings(Section):
         """The most tokens sampled in one completion, or in all the turns of an episode."""
         return self.rollout.max_new_tokens * (self.environment.max_turns if self.environment else 1)
 
+    # The names that the first release had for these, which users' engines may read.
+    samples_answers = property(lambda self: self.traits.needs_replicas)
+    companions = auxiliary_models
+    companion_ranks = auxiliary_ranks
+
     def services_needed(self) -> dict[str, int]:
-        rollout, reward = (
-            (self.rollout.replicas, self.reward.replicas) if self.samples_answers and self.reward else (0, 0)
-        )
+        rollout = self.rollout.replicas if self.traits.needs_replicas else 0
+        reward = self.reward.replicas if self.traits.needs_reward and self.reward else 0
         return {"learner": 1, "rollout": rollout, "reward": reward}
 
     @model_validator(mode="before")
@@ -215,17 +216,17 @@ class JobSettings(Section):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        if self.samples_answers and not self.reward:
+        if self.traits.needs_reward and not self.reward:
             raise ValueError(f"reward.use is required for {self.kind.upper()}")
-        if self.samples_answers and (self.kind == "ppo") != (self.loss.advantage == "gae"):
+        if self.traits.rl_loss and ("critic" in self.traits.sections) != self.loss.estimator.needs_critic:
             raise ValueError("loss.advantage=gae goes with `kind: ppo`, and every other advantage with `kind: grpo`")
-        if self.samples_answers and self.loss.advantage in _NEED_GROUPS and self.rollout.group_size < 2:
+        if self.traits.rl_loss and self.loss.estimator.needs_groups and self.rollout.group_size < 2:
             raise ValueError(f"loss.advantage={self.loss.advantage} needs a rollout.group_size of at least 2")
-        if self.loss.gamma != 1 and self.samples_answers and not self.has_token_advantages:
+        if self.loss.gamma != 1 and self.traits.rl_loss and not self.has_token_advantages:
             raise ValueError(f"loss.gamma has no effect with loss.advantage={self.loss.advantage}. Remove it")
         if self.loss.moe_aux_coef and (self.learner.sequence_parallel > 1 or self.traits.head != "causal"):
             raise ValueError("loss.moe_aux_coef is only for causal language models, without learner.sequence_parallel")
-        if self.samples_answers and self.rollout.replace_tied:
+        if self.traits.needs_reward and self.rollout.replace_tied:
             if self.train.steps is None or self.train.epochs:
                 raise ValueError(
                     "with rollout.replace_tied an epoch has no fixed number of steps. Set train.steps, not train.epochs"
@@ -236,7 +237,7 @@ class JobSettings(Section):
             raise ValueError("with rollout.take_turns nothing overlaps, so rollout.max_staleness must be 0")
         if self.rollout.weight_transfer == "nccl" and (self.lora or self.rollout.take_turns):
             raise ValueError("rollout.weight_transfer=nccl is for full training, with replicas on GPUs of their own")
-        if self.lora and self.lora.dropout and self.samples_answers:
+        if self.lora and self.lora.dropout and self.traits.needs_replicas:
             raise ValueError("lora.dropout must be 0 for RL, or the learner would differ from the sampler")
         if self.lora and self.lora.quantize != "none" and self.learner.zero_stage == 3:
             raise ValueError("ZeRO-3 cannot divide 4-bit weights. With lora.quantize, use a learner.zero_stage below 3")

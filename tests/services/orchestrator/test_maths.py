@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from transformers import get_scheduler
 
 from oarlock.orchestrator.jobs.lr_schedule import learning_rate
-from oarlock.orchestrator.rl.advantages import group_advantages, is_tied
 from oarlock.orchestrator.rl.source import describe_step
 from oarlock.orchestrator.rl.summaries import accuracy
+from oarlock_common.algorithms.estimators import group_advantages, is_tied
 from oarlock_common.config.settings import TrainSettings
 from tests.support.settings import make_settings
 

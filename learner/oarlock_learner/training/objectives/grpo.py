@@ -1,41 +1,13 @@
-"""The per-token policy loss of GRPO, PPO and GSPO. Unless stated, tensors are [T]: the trained tokens, concatenated."""
+"""An RL loss's terms: policy, importance weight, entropy and KL. Unless stated, tensors are [T]: the trained tokens."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from oarlock_common.algorithms.policy_losses import MAX_LOG_RATIO, POLICY_LOSSES, PolicyInputs, ratio_of
 from oarlock_common.config.objective_settings import KlEstimator, KlSettings, LossSettings
 from oarlock_learner.training.objectives.reductions import for_each_token, sequence_sums
-
-# Log-ratios are clamped to this before they are exponentiated.
-_MAX_LOG_RATIO = 20.0
-
-
-def _ratio(log_ratio: Tensor) -> Tensor:
-    return log_ratio.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
-
-
-def clipped_loss(
-    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, *, low: float, high: float, dual: float | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns PPO's clipped loss with a dual clip, and masks of where the clip and the dual clip took effect."""
-    ratio = _ratio(logprobs - old_logprobs)
-    plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - low, 1 + high)
-    loss = torch.where(clipped > plain, clipped, plain)
-    if dual is None:
-        return loss, clipped > plain, torch.zeros_like(loss, dtype=torch.bool)
-    capped = (advantages < 0) & (loss > -advantages * dual)
-    return torch.where(capped, -advantages * dual, loss), clipped > plain, capped
-
-
-def sequence_log_ratio(logprobs: Tensor, old_logprobs: Tensor, lengths: Tensor) -> Tensor:
-    """Returns GSPO's sequence-level log-ratio for each token. lengths: [S].
-
-    Its value is the completion's mean log-ratio, and its gradient is that of the token's log-probability.
-    """
-    means = sequence_sums((logprobs - old_logprobs).detach(), lengths) / lengths
-    return (logprobs - logprobs.detach() + for_each_token(means, lengths, len(logprobs))).clamp(max=10)
 
 
 def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor, estimator: KlEstimator) -> Tensor:
@@ -49,7 +21,7 @@ def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor, estimator: KlEstim
         case "abs":
             value = difference.abs()
         case _:
-            x = (-difference).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+            x = (-difference).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
             value = (x.expm1() - x).clamp(-10, 10)
     return value.detach() + (k2 - k2.detach()) if estimator.endswith("+") else value
 
@@ -64,7 +36,7 @@ def importance_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, lengths: 
         return torch.ones_like(log_ratio)
     if loss.importance == "sequence":
         log_ratio = for_each_token(sequence_sums(log_ratio, lengths), lengths, len(log_ratio))
-    return _ratio(log_ratio).clamp(max=loss.importance_cap)
+    return ratio_of(log_ratio).clamp(max=loss.importance_cap)
 
 
 def token_losses(
@@ -81,16 +53,13 @@ def token_losses(
     own_loss: Callable[..., Tensor] | None = None,
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Returns each token's total loss (policy, entropy and KL terms), and per-token metrics to be averaged."""
-    is_gspo = loss.policy == "gspo"
-    moved = old_logprobs + sequence_log_ratio(logprobs, old_logprobs, lengths) if is_gspo else logprobs
-    policy_loss, clipped, capped = clipped_loss(
-        moved,
-        old_logprobs,
-        advantages,
-        low=loss.clip_low,
-        high=loss.clip_high,
-        dual=None if is_gspo else loss.dual_clip,
-    )
+
+    def sequence_mean(values: Tensor) -> Tensor:
+        return for_each_token(sequence_sums(values, lengths) / lengths, lengths, len(values))
+
+    built_in = POLICY_LOSSES["clip" if own_loss else loss.policy]  # A custom loss gets its clip fractions too.
+    inputs = PolicyInputs(logprobs, old_logprobs, advantages, sequence_mean)
+    policy_loss, clipped, capped = built_in.function(inputs, loss)
     if own_loss:
         policy_loss = own_loss(logprobs=logprobs, old_logprobs=old_logprobs, advantages=advantages, lengths=lengths)
     weights = importance_weights(old_logprobs, sampler_logprobs, lengths, loss)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 
-from oarlock_common.config.objective_settings import WHITENED
 from oarlock_common.config.settings import JobSettings
 from oarlock_learner.batching.packing import trained_count
 from oarlock_learner.training.objectives import ppo
@@ -53,6 +52,6 @@ def token_advantages(
         errors, targets = torch.cat(advantages), torch.cat(returns)
         metrics |= {"value": float(torch.cat(baselines).mean()), "return": float(targets.mean())}
         metrics["explained_variance"] = float(1 - errors.var(correction=0) / targets.var(correction=0))
-    if loss.advantage in WHITENED:
+    if loss.estimator.by_token:
         advantages = ppo.whiten(advantages)
     return TokenAdvantages(PerToken(examples, advantages), PerToken(examples, returns), metrics)

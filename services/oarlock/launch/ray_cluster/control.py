@@ -76,7 +76,7 @@ def _for_the_job(cluster: ClusterSettings, options: OrchestratorOptions) -> tupl
         "gpus_per_replica": job.rollout.tensor_parallel_size,
         "gpus_per_reward": cluster.gpus_per_reward or int(bool(reward_device(job))),
         "log_mb": job.storage.log_mb,
-        "max_rollout": cluster.max_rollout if job.samples_answers else None,
+        "max_rollout": cluster.max_rollout if job.traits.needs_replicas else None,
     }
     return cluster.model_copy(update=sizes), options.model_copy(update={"job": job, "planned": is_planned})
 

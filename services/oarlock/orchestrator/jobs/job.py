@@ -109,7 +109,7 @@ class Job:
 
     async def _run(self) -> bool:
         context = await self._plan()
-        source = (SampledSource if context.settings.samples_answers else SupervisedSource)(context)
+        source = (SampledSource if context.settings.traits.needs_replicas else SupervisedSource)(context)
 
         async def background() -> bool:
             await source.run()
@@ -223,7 +223,7 @@ def _planned_for(services: RunningServices, inputs: Inputs, history: History) ->
 
 
 def _mode(settings: JobSettings) -> str:
-    if not settings.samples_answers:
+    if not settings.traits.needs_replicas:
         return ""
     staleness = settings.rollout.max_staleness
     return f", overlapped, with max_staleness {staleness}" if staleness else ", on-policy"

@@ -165,7 +165,9 @@ class StepLoop:
         self._store.write_samples(step, self._source.keeps_tokens)
         evaluates = settings.data.has_eval and self._is_due(step, settings.eval) and not self._store.is_evaluated(step)
         # In RL, the replicas evaluate and the learner is free to save.
-        evaluation_s = self._activity.seconds.get("evaluate", 0) if evaluates and not settings.samples_answers else 0
+        evaluation_s = (
+            self._activity.seconds.get("evaluate", 0) if evaluates and not settings.traits.needs_replicas else 0
+        )
         is_due = self._is_due(step, settings.checkpoint) or self._checkpoints.is_overdue()
         if step and (is_due or self._is_at_risk(step, evaluation_s)):
             await self._save(step, then_go_on=step < self._last_step)

@@ -7,7 +7,7 @@ import statistics
 
 from oarlock.data.order import Cursor
 from oarlock.jobs.scorers import load_request
-from oarlock.orchestrator.rl.advantages import advantages, is_tied
+from oarlock.orchestrator.rl.advantages import advantages
 from oarlock.orchestrator.rl.dynamic_sampling import Ties, require_figure
 from oarlock.orchestrator.rl.group_maker import GroupMaker, Outcome, collect
 from oarlock.orchestrator.rl.groups import FROM_ENVIRONMENT, Group, SamplingParams, score_of
@@ -24,6 +24,7 @@ from oarlock.orchestrator.workers.rewards import RewardPool
 from oarlock.orchestrator.workers.verification import Verifications
 from oarlock.state.batch_log import Sample
 from oarlock.state.ledger import Metrics
+from oarlock_common.algorithms.estimators import is_tied
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.seeds import derive_seed
 from oarlock_common.tasks import all_of

@@ -116,7 +116,7 @@ def _reported(dataset: Dataset, settings: JobSettings) -> Dataset:
     for line in dataset.stats.losses():
         log.warning("%s: %s", name, line)
     longest = (settings.data.max_length or 0) - settings.rollout.max_new_tokens
-    if settings.samples_answers and (squeezed := sum(length > longest for length in dataset.prompt_lengths)):
+    if settings.traits.needs_replicas and (squeezed := sum(length > longest for length in dataset.prompt_lengths)):
         log.warning(
             "%s: data.max_length leaves %d row(s) fewer than rollout.max_new_tokens for a completion.", name, squeezed
         )

@@ -1,0 +1,1 @@
+"""The built-in RL algorithms: each advantage estimator and policy loss, with its defaults and what it needs."""
