@@ -35,7 +35,8 @@ log = logging.getLogger(__name__)
 @torch.no_grad()
 def convert(folder: Path, output: Path, model_dir: str | None = None) -> None:
     saved = checkpoints.read(folder)
-    source, settings = Path(model_dir or saved.model_dir), saved.settings
+    source = Path(model_dir or saved.model_dir)
+    settings = saved.settings
     if not (source / "config.json").is_file():
         raise InputError(f"The run's starting model is no longer at {source}. Give its folder with --model.")
     if settings.lora and weights_fingerprint(source) != saved.model_fingerprint:

@@ -28,7 +28,9 @@ def masked_copies(ids: list[int], lead: int, trail: int, mask: int, context: int
 
     The `lead` and `trail` special tokens are never masked. A long text is cut to a window around the masked token.
     """
-    before, body, after = ids[:lead], ids[lead : len(ids) - trail], ids[len(ids) - trail :]
+    before = ids[:lead]
+    body = ids[lead : len(ids) - trail]
+    after = ids[len(ids) - trail :]
     width = min(len(body), context - lead - trail)
     for place, token in enumerate(body):
         start = min(max(0, place - width // 2), len(body) - width)
@@ -42,15 +44,18 @@ def windows(ids: list[int], context: int) -> Iterator[Example]:
 
     Every window after the first has half a window of context before the tokens that it predicts.
     """
-    start, end = 1, context
+    start = 1
+    end = context
     while start < len(ids):
         yield Example(prompt_ids=ids[end - context : start], completion_ids=ids[start:end])
-        start, end = end, end + context // 2
+        start = end
+        end = end + context // 2
 
 
 class Likelihood:
     def __init__(self, model: str, context: int | None, dtype: str = "fp32", batch_tokens: int = 16384) -> None:
-        self._tokenizer, self._is_masked = AutoTokenizer.from_pretrained(model), is_masked_model(model)
+        self._tokenizer = AutoTokenizer.from_pretrained(model)
+        self._is_masked = is_masked_model(model)
         self._context = min(context or _LONGEST_CONTEXT, _LONGEST_CONTEXT)
         self._device = torch.device(devices.detect()[0].kind)
         self._batch_tokens = min(batch_tokens, _CPU_TOKENS) if self._device.type == "cpu" else batch_tokens
@@ -66,10 +71,12 @@ class Likelihood:
         """Tokenizes a text into the examples that score it. Text that spells a special token stays plain text."""
         tokenizer = self._tokenizer
         found = tokenizer(text, split_special_tokens=True, return_special_tokens_mask=True, verbose=False)
-        ids, is_added = found["input_ids"], found["special_tokens_mask"]
+        ids = found["input_ids"]
+        is_added = found["special_tokens_mask"]
         if all(is_added) or not text.strip():
             return iter(())
-        lead, trail = is_added.index(0), is_added[::-1].index(0)
+        lead = is_added.index(0)
+        trail = is_added[::-1].index(0)
         if self._is_masked:
             return masked_copies(ids, lead, trail, tokenizer.mask_token_id, self._context)
         starts = (*ids[:lead], tokenizer.bos_token_id, tokenizer.eos_token_id)
@@ -77,13 +84,15 @@ class Likelihood:
         return windows(start + ids[lead : len(ids) - trail], self._context)
 
     def _packs(self, texts: Sequence[str]) -> Iterator[Pack]:
-        pack, room = Pack(), 0
+        pack = Pack()
+        room = 0
         for number, text in enumerate(texts):
             for example in self._examples(text):
                 example.group = number
                 if (tokens := tree_tokens([example])) > room:
                     yield from [pack] if pack else []
-                    pack, room = [], self._batch_tokens
+                    pack = []
+                    room = self._batch_tokens
                 pack.append([example])
                 room -= tokens
         yield from [pack] if pack else []
@@ -92,7 +101,8 @@ class Likelihood:
     def __call__(self, texts: Sequence[str]) -> list[tuple[float, int]]:
         """Returns each text's log-likelihood, and the number of tokens that it sums over."""
         distinct = list(dict.fromkeys(texts))
-        totals, counts = [0.0] * len(distinct), [0] * len(distinct)
+        totals = [0.0] * len(distinct)
+        counts = [0] * len(distinct)
         for pack in self._packs(distinct):
             batch = self._policy.collate(pack, self._device)
             logprobs = iter(self._policy(batch).logprobs.tolist())

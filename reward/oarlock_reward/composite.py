@@ -25,7 +25,8 @@ def weighted_sum(given: Sequence[tuple[Part, Verdict]], named: bool) -> Verdict:
     A part that abstains is left out. If a part fails, the sample is unscored, since summing the rest would count that
     part as zero. With `named`, the extras hold each part's score as `name` and its extras as `name/extra`.
     """
-    total, terms = Verdict(), list[float]()
+    total = Verdict()
+    terms = list[float]()
     for part, verdict in given:
         if verdict.HasField("score"):
             terms.append(part.weight * verdict.score)
@@ -36,7 +37,8 @@ def weighted_sum(given: Sequence[tuple[Part, Verdict]], named: bool) -> Verdict:
         for name, value in verdict.extras.items():
             total.extras[f"{part.name}/{name}" if named else name] = value
     if not (total.error or terms):
-        total.abstained, total.error = True, "; ".join(f"{part.name} {verdict.error}" for part, verdict in given)
+        total.abstained = True
+        total.error = "; ".join(f"{part.name} {verdict.error}" for part, verdict in given)
     elif not total.error and math.isfinite(score := sum(terms)):
         total.score = score
     elif not total.error:

@@ -27,7 +27,8 @@ class Contract:
     needs_query: ClassVar[bool] = False
 
     def __init__(self, signature: Signature, columns: Sequence[str]) -> None:
-        self._signature, self._columns = signature, columns
+        self._signature = signature
+        self._columns = columns
 
     def check(self, options: Sequence[str]) -> None:
         """Raises InputError if the function's signature cannot be satisfied."""
@@ -71,7 +72,8 @@ class Verl(Contract):
         return Call(dict(zip(self.NAMES, self._values(samples[0]), strict=True)), lambda r: [results.one_verdict(r)])
 
     def _values(self, sample: Sample) -> tuple[Any, ...]:
-        rule, extra = sample.row.get("reward_model"), sample.row.get("extra_info") or {}
+        rule = sample.row.get("reward_model")
+        extra = sample.row.get("extra_info") or {}
         truth = rule["ground_truth"] if isinstance(rule, dict) and "ground_truth" in rule else sample.row.get("answer")
         if isinstance(extra, dict):  # veRL counts the prompt as a turn.
             extra |= {"num_turns": len(sample.turns) + 1, "rollout_reward_scores": {}}
@@ -100,7 +102,8 @@ class Trl(Contract):
         self._signature.require([*self.NAMES, *(name for name in self._columns if name != "prompt")], options)
 
     def prepare(self, samples: list[Sample]) -> Call:
-        request, logged = samples[0].request, list[tuple[str, Sequence[Any]]]()
+        request = samples[0].request
+        logged = list[tuple[str, Sequence[Any]]]()
         columns = {*self._columns, *samples[0].row} - {"prompt", "completion"}
 
         def read(result: Any) -> list[Verdict]:

@@ -51,7 +51,9 @@ class OwnContract:
     def read_step(self, result: Any) -> PlayReply:
         if not isinstance(result, Mapping) or not {"feedback", "done"} & {*result}:
             raise Unusable(f"step {results.refusal(result or [result], 'a dict with `feedback` or `done`')}")
-        feedback, role, done = result.get("feedback"), result.get("role", "user"), bool(result.get("done"))
+        feedback = result.get("feedback")
+        role = result.get("role", "user")
+        done = bool(result.get("done"))
         if not (done or isinstance(feedback, str)) or role not in ("user", "tool"):
             raise Unusable("step gave neither `done`, nor `feedback` as text in the `role` user or tool")
         if "rewards" in result or ("score" in result and "reward" not in result):
@@ -97,13 +99,15 @@ class Environment(UserCode):
 
     async def _play(self, request: PlayRequest) -> PlayReply:
         instance, taken = self._open.pop(request.episode, (None, 0))
-        wanted, goes_on = len(request.actions), False
+        wanted = len(request.actions)
+        goes_on = False
         try:
             if request.close:
                 return PlayReply(done=True)
             if instance is None or taken != wanted - 1:
                 await self._close(instance)
-                instance, taken = await self.call(functools.partial(self._kind, **self._options)), -1
+                instance = await self.call(functools.partial(self._kind, **self._options))
+                taken = -1
             while taken < wanted:
                 taken += 1
                 reply = await self._advance(instance, request, taken)

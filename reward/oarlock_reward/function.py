@@ -15,7 +15,8 @@ _USUAL_NAMES = ("compute_score", "reward_func")
 class RewardFunction(UserCode):
     def __init__(self, job: LoadRewardRequest, part: Part) -> None:
         super().__init__(part.target, job.timeout_s)
-        self._options, columns = json.loads(part.options_json or "{}"), list(job.argument_names)
+        self._options = json.loads(part.options_json or "{}")
+        columns = list(job.argument_names)
         self._built_in = scorers.built_in(part.target, self._options, job) if part.kind == "built-in" else None
         if self._built_in:
             self.traits = Traits(description="built in")

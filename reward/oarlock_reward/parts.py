@@ -26,8 +26,10 @@ class InWorkers:
     """A part that runs in local worker processes: a built-in, a custom function or a reward model."""
 
     def __init__(self, job: LoadRewardRequest, part: Part) -> None:
-        self._size, self._timeout_s = 1 if part.kind == "model" else job.workers, job.timeout_s
-        self._pool, self._is_batched = WorkerPool(job, part, self._size), part.kind == "model"
+        self._size = 1 if part.kind == "model" else job.workers
+        self._timeout_s = job.timeout_s
+        self._pool = WorkerPool(job, part, self._size)
+        self._is_batched = part.kind == "model"
 
     async def start(self) -> AddScorerReply:
         self._traits = traits = await self._pool.start()

@@ -83,7 +83,8 @@ def openrlhf_verdicts(result: Any, count: int) -> list[Verdict]:
         result = {"rewards": result}
     if "rewards" not in result:
         raise Unusable(refusal(result, "a dict with 'rewards'"))
-    rewards, logs = result["rewards"], result.get("extra_logs")
+    rewards = result["rewards"]
+    logs = result.get("extra_logs")
     rewards = [rewards] if count == 1 and _as_list(rewards) is None else one_each(rewards, count)
     columns = {}
     for name, value in {**(logs if isinstance(logs, Mapping) else {}), "scores": result.get("scores")}.items():

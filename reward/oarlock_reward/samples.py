@@ -11,7 +11,9 @@ Messages = list[dict[str, Any]]
 
 class Sample:
     def __init__(self, sent: ScoreSample, request: ScoreRequest) -> None:
-        self.sent, self.request, self.completion = sent, request, sent.completion
+        self.sent = sent
+        self.request = request
+        self.completion = sent.completion
 
     @functools.cached_property
     def row(self) -> dict[str, Any]:

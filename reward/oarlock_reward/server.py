@@ -59,7 +59,8 @@ class RewardService(WorkerService, RewardServicer):
     @rpc.handler
     async def Add(self, request: pb.AddScorerRequest) -> pb.AddScorerReply:
         self.require_job(request.job_id)
-        scorers, version = self._scorers, request.scorer.version
+        scorers = self._scorers
+        version = request.scorer.version
         if version not in scorers:
             scorer = Composite(self._job, request.scorer)
             try:
@@ -114,5 +115,6 @@ class RewardService(WorkerService, RewardServicer):
 
     async def release(self) -> None:
         running: list[Composite | WorkerPool] = [*self._scorers.values(), *self._environments]
-        self._scorers, self._environments = {}, []
+        self._scorers = {}
+        self._environments = []
         await asyncio.gather(*(each.stop() for each in running))

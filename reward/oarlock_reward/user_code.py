@@ -57,8 +57,10 @@ def _top_name(file: str) -> str:
 
 def load(part: Part, usual_names: Sequence[str], noun: str) -> Any:
     """Imports the part's file and returns its function or class: the one named, else one with a usual name."""
-    module, path = types.ModuleType("oarlock_user_reward"), part.target
-    module.__file__, sys.modules[module.__name__] = path, module
+    module = types.ModuleType("oarlock_user_reward")
+    path = part.target
+    module.__file__ = path
+    sys.modules[module.__name__] = module
     sys.meta_path.insert(0, _Uploaded(Path(path).parent, part.modules))
     sys.path.append(str(Path(path).parent))
     try:

@@ -16,7 +16,8 @@ class KernelRmsNorm(RMSNorm):
     """RMSNorm on vLLM's fused CPU kernels. Without compilation, vLLM would run seven torch operations instead."""
 
     def forward_cpu(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
-        weight, inputs = self.weight.data, (x,) if residual is None else (x, residual)
+        weight = self.weight.data
+        inputs = (x,) if residual is None else (x, residual)
         plain = all(each.ndim == 2 and each.is_contiguous() and each.dtype == weight.dtype for each in inputs)
         if not plain or not self.has_weight or self.variance_size_override or len(weight) % _VECTOR:
             return self.forward_native(x, residual)

@@ -10,8 +10,10 @@ from oarlock_protos.v1.rollout_pb2 import Completion
 
 class PartialCompletion:
     def __init__(self, seed: int, on_tokens: Callable[[], None]) -> None:
-        self._seed, self._on_tokens = seed, on_tokens
-        self.completion, self.finished = Completion(), False
+        self._seed = seed
+        self._on_tokens = on_tokens
+        self.completion = Completion()
+        self.finished = False
         self.version = WeightsVersion()  # The version of the weights that are now sampling it.
         self.sampled_by: set[tuple[int, str]] = set()
 
@@ -33,7 +35,8 @@ class PartialCompletion:
         self.completion.logprobs.extend(logprobs)
         self.completion.versions.extend([self.version.step] * len(token_ids))
         self.sampled_by.add((self.version.step, self.version.hash))
-        self.completion.cut_off, self.finished = ending == "length", ending is not None
+        self.completion.cut_off = ending == "length"
+        self.finished = ending is not None
         self._on_tokens()
         fault_point("tokens", count=len(self.token_ids))
 

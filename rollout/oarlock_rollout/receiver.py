@@ -41,7 +41,9 @@ class WeightReceiver:
     @contextlib.asynccontextmanager
     async def staged(self, transfer_id: str, manifest: WeightsManifest) -> AsyncIterator[str]:
         """Receives a version over ZeroMQ, and yields the path of a file with it that local processes can map."""
-        size, kept, self._kept = weights.size_of(manifest), self._kept, None
+        size = weights.size_of(manifest)
+        kept = self._kept
+        self._kept = None
         file = kept[1] if kept and len(kept[1].memory) == size else SharedFile(size)
         offset = 0
         while offset < size:

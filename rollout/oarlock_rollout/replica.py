@@ -113,13 +113,15 @@ class Replica(RolloutServicer):
         Time is counted in ticks, so that a pause of the whole machine is not taken for a stall.
         """
         now = time.monotonic()
-        self._silent_s, self._checked = self._silent_s + min(now - self._checked, _TICK_S), now
+        self._silent_s = self._silent_s + min(now - self._checked, _TICK_S)
+        self._checked = now
         if self._silent_s > self._stall_s:
             raise DeadlineError(f"The engine has made no token for {self._stall_s:g} s (timeouts.stall_s).")
 
     @rpc.handler
     async def ReceiveWeights(self, request: pb.ReceiveWeightsRequest) -> pb.ReceiveWeightsReply:
-        manifest, receiver = request.weights, self._receiver
+        manifest = request.weights
+        receiver = self._receiver
         if request.HasField("nccl"):
             return await to_the_end(self._change_weights(request, None))
         source = (
@@ -215,7 +217,8 @@ class Replica(RolloutServicer):
                 )
         verification = pb.Verification(version=manifest.version, gap=gap, limit=limit)
         if len(manifest.probe_token_ids) > probes.SHORT_PROBE_TOKENS:
-            verification.long_gap, verification.long_limit = long_gap, self._long_limit
+            verification.long_gap = long_gap
+            verification.long_limit = self._long_limit
         text = differences[: probes.SHORT_PROBE_TOKENS - 1]
         return pb.ReceiveWeightsReply(probe_gap=statistics.fmean(text), verification=verification)
 

@@ -17,7 +17,8 @@ def main() -> None:
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    defaults, (model, *arguments) = [], sys.argv[1:]
+    defaults = []
+    (model, *arguments) = sys.argv[1:]
     if on_cpu:  # vLLM's defaults would compile for minutes, and claim nearly all of the machine's memory.
         os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "2")
         defaults = ["--enforce-eager", "--gpu-memory-utilization=0.01", "--max-model-len=auto"]
@@ -25,7 +26,8 @@ def main() -> None:
         if (config.get("dtype") or config.get("torch_dtype")) == "float32":  # vLLM would round fp32 weights to 16 bits.
             defaults.append("--dtype=float32")
     # What `vllm serve` does. That command itself fails where the package has another name, as vllm-cpu has.
-    parser, command = FlexibleArgumentParser(prog="vllm"), ServeSubcommand()
+    parser = FlexibleArgumentParser(prog="vllm")
+    command = ServeSubcommand()
     command.subparser_init(parser.add_subparsers(dest="subparser"))
     options = parser.parse_args(["serve", model, *defaults, *arguments])  # A repeated option's last value wins.
     command.validate(options)

@@ -52,7 +52,8 @@ class RolloutService(WorkerService, RolloutServicer):
         if JobSettings.model_validate_json(request.job.settings_json).rollout.weight_transfer == "nccl":
             environment["NCCL_SOCKET_IFNAME"] = os.environ.get("NCCL_SOCKET_IFNAME") or interface_of(self.options.host)
         engine = await EngineProcess.start("the engine", "oarlock_rollout.replica", RolloutStub, environment)
-        self._engine, self._job = engine, request.job
+        self._engine = engine
+        self._job = request.job
         self._loaded: pb.LoadRolloutReply = await engine.call(engine.stub.Load(request, wait_for_ready=True))
         return self._loaded
 
@@ -95,6 +96,7 @@ class RolloutService(WorkerService, RolloutServicer):
         await self._engine.watch(JobSettings.model_validate_json(self._job.settings_json).timeouts.stall_s)
 
     async def release(self) -> None:
-        engine, self._engine = self._engine, None
+        engine = self._engine
+        self._engine = None
         if engine:
             await engine.stop()

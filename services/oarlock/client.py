@@ -81,7 +81,9 @@ class Client:
         `wait` and `logs` keep retrying for `patience_s` while no orchestrator answers, as when it restarts.
         """
         self.cluster = os.fspath(cluster or os.environ.get("OARLOCK_CLUSTER") or default_folder())
-        self._credentials, self._timeout_s, self._patience_s = trust.credentials(credentials), timeout_s, patience_s
+        self._credentials = trust.credentials(credentials)
+        self._timeout_s = timeout_s
+        self._patience_s = patience_s
         self._channel: Any = None
         self._own_job = ""
 
@@ -149,7 +151,8 @@ class Client:
 
     def wait(self, job_id: str | None = None, timeout_s: float | None = None, states: Sequence[str] = ()) -> Job:
         """Blocks until the job has ended or is in one of `states`. Raises TimeoutError after `timeout_s`."""
-        job, started = self._about("Find", job_id, patient=True), time.monotonic()
+        job = self._about("Find", job_id, patient=True)
+        started = time.monotonic()
         while not (job.has_ended or job.state in states):
             if timeout_s is not None and time.monotonic() - started > timeout_s:
                 raise TimeoutError(f"Job {job.id} is still {job.state}, after step {job.step}.")
@@ -165,7 +168,8 @@ class Client:
         page = None
         while True:
             page = self._call("ReadLog", request, patient=follow and page is not None)
-            request.job_id, request.offset = page.job.id, page.next_offset
+            request.job_id = page.job.id
+            request.offset = page.next_offset
             if page.text:
                 yield decoder.decode(page.text)
             elif not follow or _typed(Job, page.job).has_ended:
@@ -222,11 +226,13 @@ class Client:
             return
         if self.cluster == str(default_folder()) and not announced(default_folder()):
             raise UnavailableError("No cluster is up. Start one with `oarlock up`, or name another with --cluster.")
-        self._address, self._shown = orchestrator_address(self.cluster), self._credentials
+        self._address = orchestrator_address(self.cluster)
+        self._shown = self._credentials
         if not is_address(self.cluster) and (entry := announced(Path(self.cluster))):
             if entry.tls and not self._credentials:
                 raise DeniedError("This cluster needs credentials. Pass --credentials, or set OARLOCK_CREDENTIALS.")
-            self._own_job, self._shown = entry.job, self._credentials if entry.tls else None
+            self._own_job = entry.job
+            self._shown = self._credentials if entry.tls else None
         self._channel = rpc.channel(self._address, self._shown, api=grpc)
 
     def _call(self, method: str, request: Any, patient: bool = False) -> Any:

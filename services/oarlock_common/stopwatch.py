@@ -9,7 +9,8 @@ class Stopwatch:
     """Measures the time during which any `running()` block is active. Overlapping blocks count once."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock, self._users = clock, 0
+        self._clock = clock
+        self._users = 0
         self._seconds = self._since = 0.0
 
     @contextlib.contextmanager
@@ -23,10 +24,12 @@ class Stopwatch:
     def read(self) -> float:
         """The seconds since the last reading."""
         self._count(0)
-        seconds, self._seconds = self._seconds, 0.0
+        seconds = self._seconds
+        self._seconds = 0.0
         return seconds
 
     def _count(self, newcomers: int) -> None:
         now = self._clock()
         self._seconds += now - self._since if self._users else 0
-        self._users, self._since = self._users + newcomers, now
+        self._users = self._users + newcomers
+        self._since = now

@@ -69,7 +69,8 @@ class StopSignals:
     """Handles the signals that ask a process to stop. SIGINT is urgent; SIGTERM and SIGHUP allow a graceful exit."""
 
     def __init__(self) -> None:
-        self.asked, self.urgent = asyncio.Event(), asyncio.Event()
+        self.asked = asyncio.Event()
+        self.urgent = asyncio.Event()
         self.status = 0  # The shell's exit status for the first signal received.
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.

@@ -42,7 +42,7 @@ def gap_from(model, samples, temperature):
         pytest.param(False, 1.4, ["rollout.tensor_parallel_size=2"], marks=pytest.mark.long),
     ],
 )
-def test_f7_f10_f11_f21_f22_f23_the_sampler_follows_the_learner(real_job, tiny_model, tied, temperature, more):
+def test_the_sampler_follows_the_learner(real_job, tiny_model, tied, temperature, more):
     model = tiny_model(tie_word_embeddings=tied, generation=HOSTILE)
     job = real_job(model)
     command = job.run(*LARGE_UPDATES, f"rollout.temperature={temperature}", *more)
@@ -74,7 +74,7 @@ def test_f7_f10_f11_f21_f22_f23_the_sampler_follows_the_learner(real_job, tiny_m
 
 
 @pytest.mark.long
-def test_f22_the_same_check_fails_when_the_push_is_disabled(real_job, tiny_model):
+def test_the_same_check_fails_when_the_push_is_disabled(real_job, tiny_model):
     job = real_job(tiny_model(tie_word_embeddings=True, generation=HOSTILE))
     deaf = {"OARLOCK_ROLLOUT_ENGINE": "tests.support.deaf_engine:DeafVllmEngine"}
     unguarded = ("rollout.check_weights=false", "rollout.probe_tolerance=1e9")  # Or it would stop before a gap shows.

@@ -104,7 +104,7 @@ def test_dpo_with_its_reference_in_a_service_of_its_own(real_job, tiny_model):
     assert again["loss"] == pytest.approx(job.evaluations("apart")[-1]["loss"], 1e-3)
 
 
-def test_f15_two_word_rows_one_at_a_time_stay_finite_and_the_result_scores_lines(real_job, tiny_model):
+def test_two_word_rows_one_at_a_time_stay_finite_and_the_result_scores_lines(real_job, tiny_model):
     job = real_job(model := tiny_model("roberta"))
     (job.folder / "train.txt").write_text("twelve miles\nthe river\n\nA boat\n")
     settings = {"data": {"train": "train.txt", "eval": "train.txt"}, "mlm": {"line_by_line": True}, "output_dir": "run"}

@@ -33,7 +33,7 @@ def test_sft(real_job, tiny_model, architecture, method):
 
 
 @pytest.mark.parametrize("architecture, method", cases([("llama", "lora")]))
-def test_f21_f22_grpo(real_job, tiny_model, architecture, method):
+def test_grpo(real_job, tiny_model, architecture, method):
     model = tiny_model(architecture)
     job = real_job(model)
     # The last step's groups are tied. With no momentum or decay it changes nothing, so it samples from the export.

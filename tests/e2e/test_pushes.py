@@ -96,7 +96,7 @@ class Rig:
             )
 
 
-def test_s17_s18_s19_f28_only_whole_weights_are_served_and_each_token_has_its_version(processes, tmp_path, tiny_model):
+def test_only_whole_weights_are_served_and_each_token_has_its_version(processes, tmp_path, tiny_model):
     rig = Rig(processes, tmp_path, tiny_model())
     rig.push(1)
     for damage, problem in [
@@ -124,7 +124,7 @@ def test_s17_s18_s19_f28_only_whole_weights_are_served_and_each_token_has_its_ve
 
 
 @pytest.mark.faults
-def test_s17_s19_the_same_with_an_adapter(processes, tmp_path, tiny_model):
+def test_the_same_with_an_adapter(processes, tmp_path, tiny_model):
     rig = Rig(processes, tmp_path, tiny_model(), lora={"rank": 8})
     rig.push(1)
     for_another_base = WeightsManifest.FromString(rig.versions[2][0].SerializeToString())

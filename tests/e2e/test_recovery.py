@@ -33,7 +33,7 @@ def during_step(job, step, *faults):
     return arm
 
 
-def test_s3_a_kill_between_two_updates_and_another_in_the_replay(real_job, tiny_model, processes):
+def test_a_kill_between_two_updates_and_another_in_the_replay(real_job, tiny_model, processes):
     job = real_job(tiny_model())
     arm = during_step(job, 7, ("updated", "kill", {}), ("updated", "kill", {}), ("updated", "hold", {}))
     journal = {"FAKE_JOURNAL": str(job.folder / "journal")}
@@ -47,7 +47,7 @@ def test_s3_a_kill_between_two_updates_and_another_in_the_replay(real_job, tiny_
     assert has_unbroken_weights(processes, job.output)
 
 
-def test_s3_a_replay_draws_the_same_dropout(real_job, tiny_model):
+def test_a_replay_draws_the_same_dropout(real_job, tiny_model):
     job, settings = (
         real_job(tiny_model()).as_sft(),
         (*TRAINING, "train.steps=6", "lora.dropout=0.3", "checkpoint.every=3"),
@@ -61,7 +61,7 @@ def test_s3_a_replay_draws_the_same_dropout(real_job, tiny_model):
     torch.testing.assert_close(weights(job), weights(job, "unbroken"), atol=0, rtol=0)
 
 
-def test_s5_s8_s10_two_ranks_under_zero_3_die_freeze_and_lose_a_checkpoint(real_job, tiny_model, processes):
+def test_two_ranks_under_zero_3_die_freeze_and_lose_a_checkpoint(real_job, tiny_model, processes):
     job = real_job(tiny_model())
     job.faults.at("saving", "kill", rank=1)
     dies, freezes = (during_step(job, n, ("backward", how, {"rank": 1})) for n, how in [(3, "kill"), (4, "stop")])
@@ -94,7 +94,7 @@ def test_out_of_memory_shrinks_the_micro_batches_and_a_replay_uses_each_steps_ow
     assert has_unbroken_weights(processes, job.output)
 
 
-def test_f26_a_run_goes_on_with_another_number_of_ranks(real_job, tiny_model):
+def test_a_run_goes_on_with_another_number_of_ranks(real_job, tiny_model):
     job, settings = real_job(tiny_model()).as_sft(), ("train.lr=0.003", "train.eps=0.01")
     job.run(*settings, "train.steps=6", "output_dir=unbroken")
     for steps, ranks in [(2, 2), (4, 1), (6, 2)]:
@@ -104,7 +104,7 @@ def test_f26_a_run_goes_on_with_another_number_of_ranks(real_job, tiny_model):
     torch.testing.assert_close(weights(job), weights(job, "unbroken"), atol=2e-6, rtol=0)
 
 
-def test_s4_s18_real_replicas_follow_a_replay_that_differs_and_a_push_that_breaks_off(real_job, tiny_model):
+def test_real_replicas_follow_a_replay_that_differs_and_a_push_that_breaks_off(real_job, tiny_model):
     job = real_job(tiny_model())
     nudged = during_step(job, 4, ("updated", "kill service", {}), ("updated", "nudge weights", {}))
     cut = during_step(job, 6, ("bucket_sent", "kill", {}))

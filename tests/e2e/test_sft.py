@@ -41,7 +41,7 @@ def ask_server(job, questions, max_tokens):
 
 
 @pytest.mark.long
-def test_f2_a_tiny_model_learns_to_stop_resumes_exactly_and_is_exported_evaluated_and_served(real_job, tiny_model):
+def test_a_tiny_model_learns_to_stop_resumes_exactly_and_is_exported_evaluated_and_served(real_job, tiny_model):
     # The padding token is the end token, and one batch holds a short and a long answer.
     model = tiny_model(pad_token_id=1)
     job, answers = real_job(model).as_sft(eval="train.jsonl"), {"What?": "Lima", "sum?": "The answer is twelve miles."}

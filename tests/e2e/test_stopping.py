@@ -37,7 +37,7 @@ def hold(completion):
 )
 
 
-def test_f25_f30_five_endings_leave_nothing_and_add_up_to_an_unbroken_run(real_job, tiny_model):
+def test_five_endings_leave_nothing_and_add_up_to_an_unbroken_run(real_job, tiny_model):
     job, settings = real_job(tiny_model()), (*SETTINGS, "reward.use=reward.py:hold")
     (job.folder / "reward.py").write_text(HOLDING_REWARD)
     shared_memory = set(os.listdir("/dev/shm"))

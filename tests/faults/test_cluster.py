@@ -69,7 +69,7 @@ def test_a_job_is_queued_paused_resumed_and_carried_through_down_and_up(job, pro
 
 
 @pytest.mark.faults
-def test_s7_a_batch_that_always_crashes_fails_its_job_by_name_and_the_next_job_runs(job):
+def test_a_batch_that_always_crashes_fails_its_job_by_name_and_the_next_job_runs(job):
     client = up(job, script={"crash_at": 2})
     failing = job.command("submit", "job.yaml", "data.shuffle=false", "output_dir=doomed", "--wait")
     wait_until(client.jobs)
@@ -131,7 +131,7 @@ def test_the_cluster_outlives_its_terminal_and_its_supervisor(job, processes):
 
 @pytest.mark.faults
 @pytest.mark.parametrize("shared", [False, True], ids=["network", "shared_memory"])
-def test_s25_nothing_of_a_cancelled_job_reaches_the_next(job, by_hand, tiny_model, shared):
+def test_nothing_of_a_cancelled_job_reaches_the_next(job, by_hand, tiny_model, shared):
     client = up(job, learners=0, rollout=0)
     learner, replica = by_hand.relay(), by_hand.relay()
     by_hand.start("learner-0", via=learner)

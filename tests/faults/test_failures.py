@@ -18,7 +18,7 @@ from tests.support.processes import wait_until
         ("orchestrator", signal.SIGTERM, 143),
     ],
 )
-def test_f30_no_process_is_left(job, victim, how, status):
+def test_no_process_is_left(job, victim, how, status):
     # A worker that ignores SIGTERM, with a child of its own that does too.
     stubborn = "import signal, subprocess\nsignal.signal(15, signal.SIG_IGN)\nsubprocess.Popen(['sleep', '999'])\n"
     (job.folder / "reward.py").write_text(stubborn + "def score(): return 1")
@@ -40,13 +40,13 @@ def test_g10_a_step_that_hangs_meets_its_deadline(job):
 
 
 @pytest.mark.slow
-def test_f14_repeated_non_finite_steps_stop_the_run_with_a_reason(job):
+def test_repeated_non_finite_steps_stop_the_run_with_a_reason(job):
     assert "not finite in 3 steps in a row" in job.run("train.steps=9", script={"nan_from": 2}, status=1).stderr
     assert [(line["grad_norm"], line["skipped_updates"]) for line in job.metrics()] == [(1, 0), *[(None, 1)] * 3]
 
 
 @pytest.mark.slow
-def test_f22_a_replica_that_ignores_a_push_gets_no_work(job):
+def test_a_replica_that_ignores_a_push_gets_no_work(job):
     assert (
         "disagrees with the learner" in job.run("recovery.attempts=1", script={"ignore_pushes": True}, status=1).stderr
     )

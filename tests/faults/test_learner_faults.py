@@ -39,7 +39,7 @@ def test_a_learner_that_dies_while_idle_is_recovered_during_generation(job):
 
 
 @pytest.mark.faults
-def test_s2_a_lost_reply_to_step_costs_nothing(job, by_hand):
+def test_a_lost_reply_to_step_costs_nothing(job, by_hand):
     relay = by_hand.relay()
     relay.replies_to_drop += ["Step", "Step", "Save"]
     by_hand.start("learner-0", via=relay)
@@ -51,7 +51,7 @@ def test_s2_a_lost_reply_to_step_costs_nothing(job, by_hand):
 
 
 @pytest.mark.faults
-def test_s4_a_replay_that_differs_is_recorded_and_only_its_end_is_pushed(job):
+def test_a_replay_that_differs_is_recorded_and_only_its_end_is_pushed(job):
     dies = job.faults.at("training", "hold", step=4)
     command = job.start("train.steps=6", "rollout.max_staleness=1", script={"generate_s": 0.3})
     pid = dies.wait()
@@ -65,7 +65,7 @@ def test_s4_a_replay_that_differs_is_recorded_and_only_its_end_is_pushed(job):
 
 
 @pytest.mark.faults
-def test_s4_a_lost_batch_stops_the_job_and_names_the_step(job):
+def test_a_lost_batch_stops_the_job_and_names_the_step(job):
     dies = job.faults.at("training", "hold", step=3)
     command = job.start()
     pid = dies.wait()
@@ -93,7 +93,7 @@ def test_g10_a_learner_that_dies_in_every_push_fails_the_job(job):
 
 
 @pytest.mark.faults
-def test_s6_a_replay_skips_an_update_whose_nan_does_not_come_again(job):
+def test_a_replay_skips_an_update_whose_nan_does_not_come_again(job):
     job.faults.at("training", "nan", step=2)
     job.faults.at("training", "kill", step=3)
     assert "differ in rounding" not in job.run().stderr and trained_steps(job) == [1, 2, 3, 1, 2, 3]
@@ -101,7 +101,7 @@ def test_s6_a_replay_skips_an_update_whose_nan_does_not_come_again(job):
 
 
 @pytest.mark.faults
-def test_s5_a_frozen_rank_is_noticed_and_replaced_with_its_rank_group(job):
+def test_a_frozen_rank_is_noticed_and_replaced_with_its_rank_group(job):
     frozen = job.faults.at("training", "stop", step=2)
     command = job.run("learner.ranks=2", "timeouts.stall_s=4")
     assert "has been frozen for 4 s" in command.stderr and frozen.fired()
@@ -137,7 +137,7 @@ def test_out_of_memory_on_one_sequence_fails_with_advice(job):
 
 
 @pytest.mark.faults
-def test_s13_a_learner_that_was_replaced_can_overwrite_nothing_and_gives_up(job, by_hand):
+def test_a_learner_that_was_replaced_can_overwrite_nothing_and_gives_up(job, by_hand):
     relay = by_hand.relay()
     by_hand.start("learner-old", via=relay)
     by_hand.start_all("rollout-0", "reward-0")
@@ -185,7 +185,7 @@ def test_a_learner_that_gets_sigterm_saves_and_hands_over(job, by_hand):
 
 
 @pytest.mark.faults
-def test_s10_a_learner_that_dies_passes_over_a_damaged_checkpoint(job):
+def test_a_learner_that_dies_passes_over_a_damaged_checkpoint(job):
     dies = job.faults.at("training", "hold", step=5)
     command = job.start("train.steps=6", "checkpoint.every=2")
     pid = dies.wait()

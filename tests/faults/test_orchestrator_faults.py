@@ -20,7 +20,7 @@ def times_generated(job):
     return Counter(seed for call in job.journal("generate") for seed in call["seeds"])
 
 
-def test_s1_a_step_is_applied_once_wherever_the_orchestrator_dies(job):
+def test_a_step_is_applied_once_wherever_the_orchestrator_dies(job):
     for step, point in enumerate(["writing_batch", "logged", "trained", "committed"], start=2):
         job.faults.at(point, "kill", step=step)
     command = job.run("train.steps=6", "checkpoint.every=2")
@@ -32,7 +32,7 @@ def test_s1_a_step_is_applied_once_wherever_the_orchestrator_dies(job):
 
 
 @pytest.mark.faults
-def test_s8_a_death_around_a_checkpoint_leaves_the_last_good_one(job):
+def test_a_death_around_a_checkpoint_leaves_the_last_good_one(job):
     job.faults.at("renamed", "kill", name="step-000004")
     job.faults.at("pruning", "kill")
     job.run("train.steps=6", "checkpoint.every=2", "checkpoint.keep=1")
@@ -61,7 +61,7 @@ def test_a_restart_keeps_the_reward_that_the_job_began_with(job):
 
 
 @pytest.mark.faults
-def test_s11_a_second_orchestrator_names_the_owner_and_writes_nothing(job):
+def test_a_second_orchestrator_names_the_owner_and_writes_nothing(job):
     held = job.faults.at("logged", "hold", step=2)
     first = job.start()
     owner = held.wait()
@@ -78,7 +78,7 @@ def test_s11_a_second_orchestrator_names_the_owner_and_writes_nothing(job):
 
 
 @pytest.mark.faults
-def test_s12_restarted_services_refuse_old_calls_before_and_after_they_register(job, by_hand):
+def test_restarted_services_refuse_old_calls_before_and_after_they_register(job, by_hand):
     relays = {name: by_hand.relay() for name in ("learner-0", "rollout-0")}
     ports = {name: free_port() for name in relays}
 
@@ -116,7 +116,7 @@ def test_s12_restarted_services_refuse_old_calls_before_and_after_they_register(
 
 
 @pytest.mark.faults
-def test_s14_only_the_unfinished_group_is_sampled_again_and_duplicate_rows_each_count(job):
+def test_only_the_unfinished_group_is_sampled_again_and_duplicate_rows_each_count(job):
     rows = read_jsonl(job.folder / "train.jsonl")[:4] * 2
     write_jsonl(job.folder / "train.jsonl", [*rows, {"prompt": "long " * 30, "answer": "1"}, rows[0]])
     # The long prompt is in step 3, the epoch's last. Meanwhile step 2 commits, and the next epoch is being sampled.
@@ -137,7 +137,7 @@ def test_s14_only_the_unfinished_group_is_sampled_again_and_duplicate_rows_each_
 
 
 @pytest.mark.faults
-def test_s24_a_frozen_orchestrator_expires_no_lease(job):
+def test_a_frozen_orchestrator_expires_no_lease(job):
     frozen = job.faults.at("trained", "stop", step=2)
     command = job.start("timeouts.lease_s=2")
     pid = frozen.wait()
@@ -156,7 +156,7 @@ def test_a_supervisor_replaces_an_orchestrator_that_stays_frozen(job):
 
 
 @pytest.mark.faults
-def test_s24_jumps_of_a_wall_clock_change_nothing(job, by_hand):
+def test_jumps_of_a_wall_clock_change_nothing(job, by_hand):
     library = next(iter(glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")), None)
     if not library:
         pytest.skip("needs Debian's libfaketime")

@@ -34,7 +34,7 @@ def wait_for_weights(job, version, *names):
     wait_until(lambda: all((job.service(name) or {}).get("version") == str(version) for name in names))
 
 
-def test_s15_f29_replicas_die_and_return_and_with_none_left_the_job_waits(job, by_hand):
+def test_replicas_die_and_return_and_with_none_left_the_job_waits(job, by_hand):
     port, (first, second, third) = free_port(), hold_at(job, 1, 2, 4)
     by_hand.start_all("learner-0", "reward-0")
     steady, doomed = by_hand.start("rollout-0"), by_hand.start("rollout-1", "--port", port, script={"generate_s": 600})
@@ -63,7 +63,7 @@ def test_s15_f29_replicas_die_and_return_and_with_none_left_the_job_waits(job, b
 
 
 @pytest.mark.faults
-def test_f29_with_no_replica_the_job_fails_at_its_stated_limit(job, by_hand):
+def test_with_no_replica_the_job_fails_at_its_stated_limit(job, by_hand):
     *_, replica = by_hand.start_all("learner-0", "reward-0", "rollout-0")
     [held] = hold_at(job, 1)
     orchestrator = by_hand.orchestrator("timeouts.register_s=8")
@@ -74,7 +74,7 @@ def test_f29_with_no_replica_the_job_fails_at_its_stated_limit(job, by_hand):
 
 
 @pytest.mark.faults
-def test_s16_a_frozen_replica_loses_its_work_and_catches_up_when_it_wakes(job, by_hand):
+def test_a_frozen_replica_loses_its_work_and_catches_up_when_it_wakes(job, by_hand):
     first, fifth = hold_at(job, 1, 5)
     by_hand.start_all("learner-0", "reward-0")
     replicas = by_hand.start_all("rollout-0", "rollout-1", script={"generate_s": 0.2})
@@ -124,7 +124,7 @@ def test_an_engine_that_freezes_or_makes_no_tokens_is_started_again(job):
 
 
 @pytest.mark.faults
-def test_s7_a_prompt_that_crashes_every_replica_becomes_a_counted_skip(job):
+def test_a_prompt_that_crashes_every_replica_becomes_a_counted_skip(job):
     with_an_odd_first_prompt(job)
     command = job.run("data.shuffle=false", script={**ODD, "odd_prompts_crash": True})
     assert "Row 0 (from 0) failed in 3 tries" in command.stderr and "exited with status 4" in command.stderr
@@ -140,7 +140,7 @@ def test_engines_that_crash_on_every_prompt_do_not_use_up_the_data(job):
 
 
 @pytest.mark.faults
-def test_s21_a_slow_prompt_is_waited_for_and_an_endless_one_is_skipped(job):
+def test_a_slow_prompt_is_waited_for_and_an_endless_one_is_skipped(job):
     with_an_odd_first_prompt(job)
     settings = ("data.shuffle=false", "rollout.max_staleness=1", "train.steps=5", "timeouts.generate_s=3")
     job.run(*settings, script={**ODD, "odd_prompt_s": 1.5})
@@ -150,7 +150,7 @@ def test_s21_a_slow_prompt_is_waited_for_and_an_endless_one_is_skipped(job):
 
 
 @pytest.mark.faults
-def test_s20_f28_a_slow_or_silent_weight_channel_holds_up_nobody_else(job, by_hand):
+def test_a_slow_or_silent_weight_channel_holds_up_nobody_else(job, by_hand):
     relay, gates = by_hand.relay(), hold_at(job, 1, 15, 20)
     learner = by_hand.start("learner-0", script={"ballast": 40 << 20})
     by_hand.start_all("reward-0", "rollout-0", "rollout-1")

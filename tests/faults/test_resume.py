@@ -28,7 +28,7 @@ def stop_during(job, step, *overrides, how=signal.SIGINT):
     wait_until(lambda: not command.descendants(), 120)
 
 
-def test_f25_a_resumed_run_equals_an_unbroken_one(job):
+def test_a_resumed_run_equals_an_unbroken_one(job):
     job.run(*F25, "output_dir=unbroken")
     (job.folder / "journal").unlink()
     stop_during(job, 2, *F25)  # Before any checkpoint.
@@ -90,7 +90,7 @@ def test_mended_rows_keep_the_cursor_and_a_new_order_says_that_it_does_not(job):
     assert "epoch 0 starts again" in job.run("train.steps=3", "seed=1", "--allow-changes").stderr
 
 
-def test_s10_g8_a_damaged_checkpoint_gives_way_to_an_older_one_but_never_to_a_fresh_start(job):
+def test_g8_a_damaged_checkpoint_gives_way_to_an_older_one_but_never_to_a_fresh_start(job):
     job.run("checkpoint.every=2", "train.steps=4", "output_dir=unbroken")
     job.run("checkpoint.every=2")
     (job.output / "checkpoints" / "step-000003" / "weights").write_bytes(bytes(32))
@@ -105,7 +105,7 @@ def test_s10_g8_a_damaged_checkpoint_gives_way_to_an_older_one_but_never_to_a_fr
 
 
 @pytest.mark.faults
-def test_f27_g8_a_failed_save_keeps_the_last_checkpoint_and_a_damaged_log_is_named(job):
+def test_g8_a_failed_save_keeps_the_last_checkpoint_and_a_damaged_log_is_named(job):
     settings = ("train.steps=5", "checkpoint.every=2", "checkpoint.keep=1")
     assert "No space left" in job.run(*settings, script={"full_disk_from": 4}, status=1).stderr
     assert os.listdir(job.output / "checkpoints") == ["step-000002"]

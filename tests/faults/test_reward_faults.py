@@ -55,7 +55,7 @@ def bases(job):
 
 
 @pytest.mark.faults
-def test_s22_swaps_survive_a_frozen_replica_an_edit_and_a_dying_orchestrator(job):
+def test_swaps_survive_a_frozen_replica_an_edit_and_a_dying_orchestrator(job):
     for name, base in (("reward.py", 0), ("b.py", 10), ("c.py", 20)):
         write(job, name, base)
     settings = (*ENDLESS, "rollout.max_staleness=2", "reward.replicas=2", "timeouts.lease_s=3")
@@ -95,7 +95,7 @@ def test_s22_swaps_survive_a_frozen_replica_an_edit_and_a_dying_orchestrator(job
     assert [each["action"] for each in changes] == ["start", "swap", "swap", "rollback", "rollback"]
 
 
-def test_s23_each_kind_of_failure_is_no_verdict_and_leaves_the_baseline(job):
+def test_each_kind_of_failure_is_no_verdict_and_leaves_the_baseline(job):
     (job.folder / "reward.py").write_text(
         "import os, time\n"
         "def score(completion, answer):\n"
@@ -127,7 +127,7 @@ def test_s23_each_kind_of_failure_is_no_verdict_and_leaves_the_baseline(job):
 
 
 @pytest.mark.faults
-def test_s23_an_http_outage_holds_the_job_until_it_ends_or_is_swapped_away(job, http_server):
+def test_an_http_outage_holds_the_job_until_it_ends_or_is_swapped_away(job, http_server):
     def up(body):
         return {"rewards": [len(query) % 7 / 7 + index / 100 for index, query in enumerate(body["query"])]}
 

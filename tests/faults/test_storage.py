@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.faults
-def test_s9_a_full_disk_is_named_and_loses_nothing(job):
+def test_a_full_disk_is_named_and_loses_nothing(job):
     settings = ("train.steps=6", "checkpoint.every=2", "checkpoint.keep=1", "recovery.attempts=1")
     for point, action, step, place in [
         ("writing_batch", "no space", 3, "state/batches/step-000003.parquet: No space left"),
@@ -89,7 +89,7 @@ def test_a_fork_goes_on_from_an_earlier_checkpoint_and_leaves_its_source_alone(j
 
 
 @pytest.mark.faults
-def test_f31_nothing_grows_through_saves_timeouts_and_cancelled_requests(job):
+def test_nothing_grows_through_saves_timeouts_and_cancelled_requests(job):
     assert growth(soak(job, 2500, fake=True)) == []
     assert sum(line["dropped_rows"] for line in job.metrics()) == 5
     assert sum(line["no_verdict"] > 0 for line in job.metrics()) >= 5

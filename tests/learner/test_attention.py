@@ -33,7 +33,7 @@ def varlen_stand_in(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqle
 
 
 @pytest.mark.parametrize("kernel", ["eager", "sdpa", "flash"])
-def test_f5_a_sequence_scores_the_same_alone_and_after_any_other(tiny_model, monkeypatch, kernel):
+def test_a_sequence_scores_the_same_alone_and_after_any_other(tiny_model, monkeypatch, kernel):
     monkeypatch.setitem(sys.modules, "flash_attn", types.SimpleNamespace(flash_attn_varlen_func=varlen_stand_in))
     monkeypatch.setattr(attention, "choose_kernel", lambda *_: kernel)
     model = tiny_model(num_attention_heads=4, num_key_value_heads=2)

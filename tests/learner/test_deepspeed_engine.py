@@ -58,7 +58,7 @@ def assert_step_matches(ranks, plain, step, settings, lr=LR, **batch):
 
 
 @pytest.mark.parametrize("learner", FP32, ids=name)
-def test_s6_f8_f9_updates_match_plain_pytorch_at_any_micro_batch_size(rank_group, tiny_model, learner):
+def test_updates_match_plain_pytorch_at_any_micro_batch_size(rank_group, tiny_model, learner):
     model = tiny_model(tie_word_embeddings=learner["ranks"] == 2)
     ranks, plain = rank_group(learner["ranks"]), oracle.Oracle(model)
     ranks.start(make_settings(learner=learner), model)
@@ -85,7 +85,7 @@ OBJECTIVES += [{"rollout": {"temperature": 1.4}}]
 
 @pytest.mark.parametrize("objective", OBJECTIVES, ids=str)
 @pytest.mark.parametrize("size, tokens", [(1, 4096), (2, 25)])
-def test_f8_every_objective_matches_plain_pytorch(rank_group, tiny_model, objective, size, tokens):
+def test_every_objective_matches_plain_pytorch(rank_group, tiny_model, objective, size, tokens):
     settings = make_settings(learner={"ranks": size, "micro_batch_tokens": tokens}, train=TRAIN, **objective)
     ranks, plain = rank_group(size), oracle.Oracle(tiny_model())
     ranks.start(settings, tiny_model())
@@ -150,9 +150,7 @@ def test_in_bf16_many_micro_batches_add_up_as_in_fp32(rank_group, tiny_model, le
 
 
 @pytest.mark.parametrize("learner", [each for each in FP32 + BF16 if each["ranks"] == 2], ids=name)
-def test_s6_f14_f25_neither_a_nan_on_one_rank_nor_a_checkpoint_changes_what_follows(
-    rank_group, tiny_model, learner, tmp_path
-):
+def test_neither_a_nan_on_one_rank_nor_a_checkpoint_changes_what_follows(rank_group, tiny_model, learner, tmp_path):
     settings, ranks = make_settings(learner=learner | {"micro_batch_tokens": 30}, kl={"coef": 0.1}), rank_group(2)
     model = oracle.load(tiny_model())
     first, second = (oracle.random_examples(model, seed) for seed in (1, 2))
@@ -195,7 +193,7 @@ def test_offloading_between_steps_changes_no_bit(rank_group, tiny_model, learner
     assert results[0] == results[1]
 
 
-def test_f9_the_first_micro_batch_counts(rank_group, tiny_model):
+def test_the_first_micro_batch_counts(rank_group, tiny_model):
     settings, results = make_settings(learner={"micro_batch_tokens": 1}, train=TRAIN), []
     examples = oracle.random_examples(oracle.load(tiny_model()), 1)
     for _ in range(2):
@@ -207,7 +205,7 @@ def test_f9_the_first_micro_batch_counts(rank_group, tiny_model):
 
 
 @pytest.mark.parametrize("stage", [0, 2, 3])
-def test_f13_f14_tied_or_empty_batches_stay_finite(rank_group, tiny_model, stage):
+def test_tied_or_empty_batches_stay_finite(rank_group, tiny_model, stage):
     settings, ranks = make_settings(learner={"ranks": 2, "zero_stage": stage}, train={"weight_decay": 0}), rank_group(2)
     ranks.start(settings, tiny_model())
     before = flat(ranks.weights())
@@ -299,7 +297,7 @@ def test_other_architectures_match_packed_or_say_why_not(rank_group, tiny_model,
 
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("stage", [2, 3])
-def test_f23_the_export_gives_the_learners_numbers_and_states_its_tying(rank_group, tiny_model, tmp_path, tied, stage):
+def test_the_export_gives_the_learners_numbers_and_states_its_tying(rank_group, tiny_model, tmp_path, tied, stage):
     model, ranks = tiny_model(tie_word_embeddings=tied), rank_group(2)
     settings = make_settings(learner={"ranks": 2, "zero_stage": stage})
     ranks.start(settings, model)

@@ -73,7 +73,7 @@ def test_aggregation(mode, expected):
 
 @pytest.mark.parametrize("estimator", ["k1", "k2", "k3", "k3+"])
 @pytest.mark.parametrize("importance", ["token", "sequence"])
-def test_f14_a_log_ratio_of_100_stays_finite_with_or_without_weight(estimator, importance):
+def test_a_log_ratio_of_100_stays_finite_with_or_without_weight(estimator, importance):
     logprobs = torch.tensor([0.0, -100.0] * 4, requires_grad=True)
     other = torch.tensor([-100.0, 0.0] * 4)
     losses, _ = grpo.token_losses(

@@ -88,7 +88,7 @@ CASES = [
 
 
 @pytest.mark.parametrize("writers, readers, stage, options", CASES)
-def test_f26_training_goes_on_from_the_same_state(rank_group, tiny_model, tmp_path, writers, readers, stage, options):
+def test_training_goes_on_from_the_same_state(rank_group, tiny_model, tmp_path, writers, readers, stage, options):
     model = tiny_model(**ODD, tie_word_embeddings="untied" not in options)
     writer, reader, settings = rank_group(writers), rank_group(readers), settings_for(writers, stage, options)
     writer.start(settings, model)
@@ -97,7 +97,7 @@ def test_f26_training_goes_on_from_the_same_state(rank_group, tiny_model, tmp_pa
 
 
 @pytest.mark.parametrize("writers, readers, stage, options", [case(2, 1, 0, "bf16"), case(1, 2, 2), case(2, 1, 3)])
-def test_f26_a_checkpoint_from_before_any_update(rank_group, tiny_model, tmp_path, writers, readers, stage, options):
+def test_a_checkpoint_from_before_any_update(rank_group, tiny_model, tmp_path, writers, readers, stage, options):
     writer, reader, settings = rank_group(writers), rank_group(readers), settings_for(writers, stage, options)
     writer.start(settings, tiny_model(**ODD))
     # With other weights, so that restoring nothing would show.
@@ -105,7 +105,7 @@ def test_f26_a_checkpoint_from_before_any_update(rank_group, tiny_model, tmp_pat
     assert_resumes(writer, reader, settings, tiny_model(**ODD), tmp_path, steps=0)
 
 
-def test_f26_zero_3_groups_end_elsewhere_there_and_back(rank_group, tiny_model, tmp_path):
+def test_zero_3_groups_end_elsewhere_there_and_back(rank_group, tiny_model, tmp_path):
     model, settings = tiny_model(**ODD), settings_for(1, 3)
     groups = [rank_group(size).start_with_groups_of(1500, settings_for(size, 3), model) for size in (1, 2)]
     assert groups[0] > groups[1] > 1
@@ -119,7 +119,7 @@ def test_f26_zero_3_groups_end_elsewhere_there_and_back(rank_group, tiny_model, 
     assert_same(rank_group(1).optimizer_state(), rank_group(2).optimizer_state())
 
 
-def test_f26_what_cannot_be_restored_is_refused_with_both_sizes(rank_group, tiny_model, tmp_path):
+def test_what_cannot_be_restored_is_refused_with_both_sizes(rank_group, tiny_model, tmp_path):
     model, settings, folder = tiny_model(**ODD), settings_for(2, 2), tmp_path / "first"
     rank_group(2).start(settings, model)
     for step, each in enumerate((folder, tmp_path / "second"), start=1):

@@ -34,7 +34,7 @@ def step(number, batch_hash="a", examples=(EXAMPLE,), job_id="job"):
 
 
 @pytest.mark.slow
-def test_g1_s2_a_step_is_applied_once_and_in_order(processes, tmp_path):
+def test_g1_a_step_is_applied_once_and_in_order(processes, tmp_path):
     learner = start(processes, tmp_path, step_s=0.5)
     abandoned = learner.Step.future(step(1))
     wait_until(lambda: read_journal(tmp_path, "train"))

@@ -54,7 +54,7 @@ def probe_logprobs(model):
     ],
     ids=name,
 )
-def test_f8_sft_matches_transformers_packed_or_not(rank_group, tiny_model, learner):
+def test_sft_matches_transformers_packed_or_not(rank_group, tiny_model, learner):
     settings, ranks = make_settings(kind="sft", learner=learner, train=TRAIN), rank_group(learner["ranks"])
     ranks.start(settings, tiny_model())
     plain = oracle.Oracle(tiny_model())
@@ -136,7 +136,7 @@ def test_grpo_on_an_adapter_matches_peft_with_the_base_as_reference(rank_group, 
 
 @pytest.mark.parametrize("lora", [None, LORA, QLORA], ids=["full", "lora", "qlora"])
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "gpt2", "qwen3_moe"])
-def test_f24_each_export_gives_the_learners_numbers(rank_group, tiny_model, tmp_path, architecture, lora):
+def test_each_export_gives_the_learners_numbers(rank_group, tiny_model, tmp_path, architecture, lora):
     model = tiny_model(architecture, **(MOE if "moe" in architecture else {}))
     settings, ranks = make_settings(kind="sft", lora=lora), rank_group(1)
     ranks.start(settings, model)
@@ -192,7 +192,7 @@ def test_any_checkpoint_resumes_bit_for_bit_and_converts_to_the_live_export(
 
 
 @pytest.mark.parametrize("lr, dtype", [(1e-5, torch.float32), (1e-2, torch.bfloat16)])
-def test_f24_a_small_adapter_is_not_rounded_away_in_a_bf16_export(rank_group, tiny_model, tmp_path, lr, dtype):
+def test_a_small_adapter_is_not_rounded_away_in_a_bf16_export(rank_group, tiny_model, tmp_path, lr, dtype):
     settings = make_settings(kind="sft", lora=LORA, learner={"dtype": "bf16"})
     rank_group(1).start(settings, tiny_model())
     rank_group(1).export(tmp_path / "start")

@@ -50,7 +50,7 @@ LABELS = ["1200", "1,200", 1200, 1200.0, "He pays 400 * 3 = <<400*3=1200>>1200 i
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_f16_answers_are_compared_by_value(reply, label, score):
+def test_answers_are_compared_by_value(reply, label, score):
     assert gsm8k(reply, label) == score
 
 

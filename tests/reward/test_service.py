@@ -13,7 +13,7 @@ SPIN = "re.match('(a*)*b', 'a' * 99)"
 
 
 @pytest.mark.slow
-def test_f18_stuck_dead_and_swollen_workers_cost_one_verdict_each(rewards):
+def test_stuck_dead_and_swollen_workers_cost_one_verdict_each(rewards):
     rewards.function(EVAL, workers=2, timeout_s=1.5, memory_bytes=100_000_000)
     assert rewards.scores(*"1" * 50) == [1] * 50  # So that calls now go several at a time.
     swell = "[kept.append(b'x' * 10**7) or time.sleep(0.01) for _ in range(99)]"
@@ -59,7 +59,7 @@ def test_async_calls_overlap_on_one_loop_and_a_blocked_loop_costs_only_its_own_v
     assert rewards.scores("a", "wait", "b") == rewards.scores("a", "block", "b") == [1, timeout, 1]
 
 
-def test_f17_plain_functions_may_use_signals_and_event_loops_of_their_own(rewards):
+def test_plain_functions_may_use_signals_and_event_loops_of_their_own(rewards):
     rewards.function(
         "import asyncio, signal, time\n"
         "class Late(BaseException): pass\n"

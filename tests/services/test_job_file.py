@@ -20,7 +20,7 @@ def load(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("spelling", ["1e-6", "1.0e-6", "0.000001", "1E-6"])
-def test_f32_every_spelling_of_a_learning_rate_is_that_number(load, spelling):
+def test_every_spelling_of_a_learning_rate_is_that_number(load, spelling):
     assert load(f"train: {{lr: {spelling}}}").train.lr == load("", f"train.lr={spelling}").train.lr == 1e-6
 
 
@@ -44,7 +44,7 @@ def test_f32_every_spelling_of_a_learning_rate_is_that_number(load, spelling):
         ("kind=orpo", "kind should be 'grpo', 'ppo', 'sft'"),
     ],
 )
-def test_f32_a_bad_setting_is_refused_by_name(load, override, message):
+def test_a_bad_setting_is_refused_by_name(load, override, message):
     key, _, value = override.partition("=")
     *section, leaf = key.split(".")
     tree = yaml.safe_load(MINIMAL)

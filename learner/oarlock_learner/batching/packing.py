@@ -71,7 +71,8 @@ def pack_for_ranks(
     loads = [0] * ranks
     room: list[list[int]] = [[] for _ in range(ranks)]
     for unit in sorted(units, key=lambda unit: sum(map(tree_tokens, unit)), reverse=True):
-        rank, tokens = loads.index(min(loads)), sum(tree_tokens(tree) - prefix for tree in unit)
+        rank = loads.index(min(loads))
+        tokens = sum(tree_tokens(tree) - prefix for tree in unit)
         loads[rank] += tokens
         index = next((i for i, free in enumerate(room[rank]) if tokens <= free), len(room[rank]))
         if index == len(room[rank]):

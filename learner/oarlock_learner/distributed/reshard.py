@@ -72,7 +72,8 @@ def _own_shard(engine: Any, shards: list[dict[str, Any]], shapes: Shapes, rank: 
     The result shares no tensor with `shards`, because the optimizer keeps the tensors that it is given.
     """
     if engine.zero_optimization_partition_weights():
-        weights_key, adam_key = "fp32_flat_groups", "optimizer_state_dict"
+        weights_key = "fp32_flat_groups"
+        adam_key = "optimizer_state_dict"
         our_shapes = engine._get_zero_param_shapes()
         lengths = [flat.numel() for flat in engine.optimizer.fp32_partitioned_groups_flat]
 
@@ -80,7 +81,8 @@ def _own_shard(engine: Any, shards: list[dict[str, Any]], shapes: Shapes, rank: 
             return _cut_each_parameter(flats, shapes, our_shapes, rank, ranks)
 
     else:
-        weights_key, adam_key = "single_partition_of_fp32_groups", "base_optimizer_state"
+        weights_key = "single_partition_of_fp32_groups"
+        adam_key = "base_optimizer_state"
         lengths = [group["params"][0].numel() for group in engine.basic_optimizer.param_groups]
 
         def cut(flats: Flats) -> list[Tensor]:
@@ -135,9 +137,11 @@ def _fill(share: Tensor, rank: int, pieces: Sequence[Tensor], size: int) -> None
     """Fills `share` with this rank's slice of the first `size` elements of the concatenated pieces."""
     if sum(map(len, pieces)) < size:
         raise ValueError("its shards are too short for its parameters")
-    start, offset = rank * len(share), 0
+    start = rank * len(share)
+    offset = 0
     for piece in pieces:
-        low, high = max(start, offset), min(start + len(share), offset + len(piece), size)
+        low = max(start, offset)
+        high = min(start + len(share), offset + len(piece), size)
         if low < high:
             share[low - start : high - start] = piece.detach()[low - offset : high - offset]
         offset += len(piece)

@@ -22,9 +22,11 @@ def annotations(
 
 class AuxiliaryEngine:
     def __init__(self, settings: JobSettings, model_dir: str, probe_ids: Sequence[int], name: str) -> None:
-        ranks, sharing = settings.auxiliary_ranks[name], settings.learner.sequence_parallel
+        ranks = settings.auxiliary_ranks[name]
+        sharing = settings.learner.sequence_parallel
         settings = settings.replace("learner", ranks=ranks, sequence_parallel=1 if ranks % sharing else sharing)
-        device, self.description = join_process_group(settings), f"the {name} on {ranks} rank(s) of its own"
+        device = join_process_group(settings)
+        self.description = f"the {name} on {ranks} rank(s) of its own"
         self.critic = Critic(settings, model_dir, probe_ids, device) if name == "critic" else None
         self._reference = Reference(settings, model_dir, probe_ids, device, of=None)
         if not self.critic:

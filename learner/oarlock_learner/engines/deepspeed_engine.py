@@ -31,12 +31,13 @@ class DeepSpeedEngine:
         if settings.rollout.weight_transfer == "nccl" and (device.type != "cuda" or not installed_version("vllm")):
             raise InputError("rollout.weight_transfer=nccl needs a learner on NVIDIA GPUs, with vllm. Set it to host.")
         self.broadcast = NcclSender(device).send
-        self._settings, self._model_dir = settings, model_dir
-        actor, here = (
-            TrainableModel(settings, model_dir, probe_ids, device),
-            settings.auxiliary_models.keys() - settings.auxiliary_ranks,
-        )
-        self.policy, self.trainer, self._weights = actor.policy, actor.trainer, actor.weights
+        self._settings = settings
+        self._model_dir = model_dir
+        actor = TrainableModel(settings, model_dir, probe_ids, device)
+        here = settings.auxiliary_models.keys() - settings.auxiliary_ranks
+        self.policy = actor.policy
+        self.trainer = actor.trainer
+        self._weights = actor.weights
         self.adapter_config_json = actor.adapter.config_json if actor.adapter else ""
         self._end_turn()
         critic = Critic(settings, model_dir, probe_ids, device) if "critic" in here else None
@@ -58,7 +59,9 @@ class DeepSpeedEngine:
 
     @property
     def description(self) -> str:
-        learner, lora, device = self._settings.learner, self._settings.lora, self.trainer.device
+        learner = self._settings.learner
+        lora = self._settings.lora
+        device = self.trainer.device
         parts = [f"DeepSpeed on {device.type.upper()}", learner.dtype, f"ZeRO-{learner.stage}"]
         parts += [f"{learner.ranks} rank(s)", f"{self.policy.attention} attention"]
         if learner.sequence_parallel > 1:
@@ -77,7 +80,8 @@ class DeepSpeedEngine:
             start = self.trainer.clock()
             train_step = (reinforcement if settings.traits.rl_loss else supervised).train_step
             metrics = train_step(self.models, Step(step, lr, skip, settings, examples))
-            seconds, update_seconds = self.trainer.clock() - start, self.trainer.update_time.read()
+            seconds = self.trainer.clock() - start
+            update_seconds = self.trainer.update_time.read()
         return {**metrics, "passes_seconds": seconds - update_seconds, "update_seconds": update_seconds}
 
     def evaluate(self, examples: Sequence[Example], settings: JobSettings | None = None) -> list[GroupLoss]:

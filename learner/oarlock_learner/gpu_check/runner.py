@@ -92,11 +92,14 @@ def _outcome(check: Check, bench: Bench) -> tuple[str, str, bool]:
     linear = functional.linear
     try:
         module = importlib.import_module(f"{check.package}.{check.group}")
-        status, detail = "passed", getattr(module, check.function)(bench, **check.arguments)
+        status = "passed"
+        detail = getattr(module, check.function)(bench, **check.arguments)
     except CheckSkipped as reason:
-        status, detail = "skipped", str(reason)
+        status = "skipped"
+        detail = str(reason)
     except CheckFailed as figures:
-        status, detail = "FAILED", str(figures)
+        status = "FAILED"
+        detail = str(figures)
     except Exception as error:  # After a CUDA error, every later call in this process would fail.
         traceback.print_exc()
         return "FAILED", describe(error), False

@@ -53,7 +53,8 @@ def _for_every_head(segment: Segment) -> Segment:
 def _eager(pack: Segment, layout: Layout, scale: float) -> Tensor:
     outputs = []
     for q, k, v in map(_for_every_head, _segments(pack, layout)):
-        queries, keys = q.shape[2], k.shape[2]
+        queries = q.shape[2]
+        keys = k.shape[2]
         future = torch.ones(queries, keys, dtype=torch.bool, device=q.device).triu(keys - queries + 1)
         scores = (q @ k.mT * scale).masked_fill(future, -torch.inf)
         outputs.append(scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v)

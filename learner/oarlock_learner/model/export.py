@@ -24,7 +24,8 @@ _AUXILIARIES = (
 
 def write_model(folder: Path, weights: Weights, source: Path, stop_ids: Sequence[int], settings: JobSettings) -> None:
     """Exports the model to `folder`. Every rank calls this, and the one that gets the tensors writes them."""
-    model, adapter = weights.model, weights.adapter
+    model = weights.model
+    adapter = weights.adapter
     dtype = _write_tensors(folder, weights.merged_layers())
     adapter_tensors = weights.trained() if adapter else {}
     if not dtype:

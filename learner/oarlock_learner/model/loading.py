@@ -49,7 +49,8 @@ def load_policy(
 
 def _take_shortcuts(policy: Policy, settings: JobSettings, probe_ids: Sequence[int]) -> None:
     """Turns on fused layers, packing and sequence parallelism, and checks each against the plain forward pass."""
-    prompt, rest = probe_ids[: len(probe_ids) // 2], probe_ids[len(probe_ids) // 2 :]
+    prompt = probe_ids[: len(probe_ids) // 2]
+    rest = probe_ids[len(probe_ids) // 2 :]
     expected = plain_scores(policy, alone := [[sequence(prompt, rest)]])
     fuse_layers(policy.model)
     if not within_rounding(fast_scores(policy, alone), expected, policy.model.dtype):
@@ -63,7 +64,8 @@ def _take_shortcuts(policy: Policy, settings: JobSettings, probe_ids: Sequence[i
 
 def _choose_attention(policy: Policy, settings: JobSettings, pack: Pack) -> None:
     """Switches to packed attention, unless that would be wrong for this architecture."""
-    model, learner = policy.model, settings.learner
+    model = policy.model
+    learner = settings.learner
     kernel = attention.choose_kernel(learner.attention, policy.device, model.dtype, model.config)
     kernel = kernel if policy.is_causal else "bidirectional"
     own = policy.attention = model.config._attn_implementation
@@ -72,7 +74,8 @@ def _choose_attention(policy: Policy, settings: JobSettings, pack: Pack) -> None
         expected = plain_scores(policy, pack)
         try:
             model.set_attn_implementation(attention.implementation(kernel))
-            policy.packs, policy.attention = True, kernel
+            policy.packs = True
+            policy.attention = kernel
             if not within_rounding(found := fast_scores(policy, pack), expected, model.dtype) or _leaks(
                 policy, pack, found
             ):
@@ -81,7 +84,8 @@ def _choose_attention(policy: Policy, settings: JobSettings, pack: Pack) -> None
             problem = f"packing fails on this model ({describe(error)})"
         if problem:
             model.set_attn_implementation(own)
-            policy.packs, policy.attention = False, own
+            policy.packs = False
+            policy.attention = own
     policy.unpacked_because = problem
 
 
@@ -114,13 +118,15 @@ def _obstacle(model: Any, max_length: int) -> str:
 
 
 def _split_sequences(policy: Policy, size: int, pack: Pack) -> None:
-    config, problem = policy.model.config.get_text_config(), policy.unpacked_because
+    config = policy.model.config.get_text_config()
+    problem = policy.unpacked_because
     if config.num_attention_heads < size:
         problem = f"this model has only {config.num_attention_heads} attention heads"
     if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
         problem = "this model's rotations depend on the longest position that a rank sees"
     if not problem:
-        expected, policy.split = fast_scores(policy, pack), SequenceSplit(size)
+        expected = fast_scores(policy, pack)
+        policy.split = SequenceSplit(size)
         if not within_rounding(fast_scores(policy, pack), expected, policy.model.dtype):
             problem = "this model mixes positions outside its attention"
     if problem:

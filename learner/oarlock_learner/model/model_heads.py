@@ -51,10 +51,8 @@ def _read_model(
     settings: JobSettings, head: Head, model_dir: str, device: torch.device, place: Placer | None
 ) -> tuple[Any, bool]:
     class_name, noun, labels = _FORMS[head]
-    auto, config = (
-        getattr(transformers, class_name),
-        _without_dropout(_read_config(model_dir, settings.model_overrides)),
-    )
+    auto = getattr(transformers, class_name)
+    config = _without_dropout(_read_config(model_dir, settings.model_overrides))
     if type(config) not in auto._model_mapping or (head != "masked" and is_masked_model(model_dir)):
         raise InputError(f"`kind: {settings.kind}` needs {noun}, and {model_dir} is a {config.model_type}. Change one.")
     if not labels and any(name.endswith("Classification") for name in config.architectures or ()):

@@ -47,7 +47,8 @@ class Policy(nn.Module):
         if not self.split:
             return self._scores(batch, temperature, **options)
         part, own = self.split.own_part(batch)
-        scores, count = self._scores(part, temperature, **options), len(batch.targets)
+        scores = self._scores(part, temperature, **options)
+        count = len(batch.targets)
         return scores._make(each if each is None else self.split.joined(each, own, count) for each in scores)
 
     def _scores(self, batch: MicroBatch, temperature: float, **options: bool) -> Any:
@@ -173,7 +174,8 @@ class MaskedPolicy(Policy):
             logits.append(self._logits(each, positions - start))
             start += each["input_ids"].shape[1]
         distribution = torch.cat(logits).float().log_softmax(-1)
-        logprobs, fixed = distribution.gather(-1, batch.targets[:, None])[:, 0], distribution.detach()
+        logprobs = distribution.gather(-1, batch.targets[:, None])[:, 0]
+        fixed = distribution.detach()
         return TokenScores(logprobs, -(fixed.exp() * fixed).sum(-1), fixed.amax(-1) == logprobs)
 
     def _logits(self, arguments: dict[str, Any], positions: Tensor) -> Tensor:

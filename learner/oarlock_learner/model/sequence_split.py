@@ -32,7 +32,8 @@ class _Exchange(torch.autograd.Function):
 class SequenceSplit:
     def __init__(self, size: int) -> None:
         """Creates a sequence-parallel group from every `size` consecutive ranks. A collective."""
-        self.size, self.place = size, dist.get_rank() % size
+        self.size = size
+        self.place = dist.get_rank() % size
         self._group, _ = dist.new_subgroups(size)
 
     def _shares(self, heads: int) -> list[int]:

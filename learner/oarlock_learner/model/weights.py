@@ -28,7 +28,9 @@ Fetcher = Callable[[Iterable[tuple[str, Tensor]]], Tensors]
 
 class Weights:
     def __init__(self, model: Any, adapter: Adapter | None, fetch: Fetcher) -> None:
-        self.model, self.adapter, self._fetch = model, adapter, fetch
+        self.model = model
+        self.adapter = adapter
+        self._fetch = fetch
 
     def trained(self) -> Tensors:
         """Returns the trained tensors: the LoRA adapter if there is one, else the whole model."""

@@ -93,6 +93,7 @@ class MemberService(WorkerService, LearnerServicer):
         await self._rank_group.watch(self._stall_s)
 
     async def release(self) -> None:
-        rank_group, self._rank_group = self._rank_group, None
+        rank_group = self._rank_group
+        self._rank_group = None
         if rank_group:
             await rank_group.stop()

@@ -32,7 +32,10 @@ class Member:
     """
 
     def __init__(self, info: ServiceInfo, job_id: str, place: GangPlace, credentials: Credentials | None) -> None:
-        self.stub, self._name, self._job_id, self._place = self, info.id, job_id, place
+        self.stub = self
+        self._name = info.id
+        self._job_id = job_id
+        self._place = place
         self.ranks = range(place.first_rank, place.first_rank + place.ranks)
         self._channel = rpc.channel(info.address, credentials)
         self._metadata = (*rpc.bearer(credentials), ("oarlock-instance", info.instance))

@@ -64,7 +64,8 @@ class Rank(LearnerServicer):
 
     @rpc.handler
     async def Load(self, request: pb.LoadLearnerRequest) -> pb.LoadLearnerReply:
-        self._request, self._settings = request, JobSettings.model_validate_json(request.job.settings_json)
+        self._request = request
+        self._settings = JobSettings.model_validate_json(request.job.settings_json)
         return await self._on_engine_thread(self._load)
 
     def _load(self) -> pb.LoadLearnerReply:
@@ -117,7 +118,8 @@ class Rank(LearnerServicer):
         current = self._snapshots.take(step, self._engine.snapshot())
         if last:
             current.patches[last.manifest.version.hash] = Patches(last.tensors, current.tensors)
-        manifest, probe_ids = current.manifest, probe_ids_at(step, self._request.probe_token_ids, self._settings)
+        manifest = current.manifest
+        probe_ids = probe_ids_at(step, self._request.probe_token_ids, self._settings)
         manifest.probe_token_ids.extend(probe_ids)
         manifest.probe_logprobs.extend(self._engine.logprobs(probe_ids))
         manifest.adapter_config_json = self._engine.adapter_config_json
@@ -130,7 +132,8 @@ class Rank(LearnerServicer):
 
         A transfer in progress keeps a separate reference to it.
         """
-        last, self._current = self._current, None
+        last = self._current
+        self._current = None
         if not (last and last.was_sent and weights.suits_patches(last.manifest)):
             return None
         last.patches.clear()  # Unused patches would keep the previous version in memory.

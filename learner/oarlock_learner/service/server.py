@@ -85,7 +85,8 @@ class LearnerService(WorkerService, LearnerServicer):
     async def _start(self, request: pb.LoadLearnerRequest) -> pb.LoadLearnerReply:
         settings = JobSettings.model_validate_json(request.job.settings_json)
         counts = ranks_by_node(settings.learner.ranks, self.options.nodes, self.info.devices)
-        self._request, self._settings = request, settings
+        self._request = request
+        self._settings = settings
         own, *others = members.places(counts, self.options.host)
         apart = {name: pb.GangPlace(ranks=ranks, world_size=ranks) for name, ranks in settings.auxiliary_ranks.items()}
         found = await members.gather(self, request.job.id, [*others, *apart.values()], settings.timeouts.register_s)
@@ -120,7 +121,8 @@ class LearnerService(WorkerService, LearnerServicer):
     @rpc.handler
     async def Step(self, stream: AsyncIterator[pb.StepChunk]) -> pb.StepReply:
         header, chunks = await self._receive(stream)
-        accepted, expected = self._accepted, self._weights.version.step + 1
+        accepted = self._accepted
+        expected = self._weights.version.step + 1
         if accepted and accepted.step == header.step:
             if accepted.batch_hash != header.batch_hash:
                 raise RefusedError(f"Step {header.step} was taken with another batch; step {header.step + 1} is next.")
@@ -178,7 +180,8 @@ class LearnerService(WorkerService, LearnerServicer):
     @rpc.handler
     async def OpenNccl(self, request: NcclGroup) -> NcclGroup:
         self.require_job(self.info.job)
-        host, size = reachable_address(self.options.host), 1 + self._settings.rollout.tensor_parallel_size
+        host = reachable_address(self.options.host)
+        size = 1 + self._settings.rollout.tensor_parallel_size
         return NcclGroup(
             host=host, port=free_port(host), size=size, replica=request.replica, incarnation=self._request.incarnation
         )
@@ -256,7 +259,9 @@ class LearnerService(WorkerService, LearnerServicer):
         await self._rank_group.watch(self._settings.timeouts.stall_s)
 
     async def release(self) -> None:
-        rank_group, self._rank_group, self._accepted = self._rank_group, None, None
+        rank_group = self._rank_group
+        self._rank_group = None
+        self._accepted = None
         self._saving = None
         if rank_group:
             await rank_group.stop()

@@ -42,8 +42,11 @@ class Reference:
         device: torch.device,
         of: TrainableModel | None,
     ) -> None:
-        self._settings, self._probe_ids, self._device = _for_model(settings, settings.reference), probe_ids, device
-        self._model_dir, self._twin = settings.reference.model or model_dir, None if settings.reference.model else of
+        self._settings = _for_model(settings, settings.reference)
+        self._probe_ids = probe_ids
+        self._device = device
+        self._model_dir = settings.reference.model or model_dir
+        self._twin = None if settings.reference.model else of
         self._offload = settings.reference.offload or settings.rollout.take_turns
         self._engine: Any = None  # Under ZeRO-3, it gathers each layer as a pass reaches it.
         self.is_a_model = not (self._twin and self._twin.adapter)

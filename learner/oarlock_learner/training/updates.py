@@ -103,7 +103,9 @@ def run_updates(
 
     `objective_of` is called as each update begins, on every rank.
     """
-    accumulator, norms, balance_coef = MetricAccumulator(), [], settings.loss.moe_aux_coef
+    accumulator = MetricAccumulator()
+    norms = []
+    balance_coef = settings.loss.moe_aux_coef
     for update in updates * settings.train.update_epochs:
         objective = objective_of(update)
         for planned in update.batches:

@@ -32,7 +32,8 @@ _OFFLOADED = [OffloadStateTypeEnum.optim_states, OffloadStateTypeEnum.hp_params]
 
 def join_process_group(settings: JobSettings) -> torch.device:
     """Starts the process group, and returns this rank's device."""
-    accelerator, local_rank = get_accelerator(), int(os.environ["LOCAL_RANK"])
+    accelerator = get_accelerator()
+    local_rank = int(os.environ["LOCAL_RANK"])
     device = torch.device(accelerator.device_name(local_rank))
     if dist.is_initialized():
         return device
@@ -40,7 +41,8 @@ def join_process_group(settings: JobSettings) -> torch.device:
         accelerator.set_device(local_rank)
     if device.type == "cuda" and settings.learner.memory_share:  # Or torch's cache would starve a colocated replica.
         torch.cuda.set_per_process_memory_fraction(settings.learner.memory_share, device)
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    rank = int(os.environ["RANK"])
+    size = int(os.environ["WORLD_SIZE"])
     timeout = datetime.timedelta(seconds=settings.timeouts.collective_s)
     store = _store(os.environ["OARLOCK_GANG_STORE"], rank, size, timeout)
     dist.init_process_group(
@@ -84,7 +86,8 @@ class CheckedAdamW(torch.optim.AdamW):
     def step(self, closure: Any = None) -> Any:
         gradients = [p.grad.reshape(-1) for group in self.param_groups for p in group["params"] if p.grad is not None]
         norm = torch.stack([gradient.dot(gradient) for gradient in gradients]).sum().sqrt()
-        self._global_grad_norm, self.overflow = float(norm), not norm.isfinite()
+        self._global_grad_norm = float(norm)
+        self.overflow = not norm.isfinite()
         # The fused kernel divides the gradient by this as it goes, which saves a pass over it.
         self.grad_scale = (norm + 1e-6) / self.clip_grad if 0 < self.clip_grad < norm else None
         return None if self.overflow else super().step(closure)
@@ -93,10 +96,13 @@ class CheckedAdamW(torch.optim.AdamW):
 class ZeroTrainer:
     def __init__(self, policy: Policy, settings: JobSettings, device: torch.device) -> None:
         learner = settings.learner
-        self.policy, self.device = policy, device
-        self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+        self.policy = policy
+        self.device = device
+        self.rank = dist.get_rank()
+        self.ranks = dist.get_world_size()
         self.update_time = Stopwatch(self.clock)
-        self._can_offload, self._is_offloaded = not learner.offload_optimizer, False
+        self._can_offload = not learner.offload_optimizer
+        self._is_offloaded = False
         self._partitioned = learner.stage == 3
         self._has_frozen = any(not parameter.requires_grad for parameter in policy.parameters())
         unwrapped = learner.stage == 0 and learner.dtype != "bf16"
@@ -162,7 +168,8 @@ class ZeroTrainer:
         return hasattr(self._engine.optimizer, "offload_states")
 
     def _move_moments(self, device: torch.device) -> None:
-        adam, is_left = self._engine.basic_optimizer, self._partitioned or not self._deepspeed_offloads
+        adam = self._engine.basic_optimizer
+        is_left = self._partitioned or not self._deepspeed_offloads
         for state in adam.state.values() if adam and is_left else ():
             state |= {name: state[name].to(device) for name in ("exp_avg", "exp_avg_sq")}
 
@@ -171,7 +178,8 @@ class ZeroTrainer:
 
         The step's updates in `skip`, counted from 0, get a NaN gradient and so are skipped.
         """
-        self._skip, self._updates = skip, 0
+        self._skip = skip
+        self._updates = 0
         self._engine.optimizer.clip_grad = train.max_grad_norm
         for group in self._engine.basic_optimizer.param_groups:
             group.update(lr=lr, betas=train.betas, eps=train.eps, weight_decay=train.weight_decay)

@@ -70,7 +70,8 @@ async def send(
             patch = await changes.of_bucket(index) if changes else None
             body: list[bytes | memoryview] = [patch, len(bucket).to_bytes(8)] if patch else [bucket]
             await socket.send_multipart([transfer_id.encode(), offset.to_bytes(8), *body], copy=False)
-            offset, sent = offset + len(bucket), sent + sum(map(len, body))
+            offset = offset + len(bucket)
+            sent = sent + sum(map(len, body))
             fault_point("bucket_sent", sent=sent)
         linger_ms = stall_ms  # The last buckets are still queued.
     except zmq.Again:

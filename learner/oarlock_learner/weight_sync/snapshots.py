@@ -36,7 +36,9 @@ class Snapshots:
             return Snapshot(WeightsManifest(version=WeightsVersion(step=step, hash=hash_tensors(tensors))), [])
         hashing = self._hasher.submit(hash_tensors, tensors)
         file = self._locked_file(sum(len(tensor.data) for tensor in tensors))
-        whole, copies, start = np.frombuffer(file.memory, np.uint8), [], 0
+        whole = np.frombuffer(file.memory, np.uint8)
+        copies = []
+        start = 0
         self._files[file] = weakref.ref(whole)
         for tensor in tensors:
             part = whole[start : (start := start + len(tensor.data))]

@@ -15,7 +15,8 @@ from oarlock_reward.workers.handler import Unusable
 
 T = TypeVar("T")
 
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 30
+_FIRST_PAUSE_S = 0.25
+_LONGEST_PAUSE_S = 30
 _FIRST_HOLD_S = 1
 _LONGEST_RETRY_AFTER_S = 300
 
@@ -43,7 +44,8 @@ class RateLimited(Passing):
 
 class Calls:
     def __init__(self, options: RemoteOptions, usual_key_env: str = "") -> None:
-        self._options, self._slots = options, asyncio.Semaphore(options.max_concurrent)
+        self._options = options
+        self._slots = asyncio.Semaphore(options.max_concurrent)
         self._gate = asyncio.Lock()
         self._next_at = self._held_until = 0.0
         self._limited_since: float | None = None

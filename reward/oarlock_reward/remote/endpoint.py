@@ -20,7 +20,8 @@ _LASTING = ("insufficient_quota", "Request too large")  # OpenAI gives these a 4
 
 class Endpoint:
     def __init__(self, url: str, options: RemoteOptions, usual_key_env: str = "") -> None:
-        self._calls, self._is_local = Calls(options, usual_key_env), _is_loopback(urlsplit(url).hostname or "")
+        self._calls = Calls(options, usual_key_env)
+        self._is_local = _is_loopback(urlsplit(url).hostname or "")
         self._session: aiohttp.ClientSession | None = None
 
     async def ask(self, url: str, body: Any = None) -> Any:

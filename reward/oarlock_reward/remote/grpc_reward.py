@@ -29,7 +29,8 @@ class GrpcReward:
             self._channel = grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(), rpc.CHANNEL_OPTIONS)
         else:
             self._channel = grpc.aio.insecure_channel(address, rpc.CHANNEL_OPTIONS)
-        self._stub, description = RewardStub(self._channel), f"gRPC at {self._url.netloc}"
+        self._stub = RewardStub(self._channel)
+        description = f"gRPC at {self._url.netloc}"
         return AddScorerReply(description=description, concurrency=self._options.max_concurrent, needs_query=True)
 
     async def score(self, request: ScoreRequest) -> list[Verdict]:

@@ -79,7 +79,8 @@ class Judge:
             raise InputError(
                 f"Its option `prompt` has {{{unknown[0]}}}, but the data offers only {', '.join(columns)}."
             )
-        self._url, self._model = urlsplit(part.target), options.model
+        self._url = urlsplit(part.target)
+        self._model = options.model
         self._endpoint = Endpoint(part.target, options, "OPENAI_API_KEY")
 
     def _route(self, name: str) -> str:
@@ -111,7 +112,8 @@ class Judge:
             return Verdict(error=str(error))
 
     def _messages(self, sample: Sample) -> Messages:
-        options, row = self._options, {**sample.row, "completion": sample.transcript}
+        options = self._options
+        row = {**sample.row, "completion": sample.transcript}
         if options.prompt is not None:  # In one pass, so that braces in a completion stay as they are.
             text = _FIELD.sub(lambda field: _text(row.get(field[1], "")) if field[1] else field[0], options.prompt)
             return [{"role": "user", "content": text}]
@@ -140,7 +142,8 @@ def _content(reply: Any, limit: str) -> str:
     """Returns the text of the judge's reply. `limit` names the option that caps its length."""
     try:
         choice = reply["choices"][0]
-        content, ending = choice["message"]["content"], choice.get("finish_reason")
+        content = choice["message"]["content"]
+        ending = choice.get("finish_reason")
     except (LookupError, TypeError):
         raise Unusable(results.refusal(reply or [reply], "a chat completion")) from None
     if ending == "length":

@@ -29,7 +29,8 @@ class HttpReward:
         return AddScorerReply(description=description, concurrency=self._options.max_concurrent, needs_query=True)
 
     async def score(self, request: ScoreRequest) -> list[Verdict]:
-        samples, size = samples_of(request), self._options.batch_size
+        samples = samples_of(request)
+        size = self._options.batch_size
         batches = await all_of(self._score(samples[start : start + size]) for start in range(0, len(samples), size))
         return [verdict for batch in batches for verdict in batch]
 

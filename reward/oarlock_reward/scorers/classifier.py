@@ -25,7 +25,8 @@ class Classifier(ModelScorer):
         return "its logit" if self._label is None else f"the probability of {names[self._label]}"
 
     def _encode(self, sample: Sample) -> tuple[list[int], bool, Any]:
-        tokenizer, form = self._tokenizer, self._format
+        tokenizer = self._tokenizer
+        form = self._format
         prompt = self._prompt(sample) if self._options.text == "both" else ""
         has_chat = bool(tokenizer.chat_template)
         if is_chat := bool(prompt) and (form.is_chat(has_chat) if isinstance(prompt, str) else has_chat):

@@ -32,7 +32,8 @@ def equivalent(completion: str, answer: str | float) -> float:
     """
     from math_verify import parse, verify
 
-    truths, candidates = _truth(str(answer)), parse(completion, raise_on_error=True)
+    truths = _truth(str(answer))
+    candidates = parse(completion, raise_on_error=True)
     for truth, candidate in ((truth, candidate) for truth in truths for candidate in candidates):
         try:
             if verify(truth, candidate, raise_on_error=True):

@@ -34,8 +34,10 @@ class ModelScorer:
 
     def __init__(self, part: Part) -> None:
         self._options: Any = read_options(self.options_class, json.loads(part.options_json or "{}"))
-        options, stored = self._options, _read_config(part.target).get(FORMAT_KEY)
-        self._is_ours, self._format = stored is not None, JudgeFormat.model_validate(stored or {})
+        options = self._options
+        stored = _read_config(part.target).get(FORMAT_KEY)
+        self._is_ours = stored is not None
+        self._format = JudgeFormat.model_validate(stored or {})
         try:
             import torch
             import transformers
@@ -59,7 +61,8 @@ class ModelScorer:
                 f"{part.target} is not a trained sequence-classification model: it lacks "
                 f"{', '.join(sorted(loaded['missing_keys'])[:3])}, so its scores would be random."
             )
-        self._model, self._config = model.to(options.device).eval(), model.config.get_text_config()
+        self._model = model.to(options.device).eval()
+        self._config = model.config.get_text_config()
         self._own_pad_id = self._config.pad_token_id
         positions = getattr(self._config, "max_position_embeddings", None) or _NO_LIMIT
         self._max_length = min(options.max_length or _NO_LIMIT, self._tokenizer.model_max_length, positions)
@@ -93,7 +96,8 @@ class ModelScorer:
                 encoded[index] = self._encode(samples_of(ScoreRequest.FromString(request))[0])
             except Exception as error:
                 answer(index, Verdict(error=f"could not read the sample: {describe(error)}"))
-        order, size = sorted(encoded, key=lambda index: len(encoded[index][0])), self._options.batch_size
+        order = sorted(encoded, key=lambda index: len(encoded[index][0]))
+        size = self._options.batch_size
         for batch in (order[start : start + size] for start in range(0, len(order), size)):
             scores = self._score_batch([encoded[index][0] for index in batch], [encoded[index][2] for index in batch])
             for index, score in zip(batch, scores, strict=True):
@@ -102,7 +106,8 @@ class ModelScorer:
                 answer(index, verdict)
 
     def _prompt(self, sample: Sample) -> str | Messages:
-        prompt, template = sample.row.get("prompt", ""), self._format.template
+        prompt = sample.row.get("prompt", "")
+        template = self._format.template
         return Template(template).fill(prompt, "prompt", sample.row) if template and isinstance(prompt, str) else prompt
 
     def _as_text(self, prompt: str | Messages) -> str:
@@ -113,10 +118,12 @@ class ModelScorer:
 
         # A causal model reads its score at the last token that is not padding. If it has no pad token, use an id that
         # is not in the batch: padding with EOS would make it skip the real EOS that ends a turn.
-        used, pad = {token for ids in batch for token in ids}, self._own_pad_id
+        used = {token for ids in batch for token in ids}
+        pad = self._own_pad_id
         if pad is None:
             pad = self._config.pad_token_id = next(token for token in range(len(used) + 1) if token not in used)
-        width, device = max(map(len, batch)), self._options.device
+        width = max(map(len, batch))
+        device = self._options.device
         ids = torch.tensor([row + [pad] * (width - len(row)) for row in batch], device=device)
         mask = torch.tensor([[1] * len(row) + [0] * (width - len(row)) for row in batch], device=device)
         with torch.inference_mode():

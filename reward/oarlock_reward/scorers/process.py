@@ -39,7 +39,8 @@ class ProcessScorer(ModelScorer):
 
         An empty completion is one empty step. A long text is truncated on the left, and the steps there are left out.
         """
-        prm, prompt = self._prm, self._as_text(self._prompt(sample))
+        prm = self._prm
+        prompt = self._as_text(self._prompt(sample))
         text = sample.transcript.replace(prm.placeholder, "") if prm.placeholder else sample.transcript
         steps = [step for step in text.split(prm.separator) if step.strip()] or [""]
         if prm.placeholder:

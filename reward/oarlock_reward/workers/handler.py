@@ -35,7 +35,9 @@ class UserCode:
     traits: Traits
 
     def __init__(self, path: str, timeout_s: float) -> None:
-        self._path, self._timeout_s, self._runner = path, timeout_s, asyncio.Runner()
+        self._path = path
+        self._timeout_s = timeout_s
+        self._runner = asyncio.Runner()
         self._runner.get_loop()  # For code that asks for the loop as it is imported.
         self._shown: set[tuple[type, str, int | None]] = set()
 

@@ -29,7 +29,8 @@ class _Call:
 
 class WorkerPool:
     def __init__(self, job: LoadRewardRequest, part: Part, size: int) -> None:
-        self._name, self._workers = part.name, [WorkerProcess(job, part) for _ in range(size)]
+        self._name = part.name
+        self._workers = [WorkerProcess(job, part) for _ in range(size)]
         self._queue: deque[_Call] = deque()
         self._has_work = asyncio.Event()
         self._serving: list[asyncio.Task[None]] = []
@@ -57,14 +58,17 @@ class WorkerPool:
 
     def _take(self) -> list[_Call]:
         most = self._traits.together if self._traits.together > 1 else _ERRAND_S / self._call_s
-        count, calls = max(1, min(most, len(self._queue) / len(self._workers))), list[_Call]()
+        count = max(1, min(most, len(self._queue) / len(self._workers)))
+        calls = list[_Call]()
         while self._queue and len(calls) < count and not (calls and (calls[0].alone or self._queue[0].alone)):
             if not (call := self._queue.popleft()).reply.cancelled():
                 calls.append(call)
         return calls
 
     async def _run(self, worker: WorkerProcess, calls: list[_Call]) -> None:
-        unanswered, in_turn, started = dict(enumerate(calls)), self._traits.together == 1, time.monotonic()
+        unanswered = dict(enumerate(calls))
+        in_turn = self._traits.together == 1
+        started = time.monotonic()
 
         def allowed_s() -> float:
             return max((call.allowed_s for call in unanswered.values()), default=math.inf)

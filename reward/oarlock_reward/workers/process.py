@@ -21,7 +21,8 @@ _TICK_S = 0.05
 
 class WorkerProcess:
     def __init__(self, job: LoadRewardRequest, part: Part) -> None:
-        self._name, self._growth_bytes = part.name, job.memory_bytes
+        self._name = part.name
+        self._growth_bytes = job.memory_bytes
         self._greeting = framed(job.SerializeToString()) + framed(part.SerializeToString())
         self._child: Child | None = None
         self._memory_limit: int | None = None
@@ -34,7 +35,8 @@ class WorkerProcess:
         with theirs:
             command = python_module("oarlock_reward.workers", str(theirs.fileno()))
             self._child = await Child.start("its worker", command, pass_fds=[theirs.fileno()])
-        self._memory_limit, frames = None, list[bytes]()
+        self._memory_limit = None
+        frames = list[bytes]()
         try:
             await self._exchange(self._greeting, 1, frames.append, lambda: LOAD_TIMEOUT_S)
             traits = Traits.model_validate_json(frames[0])
@@ -88,7 +90,8 @@ class WorkerProcess:
         """
         assert self._child
         while True:
-            before, had_ended = time.monotonic(), self._child.has_ended
+            before = time.monotonic()
+            had_ended = self._child.has_ended
             await asyncio.sleep(_TICK_S)
             self._waited_s += min(time.monotonic() - before, 4 * _TICK_S)
             if had_ended:  # Its own children may be holding the socket open.
@@ -117,7 +120,8 @@ class WorkerProcess:
         return (resident - shared) * mmap.PAGESIZE
 
     async def stop(self) -> None:
-        child, self._child = self._child, None
+        child = self._child
+        self._child = None
         if child:
             self._writer.close()
             await child.stop(grace_s=0.2)

@@ -144,7 +144,8 @@ class _CopyWatcher(TorchDispatchMode):
         return result
 
     def _note_write(self, held: HeldTensor, func: Any, args: Any, sources: frozenset[str]) -> None:
-        target, pieces = args[0], self._pieces[held]
+        target = args[0]
+        pieces = self._pieces[held]
         region = (tuple(target.shape), target.stride(), target.storage_offset())
         if not target.numel() or (func is aten.copy_.default and _storage(args[1]) == _storage(target)):
             return

@@ -30,7 +30,8 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON line for each finding.")] = False,
 ) -> None:
     """Check this machine's setup, and say how to fix each problem. Exits 1 if something would stop a job."""
-    settings, cluster = load_job(job, overrides or []) if job else None, load_cluster(cluster_file)
+    settings = load_job(job, overrides or []) if job else None
+    cluster = load_cluster(cluster_file)
     ports = {name: value for name in ("port", "metrics_port") if (value := getattr(cluster, name))}
     ports |= {f"the service's port from {each}": each for each in port or ()}
     cache_fix = "Free some, or set OARLOCK_CACHE to another folder."

@@ -24,7 +24,8 @@ def run(
     anyway: Annotated[bool, typer.Option("--anyway", help="Run even if the plan says that it does not fit.")] = False,
 ) -> None:
     """Start the services that a job needs, run it, and stop them. The same command again resumes it."""
-    settings, cluster = load_job(job, overrides or []), load_cluster(cluster_file, ray)
+    settings = load_job(job, overrides or [])
+    cluster = load_cluster(cluster_file, ray)
     use_credentials(cluster.credentials)
     if anyway:
         os.environ[RUN_ANYWAY] = "1"

@@ -150,7 +150,8 @@ def _use_deepspeed_file(job: Translation) -> None:
     if not (name := job.value("deepspeed")):
         return
     config = read_tree(Path(name))
-    zero, own = config.get("zero_optimization") or {}, [config.get("gradient_clipping", "auto")]
+    zero = config.get("zero_optimization") or {}
+    own = [config.get("gradient_clipping", "auto")]
     own += [each for part in ("optimizer", "scheduler") for each in (config.get(part) or {}).get("params", {}).values()]
     if any(each != "auto" for each in own):
         job.refuse(
@@ -161,7 +162,9 @@ def _use_deepspeed_file(job: Translation) -> None:
 
 
 def _use_schedule(job: Translation) -> None:
-    value, schedule, options = job.value, job.value("lr_scheduler_type"), job.value("lr_scheduler_kwargs")
+    value = job.value
+    schedule = job.value("lr_scheduler_type")
+    options = job.value("lr_scheduler_kwargs")
     job["train.schedule"] = schedule.partition("_")[0]
     if schedule != "constant":  # Which has no warm-up.
         steps = value("warmup_steps")

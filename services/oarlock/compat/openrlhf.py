@@ -169,7 +169,8 @@ def _sources(names: list[str], weights: list[float] | None = None) -> Any:
 def finish_shared(job: Translation) -> None:
     value = job.value
     job.require("pretrain")
-    names, weights = job.require("dataset") or [], value("dataset_probs")
+    names = job.require("dataset") or []
+    weights = value("dataset_probs")
     if weights and len(weights) != len(names):
         job.refuse("dataset_probs", "it needs one number for each dataset")
     job["hub"], job["data.train"] = "modelscope" if value("use_ms") else None, _sources(names, weights)
@@ -200,7 +201,8 @@ def finish_shared(job: Translation) -> None:
 
 def _program(kind: str, table: Table) -> Program:
     def finish(job: Translation) -> None:
-        value, job["kind"] = job.value, kind
+        value = job.value
+        job["kind"] = kind
         finish_shared(job)
         common.use_devices(job, job.command.processes)
         job["eval.each_epoch"] = bool(job["data.eval"] and not value("eval_steps")) or None

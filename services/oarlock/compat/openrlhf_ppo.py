@@ -101,7 +101,8 @@ _TABLE: Table = {
 
 
 def _use_reward(job: Translation) -> None:
-    urls, models = job.value("remote_rm_url") or [], job.value("reward_pretrain") or []
+    urls = job.value("remote_rm_url") or []
+    models = job.value("reward_pretrain") or []
     if len(urls) > 1:
         job.refuse("remote_rm_url", "give one address, with a load balancer behind it if need be")
     if urls:
@@ -116,7 +117,8 @@ def _use_reward(job: Translation) -> None:
 
 
 def _finish(job: Translation) -> None:
-    value, is_ppo = job.value, job["loss.advantage"] == "gae"
+    value = job.value
+    is_ppo = job["loss.advantage"] == "gae"
     job["kind"] = "ppo" if is_ppo else "grpo"
     openrlhf.finish_shared(job)
     _use_reward(job)
@@ -125,7 +127,8 @@ def _finish(job: Translation) -> None:
     if job["data.eval"]:
         job["eval.temperature"], job["eval.samples"] = value("eval_temperature"), value("eval_n_samples_per_prompt")
 
-    prompt, answer = job["data.max_prompt_length"], value("generate_max_len")
+    prompt = job["data.max_prompt_length"]
+    answer = value("generate_max_len")
     job["data.max_length"] = longest = value("max_len") or (prompt or 1024) + (answer or 1024)
     job["rollout.max_new_tokens"] = answer or longest - (prompt or 1)
     if job["environment.use"]:  # In OpenRLHF, only its length ends an episode that is not done.

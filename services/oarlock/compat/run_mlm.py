@@ -29,7 +29,8 @@ _TABLE: Table = hf_trainer.table(lr=5e-5) | {
 
 
 def _finish(job: Translation) -> None:
-    value, job["kind"] = job.value, "mlm"
+    value = job.value
+    job["kind"] = "mlm"
     hf_trainer.finish(job, logging_steps=500)
     for part in ("config_name", "tokenizer_name"):
         if value(part) not in (None, job["model"]):

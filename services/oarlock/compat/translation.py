@@ -26,7 +26,8 @@ class Translation:
     """The job settings being built from a command. Index it by dotted key, as in `job["train.lr"]`."""
 
     def __init__(self, command: Command, table: Table) -> None:
-        self.command, self.tree = command, dict[str, Any]()
+        self.command = command
+        self.tree = dict[str, Any]()
         self.environment = dict(command.environment)
         self.resumes = True  # Whether the original framework would resume a run that it finds in the folder.
         self.notes: list[str] = []

@@ -136,7 +136,8 @@ _GRPO: Table = {
 
 
 def _finish_shared(job: Translation, kind: str) -> int:
-    value, job["kind"] = job.value, kind
+    value = job.value
+    job["kind"] = kind
     job.environment |= {name: str(each) for name, each in value("env").items()}
     ranks = hf_trainer.finish(job, logging_steps=10)
     name = job.require("dataset_name")
@@ -195,8 +196,10 @@ def _reward_part(job: Translation, name: str) -> dict[str, Any]:
 
 
 def _finish_grpo(job: Translation) -> None:
-    value, ranks = job.value, _finish_shared(job, "grpo")
-    model, weights = value("reward_model_name_or_path"), value("reward_weights")
+    value = job.value
+    ranks = _finish_shared(job, "grpo")
+    model = value("reward_model_name_or_path")
+    weights = value("reward_weights")
     parts = [{"use": f"model:{model}"}] * bool(model) + [_reward_part(job, name) for name in value("reward_funcs")]
     if not parts or len(weights or parts) != len(parts):
         job.refuse("reward_weights" if parts else "reward_funcs", "the job needs a reward, and one weight for each")
@@ -205,7 +208,8 @@ def _finish_grpo(job: Translation) -> None:
     ]
 
     # TRL counts completions, and a step for each update. Here a batch counts prompts, and is one step.
-    an_update, group = job["train.batch_size"], job["rollout.group_size"]
+    an_update = job["train.batch_size"]
+    group = job["rollout.group_size"]
     accumulated = value("gradient_accumulation_steps")
     sampled = value("generation_batch_size") or an_update // accumulated * (
         value("steps_per_generation") or accumulated

@@ -180,7 +180,8 @@ _TABLE: Table = {
 
 
 def _use_data_and_reward(job: Translation) -> None:
-    value, files = job.value, job.require("data.train_files") or []
+    value = job.value
+    files = job.require("data.train_files") or []
     job["data.train"], job["data.eval"] = common.one_or_list(files), common.one_or_list(value("data.val_files"))
     common.choose_gsm8k_config(job, files)
     job["data.max_length"] = job["data.max_prompt_length"] + job["rollout.max_new_tokens"]
@@ -207,7 +208,8 @@ def _use_data_and_reward(job: Translation) -> None:
 
 
 def _use_kl(job: Translation) -> None:
-    value, actor = job.value, "actor_rollout_ref.actor."
+    value = job.value
+    actor = "actor_rollout_ref.actor."
     job["kl.coef"], job["kl.in_reward"] = 0, bool(value("algorithm.use_kl_in_reward"))
     if value(actor + "use_kl_loss"):
         job["kl.coef"], job["kl.estimator"] = value(actor + "kl_loss_coef"), value(actor + "kl_loss_type")
@@ -221,7 +223,9 @@ def _use_kl(job: Translation) -> None:
 
 
 def _finish(job: Translation) -> None:
-    value, project, name = job.value, job.value("trainer.project_name"), job.value("trainer.experiment_name")
+    value = job.value
+    project = job.value("trainer.project_name")
+    name = job.value("trainer.experiment_name")
     job.require("actor_rollout_ref.model.path")
     job["kind"], job["rollout.max_staleness"] = "ppo" if job["loss.advantage"] == "gae" else "grpo", 0
     job["output_dir"] = job["output_dir"] or f"checkpoints/{project}/{name}"

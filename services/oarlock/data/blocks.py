@@ -18,7 +18,8 @@ from oarlock_common.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_ROWS_A_CALL, _ROWS_A_REPORT = 1000, 1_000_000
+_ROWS_A_CALL = 1000
+_ROWS_A_REPORT = 1_000_000
 
 
 class Blocks:
@@ -29,7 +30,10 @@ class Blocks:
 
     def __init__(self, rows: Rows, tokens: Tokens, data: DataSettings, limit: int | None) -> None:
         assert data.max_length
-        self._rows, self._tokenizer, self._data, self._width = rows, tokens.tokenizer, data, data.max_length
+        self._rows = rows
+        self._tokenizer = tokens.tokenizer
+        self._data = data
+        self._width = data.max_length
         self._enough = limit * self._width if limit else math.inf
         self._name = " and ".join(dict.fromkeys(map(rows.source, (0, len(rows) - 1))))
         recipe = (rows.fingerprint, tokens.fingerprint, data.text_key, data.bad_rows, self._enough)
@@ -40,7 +44,8 @@ class Blocks:
         self._ids = np.memmap(path, "<i4", "r")
 
     def _write(self, output: BinaryIO) -> None:
-        written, layouts = 0, dict[str, Columns]()
+        written = 0
+        layouts = dict[str, Columns]()
         for start in range(0, len(self._rows), _ROWS_A_CALL):
             if written >= self._enough:
                 return
@@ -54,7 +59,8 @@ class Blocks:
     def _texts(self, indices: range, layouts: dict[str, Columns]) -> Iterator[str]:
         for index in indices:
             try:
-                row, source = self._rows[index], self._rows.source(index)
+                row = self._rows[index]
+                source = self._rows.source(index)
                 try:
                     layouts[source] = layouts.get(source) or text_columns(row, self._data.text_key)
                     check_text(text := layouts[source].text(row))

@@ -51,7 +51,8 @@ class Columns:
     @classmethod
     def of_prompt(cls, row: Row, data: DataSettings) -> Self:
         prompt = require(row, data.prompt_key, PROMPT_KEYS, "data.prompt_key")
-        chosen, setting = data.answer_key, "data.answer_key"
+        chosen = data.answer_key
+        setting = "data.answer_key"
         return cls(prompt, require(row, chosen, (), setting) if chosen else find(row, ANSWER_KEYS), setting)
 
     @classmethod

@@ -10,7 +10,8 @@ from oarlock.data.messages import Messages
 from oarlock.data.tokens import Span, Tokens
 from oarlock_common.errors import InputError
 
-_OPEN, _CLOSE = "<think>", "</think>"
+_OPEN = "<think>"
+_CLOSE = "</think>"
 
 
 def trained_texts(
@@ -42,7 +43,8 @@ def without_end(tokens: Tokens, text: str) -> str:
 
 def _turn(tokens: Tokens, messages: Messages, tools: list[Any] | None) -> tuple[str, Span]:
     """Returns the rendered conversation, and the character span of its last message."""
-    prompt, text = tokens.render(messages[:-1], True, tools), tokens.render(messages, False, tools)
+    prompt = tokens.render(messages[:-1], True, tools)
+    text = tokens.render(messages, False, tools)
     start = len(prompt)
     if not text.startswith(prompt):  # Find the start by comparing with a turn that says something else.
         other = tokens.render([*messages[:-1], {"role": "assistant", "content": "\N{SNOWMAN}"}], False, tools)
@@ -54,7 +56,8 @@ def _turn(tokens: Tokens, messages: Messages, tools: list[Any] | None) -> tuple[
     if not prompt.startswith(before.rstrip()):  # As with Mistral's, which moves the system message to the last turn.
         before, said = prompt, ("" if prompt[-1:].isspace() else before[len(before.rstrip()) :]) + said
     elif prompt.rstrip().endswith(_OPEN) and said.lstrip().startswith(_OPEN):  # The prompt opens the reasoning.
-        before, said = prompt, said.lstrip().removeprefix(_OPEN).lstrip()
+        before = prompt
+        said = said.lstrip().removeprefix(_OPEN).lstrip()
     return before + said + after, (len(before), len(before + said))
 
 

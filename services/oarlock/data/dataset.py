@@ -61,9 +61,11 @@ class RowReader:
     """Reads and tokenizes rows by index. Thread-safe."""
 
     def __init__(self, rows: Rows, encoder: Encoder, settings: JobSettings, limit: int | None) -> None:
-        self.rows, self.count = rows, min(len(rows), limit or len(rows))
+        self.rows = rows
+        self.count = min(len(rows), limit or len(rows))
         self.layouts: dict[str, Columns] = {}  # The detected columns of each source.
-        self.encoder, self._settings = encoder, settings
+        self.encoder = encoder
+        self._settings = settings
         self._lock = threading.Lock()  # Batches are prepared on several threads.
 
     def read(self, index: int) -> Record:
@@ -105,13 +107,16 @@ class Dataset:
     """
 
     def __init__(self, name: str, reader: RowReader) -> None:
-        self.name, self.reader, self.stats = name, reader, DatasetStats()
+        self.name = name
+        self.reader = reader
+        self.stats = DatasetStats()
         self.dropped: dict[int, str] = {}
         self.prompt_lengths: list[int] = []
         self.argument_names: set[str] = set()
         self.sources: set[str] = set()
         self._usable: list[int] = []
-        digest, tokens = xxhash.xxh3_128(), 0
+        digest = xxhash.xxh3_128()
+        tokens = 0
         while self.stats.rows < min(reader.count, CHECKED_ROWS) and tokens < CHECKED_TOKENS:
             record = reader.read(self.stats.rows)
             self.stats.add(record)
@@ -137,5 +142,6 @@ class Dataset:
 
     def take(self, indices: Iterable[int]) -> list[Record]:
         """Returns the records at `indices`. A row that was not validated at startup may come back as dropped."""
-        usable, checked = self._usable, self.stats.rows
+        usable = self._usable
+        checked = self.stats.rows
         return [self.reader.read(usable[i] if i < len(usable) else checked + i - len(usable)) for i in indices]

@@ -20,7 +20,8 @@ class Dropped(Exception):
     """Raised for a well-formed row that has nothing to train on."""
 
     def __init__(self, reason: str, detail: str) -> None:
-        self.reason, self.detail = reason, detail
+        self.reason = reason
+        self.detail = detail
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,10 @@ class Encoder:
     def __init__(self, settings: JobSettings, tokens: Tokens) -> None:
         data = self._data = settings.data
         assert data.max_length
-        self._tokens, self._max_length = tokens, data.max_length
-        self._template, self._chat = Template(data.template or "{}"), JudgeFormat.of(settings).is_chat(tokens.has_chat)
+        self._tokens = tokens
+        self._max_length = data.max_length
+        self._template = Template(data.template or "{}")
+        self._chat = JudgeFormat.of(settings).is_chat(tokens.has_chat)
         if data.system_prompt and not self._chat:
             raise InputError("data.system_prompt needs the chat template. Remove it, or set data.chat to true.")
 
@@ -142,7 +145,8 @@ class PromptEncoder(Encoder):
         return Columns.of_prompt(row, self._data)
 
     def encode(self, row: Row, layout: Columns) -> Encoded:
-        prompt, answer = layout.prompt(row, self._template.names), layout.answer(row)
+        prompt = layout.prompt(row, self._template.names)
+        answer = layout.answer(row)
         if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":  # That is an answer, not part of the prompt.
             prompt, answer = prompt[:-1], prompt[-1]["content"] if answer is None else answer
         context = self._context(prompt, row, layout)

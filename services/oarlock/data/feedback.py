@@ -8,7 +8,8 @@ from oarlock.data.tokens import Tokens
 from oarlock_common.config.template import lookup
 from oarlock_common.errors import InputError
 
-_SAID, _TOLD = "OarlockReplyMark", "OarlockFeedbackMark"
+_SAID = "OarlockReplyMark"
+_TOLD = "OarlockFeedbackMark"
 
 
 def new_prompt_ids(tokens: Tokens, row: Encoded, prompt: str | Messages, rendered: bool) -> list[int]:

@@ -29,7 +29,9 @@ class MaskEncoder(Encoder):
 
     def __init__(self, settings: JobSettings, tokens: Tokens) -> None:
         super().__init__(settings, tokens)
-        self._options, self._seed, self._tokenizer = settings.mlm, settings.seed, tokens.tokenizer
+        self._options = settings.mlm
+        self._seed = settings.seed
+        self._tokenizer = tokens.tokenizer
         if self._tokenizer.mask_token_id is None:
             raise InputError(
                 f"`kind: mlm` needs a model with a mask token, such as BERT, and {settings.model} has none."
@@ -68,7 +70,8 @@ class MaskEncoder(Encoder):
     def _masked(self, sequence: Tokenized, row: int, epoch: int, at_least_one: bool = False) -> Tokenized:
         # RandomState, because NumPy keeps its stream the same in every release.
         random = np.random.RandomState(derive_seed(self._seed, "mask", epoch, row) % 2**32)
-        ids, (draws, fates) = np.array(sequence.ids), random.random_sample((2, len(sequence.ids)))
+        ids = np.array(sequence.ids)
+        (draws, fates) = random.random_sample((2, len(sequence.ids)))
         draws[~np.array(sequence.trained)] = np.inf
         chosen = draws == draws.min() if at_least_one else draws < self._options.probability
         others = np.where(fates < _MASKED + _REPLACED, random.choice(self._ordinary, len(ids)), ids)

@@ -68,7 +68,8 @@ def _is_message(value: Any) -> bool:
 def _message(number: int, message: dict[str, Any]) -> dict[str, Any]:
     fields = _without_nulls(message)
     role = str(fields.pop("role", None) or fields.pop("from", "")).strip().lower()
-    role, content = _SHAREGPT_ROLES.get(role, role), fields.pop("content", fields.pop("value", None))
+    role = _SHAREGPT_ROLES.get(role, role)
+    content = fields.pop("content", fields.pop("value", None))
     if role not in _ROLES:
         raise InputError(f"message {number} has the role {role!r}. Use system, user, assistant or tool.")
     if role == "function_call":  # ShareGPT's way to write a tool call.

@@ -16,7 +16,10 @@ class Cursor:
 
 class DataOrder:
     def __init__(self, size: int, batch_size: int, shuffle: bool, seed: int) -> None:
-        self._size, self._batch_size, self._shuffle, self._seed = size, batch_size, shuffle, seed
+        self._size = size
+        self._batch_size = batch_size
+        self._shuffle = shuffle
+        self._seed = seed
         self._permutation = (-1, np.arange(0))
 
     def take(self, cursor: Cursor, count: int | None = None) -> tuple[list[int], Cursor]:

@@ -134,9 +134,13 @@ class KtoEncoder(DemonstrationEncoder):
 
     def for_step(self, rows: Mapping[int, Encoded], epoch: int) -> list[list[Tokenized]]:
         """Returns each row's sequence, and its prompt with the next row's response for estimating the KL baseline."""
-        own, result = [encoded.sequences[0] for encoded in rows.values()], list[list[Tokenized]]()
+        own = [encoded.sequences[0] for encoded in rows.values()]
+        result = list[list[Tokenized]]()
         for sequence, other in zip(own, own[1:] + own[:1], strict=True):
-            end, start, limit = sequence.trained.index(True), other.trained.index(True), self._max_length
-            ids, trained = sequence.ids[:end] + other.ids[start:], [False] * end + other.trained[start:]
+            end = sequence.trained.index(True)
+            start = other.trained.index(True)
+            limit = self._max_length
+            ids = sequence.ids[:end] + other.ids[start:]
+            trained = [False] * end + other.trained[start:]
             result.append([sequence, Labeled(ids[:limit], trained[:limit], "mismatched")])
         return result

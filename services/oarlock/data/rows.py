@@ -26,7 +26,8 @@ class Rows(Table, Protocol):
 
 
 def open_data(settings: JobSettings, part: Part) -> Rows:
-    share, asked = settings.data.eval_share, part
+    share = settings.data.eval_share
+    asked = part
     sources = _sources(settings.data, part := "train" if share else part)
     if not sources:
         raise InputError(f"data.{part} is not set. Give a file, a folder or a Hub dataset.")
@@ -88,7 +89,9 @@ def _wanted(source: Source, settings: JobSettings, part: Part) -> Wanted:
 
 def _open_source(source: Source, wanted: Wanted, settings: JobSettings) -> Table:
     files = _local_files(Path(source.path), wanted) if _is_local(source) else _hub_files(source, wanted, settings.hub)
-    names, tables, rows = [], [], 0
+    names = []
+    tables = []
+    rows = 0
     for name, file in files:
         names.append(name)
         tables.append(open_file(file, name, settings.data.encoding))

@@ -26,7 +26,8 @@ class StepsEncoder(Encoder):
             judging.reward_token_ids(tokens.tokenizer, self._prm)
 
     def detect(self, row: Row) -> Columns:
-        data, lists = self._data, tuple(key for key in _LABEL_KEYS if isinstance(parsed(lookup(row, key)), list))
+        data = self._data
+        lists = tuple(key for key in _LABEL_KEYS if isinstance(parsed(lookup(row, key)), list))
         prompt = require(row, data.prompt_key, PROMPT_KEYS, "data.prompt_key")
         labels = require(row, data.label_key, (*lists, *_LABEL_KEYS), "data.label_key")
         if self._prm.placeholder:
@@ -39,7 +40,8 @@ class StepsEncoder(Encoder):
         return Columns(prompt, steps, "data.response_key", labels)
 
     def encode(self, row: Row, layout: Columns) -> Encoded:
-        prompt, tokenizer = layout.prompt(row, self._template.names), self._tokens.tokenizer
+        prompt = layout.prompt(row, self._template.names)
+        tokenizer = self._tokens.tokenizer
         if not isinstance(prompt, str):
             raise InputError(f"`{layout.first}` should be text, since a PRM reads no chats.")
         check_text(prompt := self._template.fill(prompt, layout.first, row))

@@ -128,7 +128,8 @@ class Tokens:
             ids, offsets = self._in_parts(text, sorted(seams))
         trained = [any(a < end and b > start for start, end in spans) for a, b in offsets]
         if self._start and not rendered and ids[:1] != self._start:
-            ids, trained = self._start + ids, [False, *trained]
+            ids = self._start + ids
+            trained = [False, *trained]
         return Tokenized(ids, [False, *trained[1:]] if ids else [])  # Nothing predicts the first.
 
     def _whole(self, text: str) -> tuple[list[int], list[Span]]:

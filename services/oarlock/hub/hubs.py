@@ -34,7 +34,8 @@ def cache_folder() -> Path:
 
 def download_model(name: str, hub: str, weights: bool) -> Path:
     """Downloads a model and returns its folder. Without `weights`, only the config and tokenizer are fetched."""
-    client, revisions = _client(hub, name, "model"), revisions_in_force()
+    client = _client(hub, name, "model")
+    revisions = revisions_in_force()
     unwanted = ["*/*"] if revisions.has_consolidated(name) else ["*/*", _CONSOLIDATED]
     # The first pattern is tried twice, since a snapshot can come back without its largest file.
     for wanted in [[pattern] for pattern in (WEIGHT_PATTERNS[0], *WEIGHT_PATTERNS)] if weights else [[]]:
@@ -56,13 +57,16 @@ class HubDataset:
     """A dataset on a Hub. It lists the files, and downloads only those that are asked for."""
 
     def __init__(self, name: str, hub: str) -> None:
-        self.name, self._client, self._cached = name, _client(hub, name, "dataset"), is_offline()
+        self.name = name
+        self._client = _client(hub, name, "dataset")
+        self._cached = is_offline()
         self._failure: Exception | None = None
         try:
             self.files = self._cached_files() if self._cached else self._client.files()
         except Exception as error:
             try:
-                self.files, self._cached = self._cached_files(), True
+                self.files = self._cached_files()
+                self._cached = True
             except Exception:
                 raise _not_fetched(f"{name} is not a file here, and", self._client, error) from None
             log.warning("%s: using the cached copy, since the Hub did not give it. (%s)", name, _brief(error))
@@ -114,7 +118,9 @@ class _HuggingFace:
 
         if not sys.stderr.isatty():
             disable_progress_bars()
-        self._api, self._name, self._kind = HfApi(), name, kind
+        self._api = HfApi()
+        self._name = name
+        self._kind = kind
         self._revisions = revisions_in_force()
         self._commit = self._revisions.commit(kind, name)
 
@@ -170,7 +176,9 @@ class _ModelScope:
                 """Returns a constant, in place of the identifier that the client stores and sends as telemetry."""
                 return "0" * 32
 
-        self._api, self._name, self._kind = HubApi(Anonymous()), name, kind
+        self._api = HubApi(Anonymous())
+        self._name = name
+        self._kind = kind
 
     def files(self) -> list[str]:
         return [file.path for file in self._api.list_repo_files(self._name, self._kind) if file.type != "tree"]

@@ -19,7 +19,8 @@ class ModelFolder:
     @property
     def context_length(self) -> int | None:
         config = self.config.get("text_config") or self.config
-        length, kind = config.get("max_position_embeddings") or config.get("n_positions"), config.get("model_type", "")
+        length = config.get("max_position_embeddings") or config.get("n_positions")
+        kind = config.get("model_type", "")
         # In these families, position ids start after the padding token's id.
         is_offset = any(family in kind for family in ("roberta", "camembert", "mpnet", "longformer", "data2vec-text"))
         return length - config.get("pad_token_id", 1) - 1 if length and is_offset else length

@@ -19,7 +19,8 @@ _CONTEXTS_SHARE = 0.05  # Each process's CUDA context lies outside its own share
 
 
 def for_model(settings: JobSettings, model: ModelFolder) -> JobSettings:
-    asked, context = settings.data.max_length, model.context_length
+    asked = settings.data.max_length
+    context = model.context_length
     if asked and context and asked > context:
         raise InputError(f"data.max_length is {asked}, but the model's context is {context} tokens. Lower it.")
     usual = _PROMPT_TOKENS + settings.max_sampled_tokens if settings.traits.needs_replicas else _SUPERVISED_TOKENS

@@ -43,7 +43,8 @@ def _sources(value: str | list[Source] | None) -> str | list[Source] | None:
 
 
 def _model(name: str, coming: Collection[str]) -> str:
-    results, named = [RunFolder(Path(folder).resolve()).model for folder in coming], Path(_absolute(name)).resolve()
+    results = [RunFolder(Path(folder).resolve()).model for folder in coming]
+    named = Path(_absolute(name)).resolve()
     return next((str(result) for result in results if named in (result, result.parent)), None) or model_location(name)
 
 

@@ -16,7 +16,8 @@ def with_own_code(loss: LossSettings) -> LossSettings:
 
     A run's resolved job file already holds that source, which is used if the Python file has gone.
     """
-    specs, code = {}, {}
+    specs = {}
+    code = {}
     for setting in (name for name in ARGUMENTS if is_own_function(getattr(loss, name))):
         written, _, name = getattr(loss, setting).rpartition(":")
         path = Path(os.path.expanduser(written)).absolute()

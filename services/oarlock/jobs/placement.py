@@ -69,9 +69,12 @@ class Layout:
         `auxiliary_gpus` has the GPU count of each auxiliary model (critic, reference) that runs as a separate service.
         `gpus` are the GPUs for learners and replicas, by default all. With no `reward_gpu`, reward services see all.
         """
-        self.companions, self._sizes = len(auxiliary_gpus), [learner_gpus, *auxiliary_gpus] * counts["learner"]
-        self.counts, self._replica_gpus = counts, replica_gpus
-        self._gpus, self._reward_gpu = visible_gpus() if gpus is None else list(gpus), reward_gpu
+        self.companions = len(auxiliary_gpus)
+        self._sizes = [learner_gpus, *auxiliary_gpus] * counts["learner"]
+        self.counts = counts
+        self._replica_gpus = replica_gpus
+        self._gpus = visible_gpus() if gpus is None else list(gpus)
+        self._reward_gpu = reward_gpu
         if self._gpus and auxiliary_gpus and (wanted := sum(self._sizes)) > len(self._gpus):
             raise InputError(
                 f"The learner and its auxiliary models want {wanted} GPUs, and {len(self._gpus)} are visible."

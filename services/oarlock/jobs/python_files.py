@@ -24,7 +24,8 @@ def read_python(path: Path) -> bytes:
 def imported_modules(path: Path, source: bytes) -> dict[str, bytes]:
     """Returns the local modules that the file imports, directly or not, by their paths from its folder."""
     modules: dict[str, bytes] = {}
-    unread, size = [(list[str](), source)], len(source)
+    unread = [(list[str](), source)]
+    size = len(source)
     while unread and size <= MAX_BYTES:
         for name in _imports(*unread.pop()):
             for relative in (f"{name}/__init__.py", f"{name}.py"):

@@ -14,7 +14,8 @@ from oarlock_protos.v1.reward_pb2 import LoadRewardRequest, Part, Scorer
 
 def read_scorer(reward: RewardSettings) -> Scorer:
     """Builds a reward's `Scorer`. Its Python files are read now, and never again."""
-    scorer, names = Scorer(), set[str]()
+    scorer = Scorer()
+    names = set[str]()
     for settings in reward.parts:
         part = _read_part(settings)
         if settings.name in names:
@@ -80,7 +81,8 @@ def pinned(scorer: Scorer, hub: str = "huggingface") -> Scorer:
             from oarlock_common.formats.model_files import weights_fingerprint
 
             folder = resolve_model(part.target, hub).path
-            part.target, part.fingerprint = str(folder), weights_fingerprint(folder)
+            part.target = str(folder)
+            part.fingerprint = weights_fingerprint(folder)
     parts = list(result.parts)
     plain = [Part(name=p.target, kind="built-in", target=p.target, options_json="{}", weight=1) for p in parts[:1]]
     result.version = "+".join(part.name for part in parts) + ("" if parts == plain else f"@{digest(*parts)}")

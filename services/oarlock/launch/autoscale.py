@@ -18,7 +18,8 @@ def next_count(count: int, learner_idle: float, replicas_idle: float) -> int:
 
 class Autoscaler:
     def __init__(self, least: int, most: int) -> None:
-        self._least, self._most = least, most
+        self._least = least
+        self._most = most
         self._since: dict[str, int] = {}  # By job, the step from which all the current replicas were working.
 
     def decide(self, count: int, report: StatusReply) -> int:

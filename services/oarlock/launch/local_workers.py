@@ -28,7 +28,9 @@ class LocalWorkers:
         for role, count in layout.counts.items():
             if count:
                 roles.require_libraries(role)
-        self._options, self._layout, self._logs = options, layout, options.home / "logs"
+        self._options = options
+        self._layout = layout
+        self._logs = options.home / "logs"
         self.counts: Mapping[str, int] = layout.counts
         self._slots: dict[tuple[str, int], Slot] = {}
         self._orphans_end = 0.0  # By this time, the engines of the last killed worker will have exited too.
@@ -41,7 +43,8 @@ class LocalWorkers:
             if not slot.child or slot.child.has_ended:
                 continue
             state = states.get((slot.name, slot.child.pid))
-            slot.heard_from, slot.absent_s = slot.heard_from or bool(state), 0 if state else slot.absent_s + POLL_S
+            slot.heard_from = slot.heard_from or bool(state)
+            slot.absent_s = 0 if state else slot.absent_s + POLL_S
             if state == "lost" or slot.absent_s > max(_SLOWEST_START_S, 2 * self._options.lease):
                 log.warning("%s has stopped answering, and is killed.", slot.name)
                 slot.child.signal(signal.SIGKILL)
@@ -76,7 +79,8 @@ class LocalWorkers:
         elif not child and surplus:
             del self._slots[role, index]
         elif not child and wanted and time.monotonic() >= slot.not_before:
-            own, leader = self._options, slot.name.rpartition(".")[0]
+            own = self._options
+            leader = slot.name.rpartition(".")[0]
             options = ServiceOptions(
                 id=slot.name, leader=leader, cluster=str(own.home), host=own.host, insecure=own.insecure
             )

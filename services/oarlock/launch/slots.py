@@ -12,7 +12,8 @@ from oarlock_common.process.children import Child
 
 # A service that ran this long is restarted at once. After each shorter run, the wait doubles.
 SETTLED_S = 20
-_FIRST_WAIT_S, _LONGEST_WAIT_S = 0.25, 30
+_FIRST_WAIT_S = 0.25
+_LONGEST_WAIT_S = 30
 _MAX_FALSE_STARTS = 5
 
 
@@ -43,12 +44,15 @@ class Slot:
                     file = held.enter_context(log.open("ab"))
                 streams = {"stdout": file, "stderr": file}
             self.child = await Child.start(self.name, command, environment, **streams)
-        self.started, self.absent_s, self.draining = time.monotonic(), 0, False
+        self.started = time.monotonic()
+        self.absent_s = 0
+        self.draining = False
         return self.child
 
     async def bury(self) -> str:
         """Cleans up after a process that has exited, sets the backoff, and returns a message for the log."""
-        child, self.child = self.child, None
+        child = self.child
+        self.child = None
         assert child
         await child.stop(grace_s=0)
         self.short_lives = self.short_lives + 1 if time.monotonic() - self.started < SETTLED_S else 0

@@ -57,7 +57,8 @@ def _plan(settings: ClusterSettings) -> Supervisor:
 
 
 async def supervise(settings: ClusterSettings) -> int:
-    supervisor, folder = _plan(settings), Path(settings.state_dir or "")
+    supervisor = _plan(settings)
+    folder = Path(settings.state_dir or "")
     for _ in range(20):  # Whoever asks if the cluster is up holds the lock for a moment.
         with contextlib.suppress(BlockingIOError), contextlib.closing(Lock(_lock_file(folder))):
             status = await supervisor.run()

@@ -23,7 +23,8 @@ from oarlock_protos.v1.orchestrator_pb2_grpc import OrchestratorStub
 
 log = logging.getLogger(__name__)
 
-POLL_S, _ANSWER_S = 0.5, 2.0
+POLL_S = 0.5
+_ANSWER_S = 2.0
 _FROZEN_ORCHESTRATOR_LEASES = 10
 
 
@@ -53,9 +54,14 @@ class Supervisor:
     ) -> None:
         """Sets up logging: a single job's orchestrator shares this process's output; other services get log files."""
         self._options = options.model_copy(update={"id": "orchestrator", "supervised": True})
-        self._workers, self._autoscaler, self._stdout = workers, autoscaler, stdout
-        self._home, self._logs, self._log_bytes = options.home, options.home / "logs", log_mb * 1e6
-        self._orchestrator, self._credentials = Slot("The orchestrator"), trust.credentials()
+        self._workers = workers
+        self._autoscaler = autoscaler
+        self._stdout = stdout
+        self._home = options.home
+        self._logs = options.home / "logs"
+        self._log_bytes = log_mb * 1e6
+        self._orchestrator = Slot("The orchestrator")
+        self._credentials = trust.credentials()
 
     @property
     def was_interrupted(self) -> bool:
@@ -103,7 +109,8 @@ class Supervisor:
 
         Until it has, the folder and its logs may be another run's.
         """
-        slot, entry = self._orchestrator, announced(self._home)
+        slot = self._orchestrator
+        entry = announced(self._home)
         if not (entry and slot.child and entry.pid == slot.child.pid):
             return None
         slot.heard_from = True
@@ -116,7 +123,8 @@ class Supervisor:
         while True:
             while not (entry := self._find_orchestrator()):
                 await asyncio.sleep(0.05)
-            child, silent_s = self._orchestrator.child, 0.0
+            child = self._orchestrator.child
+            silent_s = 0.0
             async with rpc.channel(entry.address, self._credentials) as channel:
                 while child and not child.has_ended:
                     silent_s += _ANSWER_S + POLL_S  # Not by the clock, which runs on while the machine is paused.

@@ -38,8 +38,12 @@ class Scheduler:
         its unset settings.
         """
         self._planned = planned
-        self._queue, self._registry, self._home, self._standing = queue, registry, home, standing
-        self.metrics, self.announcement = AllJobs(), Announcement("", 0)
+        self._queue = queue
+        self._registry = registry
+        self._home = home
+        self._standing = standing
+        self.metrics = AllJobs()
+        self.announcement = Announcement("", 0)
         self._active: dict[str, tuple[Job, asyncio.Task[None]]] = {}
         self._waits: dict[str, str] = {}  # Why each queued job has not started.
         self._closing = False
@@ -47,7 +51,8 @@ class Scheduler:
         registry.active_jobs = {queued.id for queued in queue.jobs.values() if queued.state == "running"}
 
     def submit(self, settings: JobSettings, scorer: Scorer, allow_changes: bool) -> JobStatus:
-        jobs, folder = self._queue.jobs, Path(settings.output_dir)
+        jobs = self._queue.jobs
+        folder = Path(settings.output_dir)
         same = next((job for job in jobs.values() if _real(job.settings.output_dir) == os.path.realpath(folder)), None)
         if same and (same.id in self._active or same.state in ("queued", "running")):
             raise InputError(f"Job {same.id} already has the output_dir {folder}. Pause it first, or choose another.")
@@ -79,7 +84,10 @@ class Scheduler:
             )
         if (queued.state, state) != ("running", "queued"):
             self._queue.save(dataclasses.replace(queued, state=state, error="", exit_status=0, crashes=0))
-            queued.state, queued.error, queued.exit_status, queued.crashes = state, "", 0, 0
+            queued.state = state
+            queued.error = ""
+            queued.exit_status = 0
+            queued.crashes = 0
             if (active := self._active.get(queued.id)) and state == "paused":
                 active[0].stop.set()
             elif active and state == "cancelled" and not active[1].cancelling():
@@ -143,7 +151,8 @@ class Scheduler:
         elif not interrupted and self._standing and (role := self._scarce_role(queued)):
             self._waits[queued.id] = f"a free {role} service"
         else:
-            queued.state, queued.crashes = "running", queued.crashes + interrupted
+            queued.state = "running"
+            queued.crashes = queued.crashes + interrupted
             self._save(queued)
             self.metrics.registries[queued.id] = metrics = CollectorRegistry()
             job = Job(queued, self._registry, metrics, functools.partial(self._note_plan, queued), self._planned)
@@ -159,7 +168,8 @@ class Scheduler:
 
     def _note_plan(self, queued: QueuedJob, settings: JobSettings) -> None:
         """Stores the resolved settings. After a restart they stay as they are, for as long as they fit the devices."""
-        queued.settings, queued.allow_changes = settings, False
+        queued.settings = settings
+        queued.allow_changes = False
         self._save(queued)
 
     async def _run(self, queued: QueuedJob, job: Job) -> None:
@@ -182,7 +192,8 @@ class Scheduler:
                 self._fail(queued, error)
             finally:
                 self.metrics.registries.pop(queued.id, None)
-                queued.step, queued.crashes = job.activity.step, 0
+                queued.step = job.activity.step
+                queued.crashes = 0
                 self._save(queued)
 
     @contextlib.contextmanager
@@ -197,7 +208,8 @@ class Scheduler:
                     (folder.root / ADDRESS_FILE).unlink(missing_ok=True)
 
     def _fail(self, queued: QueuedJob, error: Exception) -> None:
-        queued.state, queued.error = "failed", describe(error)
+        queued.state = "failed"
+        queued.error = describe(error)
         queued.exit_status = error.exit_status if isinstance(error, OarlockError) else 1
         logs = f"\nThe services' logs are in {self._home / 'logs'}." if queued.exit_status == 1 else ""
         log.error("%s%s%s", "" if current_job.get() else f"Job {queued.id}: ", queued.error, logs)

@@ -39,7 +39,8 @@ class OrchestratorService(Service, OrchestratorServicer):
 
     def __init__(self, options: OrchestratorOptions) -> None:
         super().__init__(options)
-        self._home, job = options.home, options.job
+        self._home = options.home
+        job = options.job
         self._lock = RunFolder(self._home).claim(ORCHESTRATOR_LOCK) if job else _claim_cluster(self._home)
         self._queue = JobQueue(self._home / "state" / "queue.sqlite")
         if job and not options.restarted:
@@ -131,10 +132,12 @@ class OrchestratorService(Service, OrchestratorServicer):
             logs = {path.stem: path for path in (self._home / "logs").glob("*.log")}
             if request.service not in logs:
                 raise InputError(f"There is no log of {request.service!r} here. There are: {', '.join(sorted(logs))}.")
-            path, status = logs[request.service], None
+            path = logs[request.service]
+            status = None
         else:
             job = self._scheduler.find(request.job_id, "running")
-            path, status = RunFolder(Path(job.settings.output_dir)).log("orchestrator"), self._scheduler.status(job)
+            path = RunFolder(Path(job.settings.output_dir)).log("orchestrator")
+            status = self._scheduler.status(job)
         text, offset = await asyncio.to_thread(read_page, path, request.offset)
         return pb.ReadLogReply(text=text, next_offset=offset, job=status)
 
@@ -147,7 +150,8 @@ class OrchestratorService(Service, OrchestratorServicer):
 
     async def serve(self) -> int:
         """Serves until the orchestrator is stopped or its single job is over. Returns the exit status."""
-        signals, scheduler = StopSignals(), self._scheduler
+        signals = StopSignals()
+        scheduler = self._scheduler
         async with self.listening():
             here = Announcement(self.info.address, self.info.pid, self.metrics_port, tls=bool(self.credentials))
             scheduler.announcement = here

@@ -38,7 +38,9 @@ def pass_tokens(settings: JobSettings, on_cpu: bool) -> int:
 
 def layer_bytes(settings: JobSettings, shape: Shape) -> float:
     """Returns the activation bytes that a layer saves per token for the backward pass, averaged over the layers."""
-    item, family, experts = item_bytes(settings.learner.dtype), shape.family, shape.experts
+    item = item_bytes(settings.learner.dtype)
+    family = shape.family
+    experts = shape.experts
     a_norm = item if family.fused_norms else 8  # Unfused, it keeps its input and its result in fp32.
     norms = a_norm * (family.norms * shape.width + family.head_norms * (shape.query_width + shape.key_width))
     # The input of its projections, and then the queries, keys, values and output.

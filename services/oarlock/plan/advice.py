@@ -88,7 +88,8 @@ def _node_size(search: Search) -> int:
 
 def _fewest_gpus(search: Search) -> int | None:
     """Returns the fewest GPUs of this size that fit the job, ignoring host memory. None on a CPU, or if none do."""
-    gpu, node = search.hardware.devices[0], _node_size(search)
+    gpu = search.hardware.devices[0]
+    node = _node_size(search)
 
     def fits_on(count: int) -> bool:
         return replace(search, hardware=identical_gpus(count, gpu.memory_bytes, node)).could_fit()

@@ -70,7 +70,8 @@ class Search:
     def best(self) -> Footprint:
         """Returns the fastest configuration that fits with headroom, or else the nearest, whether it fits or not."""
         options, problem = self._options(leanest=False)
-        fastest, least_time = None, math.inf
+        fastest = None
+        least_time = math.inf
         tried = []
         for option in sorted(options, key=Option.time):
             if option.time() >= least_time:
@@ -78,7 +79,8 @@ class Search:
             found = footprint(option.settings, self.shapes, option.placement)
             tried.append(found)
             if _is_comfortable(found) and option.time(found.cache_share) < least_time:
-                fastest, least_time = (found, option.placement), option.time(found.cache_share)
+                fastest = (found, option.placement)
+                least_time = option.time(found.cache_share)
         if fastest:
             return self._with_spare_memory(*fastest)
         return min(tried, key=_distance, default=Footprint(self.settings, problems=[problem]))
@@ -120,7 +122,8 @@ class Search:
     def _is_large_enough(self, size: int) -> bool:
         """Whether a replica on `size` dedicated GPUs has a useful KV cache, or about the largest that it can have."""
         settings = self.settings.replace("rollout", tensor_parallel_size=size, replicas=1)
-        shape, memory = self.shapes["policy"], self.hardware.devices[-1].memory_bytes
+        shape = self.shapes["policy"]
+        memory = self.hardware.devices[-1].memory_bytes
         fixed = services.within_share(settings, shape, memory)
         cache = OWN_GPU_SHARE * memory - sum(fixed.values())
         is_all = fixed["weights"] <= _SMALL_WEIGHTS * OWN_GPU_SHARE * memory or size >= shape.key_heads
@@ -128,7 +131,8 @@ class Search:
         return cache >= wanted(settings, shape)
 
     def _options_of(self, settings: JobSettings, placement: Placement, leanest: bool) -> Iterator[Option]:
-        rollout, training = settings.rollout, placement.learners["learner"]
+        rollout = settings.rollout
+        training = placement.learners["learner"]
         on_cpu = training[0].kind == "cpu"
         shares_gpus = bool(placement.shared) and not on_cpu
         if shares_gpus and rollout.weight_transfer == "nccl":
@@ -150,7 +154,8 @@ class Search:
         self, settings: JobSettings, placement: Placement, leanest: bool
     ) -> Iterator[tuple[JobSettings, float]]:
         """Yields each combination of the learner's memory savings, with the factor by which it slows training."""
-        learner, training = settings.learner, placement.learners["learner"]
+        learner = settings.learner
+        training = placement.learners["learner"]
         on_cpu = training[0].kind == "cpu"
         is_quantized = settings.lora and settings.lora.quantize != "none"
         usual_stage = 0 if settings.train.steps == 0 else None  # At which an evaluation has no optimizer.
@@ -201,14 +206,16 @@ class Search:
         return may_checkpoint and sharing > 1 and self._is_free("learner.sequence_parallel")
 
     def _can_split(self, settings: JobSettings, size: int) -> bool:
-        learner, length = settings.learner, settings.data.max_length or 0
+        learner = settings.learner
+        length = settings.data.max_length or 0
         is_packed = learner.packing and learner.attention != "eager" and not settings.loss.moe_aux_coef
         models = (self.shapes[name] for name in ("policy", *settings.auxiliary_models))
         return size == 1 or (is_packed and all(shape.allows_sequence_parallel(size, length) for shape in models))
 
     def _with_spare_memory(self, found: Footprint, placement: Placement) -> Footprint:
         """Spends spare memory on sharding within nodes, and then on larger micro-batches."""
-        learner, training = found.settings.learner, placement.learners["learner"]
+        learner = found.settings.learner
+        training = placement.learners["learner"]
         on_cpu = training[0].kind == "cpu"
 
         def first_that_fits(name: str, values: list[Any]) -> Footprint:

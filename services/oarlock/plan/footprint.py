@@ -150,8 +150,10 @@ def _replicas(
     settings: JobSettings, shapes: Shapes, placement: Placement, shares: list[float | None]
 ) -> tuple[list[_Process], list[str]]:
     """Returns a process for each of the replicas' devices, and the problems that keep any from starting."""
-    shape, size = shapes["policy"], settings.rollout.tensor_parallel_size
-    processes, problems = [], []
+    shape = shapes["policy"]
+    size = settings.rollout.tensor_parallel_size
+    processes = []
+    problems = []
     if placement.replicas and not shape.allows_tensor_parallel(size):
         heads = f"{shape.heads} attention heads and {shape.key_heads} key heads"
         problems.append(f"rollout.tensor_parallel_size is {size}, which does not divide the model's {heads}.")
@@ -192,10 +194,12 @@ def _with_learner_share(settings: JobSettings, processes: list[_Process]) -> Job
 
 
 def _beyond_learner_share(settings: JobSettings, processes: list[_Process]) -> list[str]:
-    rank, share = processes[0], settings.learner.memory_share
+    rank = processes[0]
+    share = settings.learner.memory_share
     if not rank.on_gpu or not share or "learner.memory_share" in settings.unset:
         return []
-    needs, has = rank.usage.device_bytes - ranks.GPU_CONTEXT, share * rank.device.memory_bytes
+    needs = rank.usage.device_bytes - ranks.GPU_CONTEXT
+    has = share * rank.device.memory_bytes
     return [f"A rank needs about {gigabytes(needs)}, and its share is {gigabytes(has)}."] if needs > has else []
 
 
@@ -204,7 +208,8 @@ def _gpu_loads(settings: JobSettings, shapes: Shapes, processes: list[_Process])
     least_cache = services.sequence_cache_bytes(settings, shapes["policy"])
     for number, here in enumerate(_by_gpu(processes)):
         spare = sum(each.usage.device[services.CACHE] - least_cache for each in here if each.role == "rollout")
-        place, capacity = f"GPU {number}", here[0].device.memory_bytes
+        place = f"GPU {number}"
+        capacity = here[0].device.memory_bytes
         turns = [Load(place, capacity, _in_turn(here, None), True, spare)]
         if settings.rollout.take_turns:
             turns = [Load(place, capacity, _in_turn(here, each), True, spare * each) for each in (False, True)]

@@ -117,7 +117,8 @@ class FreeDevices:
         yield from self._splits_of(count, settings, wish)
 
     def _splits_of(self, count: int, settings: JobSettings, wish: Wish) -> Iterator[Split]:
-        count, node = max(1, count), len(self._nodes[0])
+        count = max(1, count)
+        node = len(self._nodes[0])
         if not settings.traits.needs_replicas:
             even = (min(count, nodes * len(least)) for nodes, least in enumerate(self._nodes, start=1))
             yield from (Split(wish.ranks or ranks, 1, 1) for ranks in (count, max(even)))
@@ -139,7 +140,8 @@ class FreeDevices:
             yield Split(wish.ranks or count, wish.replicas or max(1, count // size), size)
 
     def place(self, settings: JobSettings) -> Placement:
-        needed, first = settings.services_needed(), self.devices[0]
+        needed = settings.services_needed()
+        first = self.devices[0]
         ranks = {"learner": settings.learner.ranks, **settings.auxiliary_ranks}
         size = settings.rollout.tensor_parallel_size
         if first.kind == "cpu":
@@ -155,7 +157,8 @@ class FreeDevices:
         return Placement(learners, replicas, [for_reward or first] * needed["reward"], first)
 
     def _place_apart(self, settings: JobSettings, ranks: dict[str, int]) -> Placement:
-        free, needed = [list(node) for node in self._nodes], settings.services_needed()
+        free = [list(node) for node in self._nodes]
+        needed = settings.services_needed()
 
         def take(count: int, what: str, among: Sequence[list[Device]] = free) -> list[Device]:
             node = next((node for node in among if len(node) >= count), None)
@@ -186,7 +189,8 @@ class RunningServices:
     @cached_property
     def _services(self) -> tuple[list[Device], list[list[Device]]]:
         """The devices of all the learner's nodes together, and those of each auxiliary model's service."""
-        own, nodes = list(self.learner.devices), max(1, self.learner.nodes)
+        own = list(self.learner.devices)
+        nodes = max(1, self.learner.nodes)
         members = sorted((list(member.devices) for member in self.members), key=len, reverse=True)
         for number in range(len(members), nodes + 1):  # Members yet to register are assumed to be like the leader.
             members.append([_elsewhere(device, number) for device in own])
@@ -231,5 +235,6 @@ def _first(devices: Sequence[Device], count: int, setting: str, service: str) ->
 def _elsewhere(device: Device, node: int) -> Device:
     like = Device()
     like.CopyFrom(device)
-    like.id, like.host = f"{device.id} on node {node + 1}", f"node {node + 1}"
+    like.id = f"{device.id} on node {node + 1}"
+    like.host = f"node {node + 1}"
     return like

@@ -150,7 +150,8 @@ def _best_of(search: Search) -> tuple[Footprint, list[str]]:
 
     That setting is only a limit, which a job's rows may never come near. Completions do reach theirs.
     """
-    found, settings = search.best(), search.settings
+    found = search.best()
+    settings = search.settings
     sampled = settings.max_sampled_tokens if settings.traits.needs_replicas else 0
     if found.fits or not (length := longest_that_fits(search, lambda n: {"data.max_length": n}, above=sampled)):
         return found, []

@@ -72,7 +72,8 @@ def _weights(settings: JobSettings, whole: float, node_ranks: int) -> float:
 
 def _trainable(settings: JobSettings, shape: Shape, name: str, node_ranks: int) -> Usage:
     """Returns a trained model's persistent memory: weights, gradients and optimizer state."""
-    learner, item = settings.learner, item_bytes(settings.learner.dtype)
+    learner = settings.learner
+    item = item_bytes(settings.learner.dtype)
     trained = trained_parameters(settings, shape, name)
     whole = weight_bytes(settings, shape, name) + (item * trained if settings.lora else 0)
     weights = _weights(settings, whole, node_ranks)
@@ -104,7 +105,8 @@ def _gathered(settings: JobSettings, shape: Shape) -> float:
 
 def _training(settings: JobSettings, shape: Shape, name: str, on_cpu: bool) -> Parts:
     """Returns a trained model's transient memory: for a micro-batch or for an optimizer update, whichever is more."""
-    learner, item = settings.learner, item_bytes(settings.learner.dtype)
+    learner = settings.learner
+    item = item_bytes(settings.learner.dtype)
     tokens = activations.pass_tokens(settings, on_cpu)
     if settings.train.steps == 0:
         return _scoring(settings, shape, on_cpu)
@@ -144,14 +146,17 @@ def rank_usage(settings: JobSettings, shapes: Shapes, service: str, node_ranks: 
     """
     takes_turns = settings.rollout.take_turns
     if service != "learner":
-        ranks, sharing = settings.auxiliary_ranks[service], settings.learner.sequence_parallel
+        ranks = settings.auxiliary_ranks[service]
+        sharing = settings.learner.sequence_parallel
         settings = settings.replace("learner", ranks=ranks, sequence_parallel=1 if ranks % sharing else sharing)
-    learner, tokens = settings.learner, step_tokens(settings)
+    learner = settings.learner
+    tokens = step_tokens(settings)
     context = 0 if on_cpu else GPU_CONTEXT
     device: list[Parts] = [{"runtime": context, BATCH: _TENSOR_BYTES * tokens / learner.ranks}]
     host: list[Parts] = [{"runtime": _CPU_PROCESS if on_cpu else _GPU_PROCESS, BATCH: _MESSAGE_BYTES * tokens}]
     work: list[Parts] = []  # One model works at a time.
-    idle, loading = context, 0.0
+    idle = context
+    loading = 0.0
     for name in held_by(settings, service):
         shape = shapes[name]
         whole = weight_bytes(settings, shape, name)

@@ -96,7 +96,8 @@ def gpu_replica_usage(settings: JobSettings, shape: Shape, gpu_bytes: float, sha
 
 def cpu_replica_usage(settings: JobSettings, shape: Shape, host_bytes: float, beside: bool) -> Usage:
     """Returns a CPU replica's memory for each of its tensor-parallel workers."""
-    rollout, item = settings.rollout, item_bytes(settings.rollout.dtype)
+    rollout = settings.rollout
+    item = item_bytes(settings.rollout.dtype)
     completions = settings.train.batch_size * rollout.group_size
     sequence = sequence_cache_bytes(settings, shape)
     least, most = _CPU_CACHE_BOUNDS
@@ -132,7 +133,8 @@ def reward_usage(settings: JobSettings, shapes: ranks.Shapes) -> Usage:
     device: list[Parts] = []
     host: list[Parts] = [{"runtime": PARENT_PROCESS + workers * _REWARD_WORKER}]
     for name, part in models.items():
-        shape, item = shapes[name], item_bytes(str(part.options.get("dtype")))
+        shape = shapes[name]
+        item = item_bytes(str(part.options.get("dtype")))
         rows, length = (part.options.get(key) for key in ("batch_size", "max_length"))
         tokens = (rows if isinstance(rows, int) else 16) * min(
             settings.data.max_length or 0, length if isinstance(length, int) else math.inf

@@ -165,7 +165,8 @@ class Shape:
     @cached_property
     def body_parameters(self) -> int:
         """The parameter count of all the transformer layers together."""
-        family, experts = self.family, self.experts
+        family = self.family
+        experts = self.experts
         vectors = family.norms * self.width + family.head_norms * 2 * self.head_size
         if family.qkv_bias or not family.gated:
             vectors += self.query_width + 2 * self.key_width

@@ -56,7 +56,8 @@ class Agreement:
         def mean(name: str, over: str = "both") -> float:
             return self.sums.get(name, 0) / self.sums[over] if self.sums.get(over) else math.nan
 
-        a, b = mean("a"), mean("b")
+        a = mean("a")
+        b = mean("b")
         spreads = mean("aa") - a * a, mean("bb") - b * b
         varies = spreads[0] > 1e-12 * mean("aa") and spreads[1] > 1e-12 * mean("bb")  # Beyond rounding.
         figures = {

@@ -25,14 +25,16 @@ def replicas_idle_share(steps: Steps) -> float | None:
 
 def limit(steps: Steps, overlapped: bool) -> str:
     """Describes the bottleneck in words, with what to do about it."""
-    waiting, training = learner_idle_share(steps), _share(steps, "learner_seconds")
+    waiting = learner_idle_share(steps)
+    training = _share(steps, "learner_seconds")
     if (other := 1 - waiting - training) > max(_OTHER, waiting):
         return f"saving, evaluating and recovering take {other:.0%} of the time: raise checkpoint.every or eval.every"
     if waiting <= _WAITING:
         return f"the learner is busy {training:.0%} of the time: give it more ranks"
     if (idle := replicas_idle_share(steps)) is None:
         return f"the learner waits for data {waiting:.0%} of the time: put the data on a faster disk"
-    sampling, syncing = 1 - idle, _share(steps, "push_seconds")
+    sampling = 1 - idle
+    syncing = _share(steps, "push_seconds")
     if sampling >= max(syncing, waiting - sampling - syncing):
         advice = "add replicas" if overlapped else "add replicas, or on separate devices set rollout.max_staleness=1"
         return f"the learner waits for rollouts {waiting:.0%} of the time: {advice}"

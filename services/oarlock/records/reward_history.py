@@ -88,7 +88,9 @@ class RewardHistory:
         changes = [{"from_step": c.step + 1, "action": c.action, "version": c.version or None} for c in self.changes()]
         shadow = self.shadow()
         query = "SELECT version, against FROM shadow_steps WHERE ? IN ('', version) ORDER BY step DESC"
-        comparison, total, steps = None, Agreement(), []
+        comparison = None
+        total = Agreement()
+        steps = []
         if pair := self._db.execute(query, (shadow,)).fetchone():
             query = "SELECT step, sums FROM shadow_steps WHERE (version, against) = (?, ?) ORDER BY step"
             for step, sums in self._db.execute(query, pair):
@@ -114,7 +116,8 @@ def roll_back_stopped(folder: RunFolder) -> ChangeRewardReply:
     with open_ledger(folder):
         pass
     with contextlib.closing(folder.claim()), contextlib.closing(sqlite3.connect(folder.ledger)) as db:
-        history, [step] = RewardHistory(db), db.execute("SELECT coalesce(max(step), 0) FROM steps").fetchone()
+        history = RewardHistory(db)
+        [step] = db.execute("SELECT coalesce(max(step), 0) FROM steps").fetchone()
         reply = ChangeRewardReply(version=history.previous(), previous=history.active(), from_step=step + 1)
         history.record("rollback", step, history.scorer(reply.version))
     return reply

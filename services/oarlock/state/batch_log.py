@@ -93,7 +93,8 @@ SCHEMA = pa.schema(
 
 class BatchLog:
     def __init__(self, folder: Path) -> None:
-        self._folder, self.written_bytes = folder, 0
+        self._folder = folder
+        self.written_bytes = 0
 
     def path(self, step: int) -> Path:
         return self._folder / f"{step_name(step)}.parquet"

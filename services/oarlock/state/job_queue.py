@@ -109,7 +109,8 @@ class JobQueue:
         """Deletes all the jobs and the replica counts."""
         self._write("DELETE FROM jobs")
         self.forget_counts()
-        self.jobs, self.replicas = {}, {}
+        self.jobs = {}
+        self.replicas = {}
 
     def forget_counts(self) -> None:
         """Deletes the stored replica counts, with effect from the next start."""

@@ -85,7 +85,8 @@ def check_resume(ledger: Ledger, settings: JobSettings, inputs: Mapping[str, str
     stored = ledger.settings()
     if stored is None or not ledger.last_logged():
         return
-    before, inputs_before = read_stored(stored[0]), stored[1]
+    before = read_stored(stored[0])
+    inputs_before = stored[1]
     elsewhere = "or choose another output_dir."
     if inputs["model"] != inputs_before["model"]:
         raise InputError(
@@ -134,7 +135,9 @@ def check_resume(ledger: Ledger, settings: JobSettings, inputs: Mapping[str, str
 
 def resume_reward(ledger: Ledger, own: Scorer) -> Scorer:
     """Returns the reward to resume with. A swapped-in reward stays while the job file's (`own`) is unchanged."""
-    stored, active, scorer = ledger.settings(), ledger.rewards.active(), own
+    stored = ledger.settings()
+    active = ledger.rewards.active()
+    scorer = own
     if stored and stored[1]["reward"] == own.version and active != own.version:
         log.info("The job goes on with %s, which was swapped in for its own reward.", active)
         scorer = ledger.rewards.scorer(active)

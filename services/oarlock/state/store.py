@@ -36,7 +36,8 @@ class RunStore:
     ) -> None:
         """Records the settings, and makes the derived files agree with the ledger again after any crash."""
         self.ledger.record_settings(settings.model_dump_json(), inputs, skipped, reward)
-        self._eval_setup, self._samples_limit = inputs["eval"], settings.storage.samples_gb * 1e9
+        self._eval_setup = inputs["eval"]
+        self._samples_limit = settings.storage.samples_gb * 1e9
         write_job_file(self.folder, settings)
         self.write_derived()
 

@@ -46,7 +46,8 @@ def make_credentials(folder: Path, days: int = 1825) -> None:
 def _certificates(days: int) -> tuple[bytes, bytes, bytes]:
     """Returns the authority's certificate, the services' certificate, and the services' private key."""
     signer, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
-    issuer, now = _name(f"Oarlock cluster {secrets.token_hex(4)}"), datetime.datetime.now(datetime.UTC)
+    issuer = _name(f"Oarlock cluster {secrets.token_hex(4)}")
+    now = datetime.datetime.now(datetime.UTC)
 
     def sign(subject: x509.Name, holder: ec.EllipticCurvePrivateKey, *extensions: x509.ExtensionType) -> bytes:
         # Valid from well before now, for machines whose clocks are behind.

@@ -26,7 +26,8 @@ def fork_run(source: RunFolder, target: Path, step: int | None) -> int:
         if not steps or (step is not None and step not in steps):
             has = f"It has those of steps {', '.join(map(str, steps))}." if steps else "It has none yet."
             raise InputError(f"{source.root} has no checkpoint to fork{f' at step {step}' if step else ''}. {has}")
-        step, fork = step or steps[-1], RunFolder(aside)
+        step = step or steps[-1]
+        fork = RunFolder(aside)
         fork.state.mkdir(parents=True)
         try:
             settings = _copy_ledger(original, fork.ledger, step, target)

@@ -29,7 +29,8 @@ class Preview:
         self._settings = settings = defaults.for_model(settings, model)
         self._tokens = Tokens(model, settings.data)
         self._reader = reader_of(data, settings, self._tokens, settings.data.limit)
-        self._rows, self._stats = min(self._reader.count, rows or self._reader.count), DatasetStats()
+        self._rows = min(self._reader.count, rows or self._reader.count)
+        self._stats = DatasetStats()
 
     def _examples(self) -> Iterator[tuple[Record, Tokenized]]:
         for record in map(self._reader.read, range(self._rows)):

@@ -21,18 +21,21 @@ CURVES = (
     *("grad_norm", "logprob_gap"),
 )
 _TIMES = ("seconds", "batch_seconds", "learner_seconds", "generation_seconds", "push_seconds")
-MAX_POINTS, _MAX_EVENTS = 400, 200
+MAX_POINTS = 400
+_MAX_EVENTS = 200
 
 
 class History:
     """Follows a run's metrics.jsonl. It reads only the new lines, since a run may have a million."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._lock = folder, threading.Lock()
+        self._folder = folder
+        self._lock = threading.Lock()
         self._start_again(None)
 
     def _start_again(self, inode: int | None) -> None:
-        self._inode, self._offset = inode, 0
+        self._inode = inode
+        self._offset = 0
         self._columns = {name: array("f") for name in (*CURVES, *_TIMES)}
         self._recent: deque[dict[str, Any]] = deque(maxlen=bottleneck.RECENT_STEPS)
 

@@ -48,7 +48,8 @@ def clipped_loss(
 ) -> PolicyTerms:
     """Returns PPO's clipped loss, with a dual clip unless `dual` is None."""
     ratio = ratio_of(logprobs - old_logprobs)
-    plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - low, 1 + high)
+    plain = -advantages * ratio
+    clipped = -advantages * ratio.clamp(1 - low, 1 + high)
     is_clipped = clipped > plain
     losses = clipped.where(is_clipped, plain)
     if dual is None:

@@ -45,7 +45,8 @@ def _start(tokenizer: Any) -> list[int]:
 def separated_steps(tokenizer: Any, prompt: str, steps: Sequence[str], separator: str) -> Steps:
     """Tokenizes PRM steps in TRL's layout: each part alone, with a step scored at the end of its separator."""
     head, end, *bodies = tokenizer([prompt, separator, *steps], add_special_tokens=False, verbose=False)["input_ids"]
-    ids, places = _start(tokenizer) + head, []
+    ids = _start(tokenizer) + head
+    places = []
     for body in bodies:
         ids += body + end
         places.append(len(ids) - 1)
@@ -55,7 +56,8 @@ def separated_steps(tokenizer: Any, prompt: str, steps: Sequence[str], separator
 def marked_steps(tokenizer: Any, text: str, placeholder: str) -> Steps:
     """Tokenizes PRM steps in OpenRLHF's layout: a step is scored at the last token of its placeholder."""
     found = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    lead, starts = _start(tokenizer), [start for start, _ in found["offset_mapping"]]
+    lead = _start(tokenizer)
+    starts = [start for start, _ in found["offset_mapping"]]
     ends = (match.end() for match in re.finditer(re.escape(placeholder), text))
     return lead + found["input_ids"], [len(lead) + bisect.bisect_left(starts, end) - 1 for end in ends]
 

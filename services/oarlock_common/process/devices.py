@@ -94,7 +94,8 @@ def cpu() -> Device:
 
 def host() -> tuple[str, int]:
     """Returns a name for this process's host memory, and its size in bytes: the machine's, or a container's limit."""
-    name, size = socket.gethostname(), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    name = socket.gethostname()
+    size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for path in _MEMORY_LIMITS:
         if path.is_file() and (text := path.read_text().strip()).isdigit() and int(text) < size:
             return f"{name}/{path.parent.stat().st_ino}", int(text)  # Containers may have their machine's name.

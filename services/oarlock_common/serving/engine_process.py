@@ -32,7 +32,8 @@ _DISMISSED = "dismissed"  # A marker file in that folder, which tells the parent
 
 class EngineProcess:
     def __init__(self, child: Child, stub_class: Any, scratch: str) -> None:
-        self.child, self._scratch = child, scratch
+        self.child = child
+        self._scratch = scratch
         self._channel = rpc.channel(_address(scratch))
         self.stub = stub_class(self._channel)
         self._frozen_for = ""
@@ -66,7 +67,8 @@ class EngineProcess:
 
     async def _frozen(self, stall_s: float) -> None:
         # Counted in short waits, so that a pause of the whole machine is not taken for the child's.
-        health, silent_s = health_pb2_grpc.HealthStub(self._channel), 0.0
+        health = health_pb2_grpc.HealthStub(self._channel)
+        silent_s = 0.0
         while silent_s < stall_s:
             silent_s += 2 * _PING_S
             with contextlib.suppress(OarlockError):

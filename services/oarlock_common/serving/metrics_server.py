@@ -34,7 +34,8 @@ _TEXT = "text/plain; charset=utf-8"
 
 class MetricsServer(ThreadingHTTPServer):
     def __init__(self, host: str, port: int, metrics: CollectorRegistry, credentials: Credentials | None) -> None:
-        self.metrics, self.credentials = metrics, credentials
+        self.metrics = metrics
+        self.credentials = credentials
         self.probes: Mapping[str, Callable[[], bool]] = {}
         self.routes: Mapping[str, Route] = {}
         self.is_private = ipaddress.ip_address(host).is_loopback and not credentials
@@ -63,7 +64,8 @@ class _Handler(MetricsHandler):
     server: MetricsServer
 
     def do_GET(self) -> None:
-        server, (path, _, query) = self.server, self.path.partition("?")
+        server = self.server
+        (path, _, query) = self.path.partition("?")
         if probe := server.probes.get(path):
             self._reply(HTTPStatus.OK if probe() else HTTPStatus.SERVICE_UNAVAILABLE)
         elif not self._is_admitted():

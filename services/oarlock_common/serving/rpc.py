@@ -135,7 +135,8 @@ async def start_server(service: str, servicer: object, address: str, credentials
     )
     stubs = sys.modules[f"oarlock_protos.v1.{service.lower()}_pb2_grpc"]
     getattr(stubs, f"add_{service}Servicer_to_server")(servicer, server)
-    name, checks = f"oarlock.v1.{service}", health.aio.HealthServicer()
+    name = f"oarlock.v1.{service}"
+    checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection([name, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     try:

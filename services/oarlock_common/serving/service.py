@@ -50,7 +50,9 @@ class Service:
         self.options = options = options.model_copy(update={"host": options.host or os.environ["OARLOCK_HOST"]})
         if options.quiet:
             logging.disable(logging.INFO)
-        role, host, pid = self.name.lower(), socket.gethostname(), os.getpid()
+        role = self.name.lower()
+        host = socket.gethostname()
+        pid = os.getpid()
         self.info = ServiceInfo(role=role, id=options.id or f"{role}-{host}-{pid}", host=host, pid=pid, state="idle")
         self.info.nodes = options.nodes
         self.info.instance = uuid.uuid4().hex
@@ -80,7 +82,8 @@ class Service:
     @contextlib.asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
         options = self.options
-        host, self._loop = bind_address(options), asyncio.get_running_loop()
+        host = bind_address(options)
+        self._loop = asyncio.get_running_loop()
         self.http = MetricsServer(host, options.metrics_port, self.metrics, self.credentials)
         self.http.probes = {"/healthz": self._is_alive, "/readyz": self.is_ready}
         self.metrics_port = self.http.server_port

@@ -87,7 +87,8 @@ class WorkerService(Service):
             if (self.info.job, self.info.state) == (job_id, "ready") and (reply := kept()) is not None:
                 return reply
             await self._unload()
-            self.info.job, self.info.state = job_id, "loading"
+            self.info.job = job_id
+            self.info.state = "loading"
             try:
                 reply = await start()
             except BaseException:
@@ -107,7 +108,9 @@ class WorkerService(Service):
         """Marks the job as failed here and ends its processes. Calls are refused until the next Load."""
         if self.info.state == "ready":
             log.error("%s", describe(error))
-            self.info.state, self.info.version, self.info.problem = "failed", "", describe(error)[:1000]
+            self.info.state = "failed"
+            self.info.version = ""
+            self.info.problem = describe(error)[:1000]
             self._in_background(self._clear_up())
 
     async def _clear_up(self) -> None:
@@ -135,7 +138,10 @@ class WorkerService(Service):
                 await self._unload()
 
     async def _unload(self) -> None:
-        self.info.job, self.info.state, self.info.version, self.info.problem = "", "idle", "", ""
+        self.info.job = ""
+        self.info.state = "idle"
+        self.info.version = ""
+        self.info.problem = ""
         await self._release()
         await self.server.report_health(True)
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from oarlock_common.errors import OarlockError
 
-_GAP, _WORD = np.dtype("<u4"), np.dtype("<u2")
+_GAP = np.dtype("<u4")
+_WORD = np.dtype("<u2")
 _CHANGE_BYTES = _GAP.itemsize + _WORD.itemsize
 # Beyond this share of changed words, a patch takes longer to make than it saves on a fast network.
 MOST_CHANGED = 0.125
@@ -21,7 +22,8 @@ def make(old: memoryview, new: memoryview) -> bytes | None:
     """Returns the patch from `old` to `new`, or None if `new` is better sent whole."""
     if len(old) != len(new) or len(new) % _WORD.itemsize:
         return None
-    before, after = np.frombuffer(old, _WORD), np.frombuffer(new, _WORD)
+    before = np.frombuffer(old, _WORD)
+    after = np.frombuffer(new, _WORD)
     differs = before != after
     if np.count_nonzero(differs) > MOST_CHANGED * len(after):
         return None

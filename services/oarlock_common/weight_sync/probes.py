@@ -30,7 +30,8 @@ def long_probe_limit(settings: JobSettings) -> float:
 
 def probe_gaps(differences: Sequence[float]) -> tuple[float, float]:
     """Returns the short text's gap and the long probe's (or 0), from each token's absolute difference."""
-    short, rest = differences[: SHORT_PROBE_TOKENS - 1], differences[SHORT_PROBE_TOKENS - 1 :]
+    short = differences[: SHORT_PROBE_TOKENS - 1]
+    rest = differences[SHORT_PROBE_TOKENS - 1 :]
     count = max(1, min(STRETCHES, len(rest) // _LEAST_STRETCH_TOKENS))
     stretches = [rest[len(rest) * number // count : len(rest) * (number + 1) // count] for number in range(count)]
     return _gap(short), max(map(_gap, stretches))

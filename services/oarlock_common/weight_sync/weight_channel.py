@@ -26,10 +26,14 @@ def secure_receiver(socket: zmq.Socket, credentials: Credentials) -> AsyncioAuth
     authenticator.configure_curve_callback(_DOMAIN, _OnlyKey(public))
     authenticator.start()
     socket.zap_domain = _DOMAIN.encode()
-    socket.curve_publickey, socket.curve_secretkey, socket.curve_server = public, secret, True
+    socket.curve_publickey = public
+    socket.curve_secretkey = secret
+    socket.curve_server = True
     return authenticator
 
 
 def secure_sender(socket: zmq.Socket, credentials: Credentials) -> None:
     public, secret = credentials.weight_keys()
-    socket.curve_publickey, socket.curve_secretkey, socket.curve_serverkey = public, secret, public
+    socket.curve_publickey = public
+    socket.curve_secretkey = secret
+    socket.curve_serverkey = public

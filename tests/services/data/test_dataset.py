@@ -42,7 +42,7 @@ def spell(tiny_model):
         ("[1, 2]", {"chat": False}, "<s>[1, 2]"),
     ],
 )
-def test_f3_every_form_of_prompt_has_one_start_token(read, spell, prompt, settings, text):
+def test_every_form_of_prompt_has_one_start_token(read, spell, prompt, settings, text):
     found = encoded(read([{"prompt": prompt, "level": 3}], **settings))
     assert spell(found) == text and found.sequences[0].ids.count(BOS) == 1
 
@@ -124,7 +124,7 @@ def test_long_rows_are_skipped_with_a_reason_and_none_left_is_an_error(read):
         read(rows, limit=1)
 
 
-def test_f7_ids_beyond_the_tokenizer_decode_to_nothing(tiny_model):
+def test_ids_beyond_the_tokenizer_decode_to_nothing(tiny_model):
     tokens = Tokens(resolve_model(str(tiny_model())), DataSettings(train="x"))
     assert tokens.decode([VOCAB_SIZE - 1, *tokens.encode("12").ids, VOCAB_SIZE - 2, EOS]) == "12"
 

@@ -122,7 +122,7 @@ def test_blocks_hold_every_token_and_masks_are_split_80_10_10(read, tiny_model):
     assert drawn(data) == drawn(data) != drawn(data, epoch=1)
 
 
-def test_f15_a_batch_that_draws_no_mask_is_given_one(read, tiny_model):
+def test_a_batch_that_draws_no_mask_is_given_one(read, tiny_model):
     data = read([{"sentence": "twelve miles"}], "mlm", tiny_model("bert"), {"mlm": {"line_by_line": True}})
     assert min(sum(drawn(data, epoch)[0][0].trained) for epoch in range(100)) == 1
 

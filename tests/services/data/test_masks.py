@@ -94,7 +94,7 @@ TWO_TURNS = "<s>[user]a</s>[assistant]«b</s>»[user]c</s>[assistant]«d</s>»"
         ({"messages": chat([{"type": "text", "text": "Hi"}], "Lima")}, ONE_TURN),
     ],
 )
-def test_f2_f3_each_layout_trains_the_assistant_with_one_start_and_one_end_token(read, row, expected):
+def test_each_layout_trains_the_assistant_with_one_start_and_one_end_token(read, row, expected):
     assert shown(read([row], "sft")) == [expected]
 
 
@@ -106,7 +106,7 @@ def test_f2_f3_each_layout_trains_the_assistant_with_one_start_and_one_end_token
         ("{} L", "ima", "<s>Capital of Peru? L«ima</s>»"),  # No letter of the prompt comes along.
     ],
 )
-def test_f1_the_first_answer_token_is_trained(read, template, answer, expected):
+def test_the_first_answer_token_is_trained(read, template, answer, expected):
     rows = read([{"prompt": "Capital of Peru?", "response": answer}], "sft", template=template)
     assert len(rows.tokens.encode(" Lima").ids) == 2  # The start token and one more, so the seam does merge.
     assert shown(rows) == [expected]
@@ -143,7 +143,7 @@ def test_f1_the_first_answer_token_is_trained(read, template, answer, expected):
         ),
     ],
 )
-def test_f4_turns_are_trained_in_the_context_in_which_they_would_be_written(
+def test_turns_are_trained_in_the_context_in_which_they_would_be_written(
     read, tiny_model, template, arguments, turns, expected
 ):
     rows = read([{"messages": chat(*turns)}], "sft", tiny_model(chat_template=template), chat_template_kwargs=arguments)
@@ -152,7 +152,7 @@ def test_f4_turns_are_trained_in_the_context_in_which_they_would_be_written(
 
 
 @pytest.mark.slow
-def test_f1_a_real_template_gives_its_own_tokens_and_keeps_a_leading_newline(read):
+def test_a_real_template_gives_its_own_tokens_and_keeps_a_leading_newline(read):
     model = resolve_model("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False).path
     messages = chat("Hi", "\nLima", "More?", "No.")
     rows = read([{"messages": messages}], "sft", model)
@@ -162,7 +162,7 @@ def test_f1_a_real_template_gives_its_own_tokens_and_keeps_a_leading_newline(rea
     assert rows.take([0])[0].encoded.sequences[0].ids == tokenizer.apply_chat_template(messages, return_dict=False)
 
 
-def test_f19_cut_and_dropped_rows_are_counted_and_a_cut_answer_has_no_end_token(read):
+def test_cut_and_dropped_rows_are_counted_and_a_cut_answer_has_no_end_token(read):
     rows = [{"prompt": p, "response": r} for p, r in [("a", "b"), ("a", "x" * 50), ("x" * 50, "b"), ("a", " ")]]
     found = read(rows, "sft", max_length=32)
     assert [line.partition(". The first")[0] for line in found.stats.losses()] == [
@@ -179,7 +179,7 @@ def test_f19_cut_and_dropped_rows_are_counted_and_a_cut_answer_has_no_end_token(
         read(rows[2:], "sft", max_length=32)
 
 
-def test_f20_conversations_are_the_same_as_jsonl_nested_parquet_and_json_strings(read, tmp_path):
+def test_conversations_are_the_same_as_jsonl_nested_parquet_and_json_strings(read, tmp_path):
     rows = [{"messages": chat("a", "b", "c", "d")}, {"messages": chat("é", "f")}]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "nested.parquet")
     pq.write_table(pa.table({"messages": [json.dumps(row["messages"]) for row in rows]}), tmp_path / "text.parquet")
@@ -189,7 +189,7 @@ def test_f20_conversations_are_the_same_as_jsonl_nested_parquet_and_json_strings
         read([{"messages": str(chat("a", "b"))}], "sft")
 
 
-def test_f20_tool_calls_are_the_same_in_every_form_and_refused_by_a_template_without_them(read, tiny_model, tmp_path):
+def test_tool_calls_are_the_same_in_every_form_and_refused_by_a_template_without_them(read, tiny_model, tmp_path):
     calls = [{"name": "f", "arguments": {"city": "Lima"}}, {"name": "g", "arguments": {"n": 1}}]
     rows = [{"messages": [*chat("a"), {"role": "assistant", "tool_calls": [{"function": call}]}]} for call in calls]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "nested.parquet")
@@ -213,7 +213,7 @@ def test_a_template_that_places_alpacas_input_gets_it_once(read):
     assert shown(found) == ["<s>a|b|«c</s>»"]
 
 
-def test_f1_a_sentencepiece_tokenizer_gains_no_space_at_a_seam(read, tiny_model, tmp_path):
+def test_a_sentencepiece_tokenizer_gains_no_space_at_a_seam(read, tiny_model, tmp_path):
     tokenizer = Tokenizer(models.BPE({t: i for i, t in enumerate(["<s>", "</s>", *"▁\na:x", ":x"])}, [(":", "x")]))
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>").save_pretrained(tmp_path / "model")

@@ -141,7 +141,7 @@ def test_a_row_is_placed_at_the_line_where_it_starts(read):
 
 
 @pytest.mark.parametrize("name, form", [("a.parquet", "parquet"), ("a.arrow", "file"), ("a.arrow", "stream")])
-def test_f20_nested_columns_are_plain_lists_and_dicts(read, name, form):
+def test_nested_columns_are_plain_lists_and_dicts(read, name, form):
     rows = read(name, columnar(pa.Table.from_pylist(NESTED), form))
     assert json.dumps(list(rows)) == json.dumps(NESTED)
     assert rows.where(2499).endswith(f"{name}, row 2500")

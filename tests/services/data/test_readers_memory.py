@@ -53,7 +53,7 @@ def test_memory_hardly_grows_with_the_rows(measure, tmp_path, name, start, line,
     assert peaks[1] - peaks[0] < 30
 
 
-def test_f20_a_row_group_of_over_2_gb_is_read_in_slices(measure, tmp_path):
+def test_a_row_group_of_over_2_gb_is_read_in_slices(measure, tmp_path):
     rows = [{"messages": [{"role": "user", "content": str(n) + "x" * 100_000}]} for n in range(100)]
     table = pa.concat_tables([pa.Table.from_pylist(rows)] * 220)
     pq.write_table(table, tmp_path / "a.parquet", compression="zstd", use_dictionary=False, write_batch_size=16)

@@ -80,7 +80,7 @@ def test_evaluations_made_differently_are_not_compared_and_unscored_answers_show
 
 
 @pytest.mark.slow
-def test_f3_f6_f7_the_learner_gets_exactly_the_ids_that_were_sampled(job, tiny_model):
+def test_the_learner_gets_exactly_the_ids_that_were_sampled(job, tiny_model):
     tokenizer = AutoTokenizer.from_pretrained(tiny_model())
     letters = tokenizer.convert_tokens_to_ids(list("What"))
     assert letters != tokenizer.encode("What", add_special_tokens=False)
@@ -98,7 +98,7 @@ def test_f3_f6_f7_the_learner_gets_exactly_the_ids_that_were_sampled(job, tiny_m
 
 
 @pytest.mark.slow
-def test_f12_seeds_differ_across_samples_replicas_and_steps_and_repeat_across_runs(job):
+def test_seeds_differ_across_samples_replicas_and_steps_and_repeat_across_runs(job):
     settings = ("rollout.replicas=2", "rollout.group_size=8", "data.limit=4", "train.steps=2")
     job.run(*settings, script={"generate_s": 0.5})
     job.run(*settings, "output_dir=again", "rollout.replicas=1")

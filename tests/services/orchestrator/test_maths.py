@@ -27,7 +27,7 @@ def test_advantages_match_torch(rewards):
 
 @pytest.mark.parametrize("reward", [0, 1, 0.1, 0.35])
 @pytest.mark.parametrize("normalize", [True, False])
-def test_f13_a_tied_group_has_advantages_of_exactly_zero(reward, normalize):
+def test_a_tied_group_has_advantages_of_exactly_zero(reward, normalize):
     assert is_tied([reward] * 7) and group_advantages([reward] * 7, normalize) == [0.0] * 7
 
 

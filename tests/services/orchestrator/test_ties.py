@@ -58,7 +58,7 @@ def test_a_swap_to_a_reward_that_lacks_the_figure_is_refused(job):
 
 
 @pytest.mark.slow
-def test_s21_endless_ties_stop_the_job_with_a_reason(job):
+def test_endless_ties_stop_the_job_with_a_reason(job):
     (job.folder / "reward.py").write_text("def score(): return 1")
     command = job.run("rollout.replace_tied=1", "train.steps=100", status=1)
     assert "Every group had equal rewards in 3 step(s) in a row, to step 3" in command.stderr

@@ -56,20 +56,23 @@ class _BlockAttention(torch.autograd.Function):
             log_sum[:, :, rows] = log_sum[:, :, rows].logaddexp(part_sum)
         out = out.transpose(1, 2).to(q.dtype)
         ctx.save_for_backward(q, k, v, out, log_sum)
-        ctx.layout, ctx.scale = layout, scale
+        ctx.layout = layout
+        ctx.scale = scale
         return out
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, log_sum = ctx.saved_tensors
-        gradient, out = gradient.contiguous().transpose(1, 2), out.transpose(1, 2)
+        gradient = gradient.contiguous().transpose(1, 2)
+        out = out.transpose(1, 2)
         dq, dk, dv = map(torch.empty_like, (q, k, v))
         for place in equal_runs(ctx.layout):
             inputs = (_batch(x, *place) for x in (gradient, q, k, v, out, log_sum))
             for whole, part in zip((dq, dk, dv), _backward(*inputs, 0.0, True, scale=ctx.scale), strict=True):
                 _batch(whole, *place).copy_(part)
         for rows, columns in _rectangles(ctx.layout):
-            asking, asked = (slice(None), slice(None), rows), (slice(None), slice(None), columns)
+            asking = (slice(None), slice(None), rows)
+            asked = (slice(None), slice(None), columns)
             block = (gradient[asking], q[asking], k[asked], v[asked], out[asking], log_sum[asking])
             parts = _backward(*block, 0.0, False, scale=ctx.scale)
             for whole, part in zip((dq[asking], dk[asked], dv[asked]), parts, strict=True):

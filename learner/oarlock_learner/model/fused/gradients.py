@@ -17,12 +17,16 @@ from oarlock_learner.model.fused.linear import replace_forward
 class _Embedding(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor, padding_id: int | None) -> Tensor:
-        ctx.ids, ctx.weight, ctx.padding_id = ids.reshape(-1), weight, padding_id
+        ctx.ids = ids.reshape(-1)
+        ctx.weight = weight
+        ctx.padding_id = padding_id
         return weight[ids]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
-        ids, weight, rows = ctx.ids, ctx.weight, gradient.reshape(-1, gradient.shape[-1])
+        ids = ctx.ids
+        weight = ctx.weight
+        rows = gradient.reshape(-1, gradient.shape[-1])
         if weight.grad is None:
             weight.grad = torch.zeros_like(weight)
         if ctx.padding_id is not None:

@@ -22,14 +22,16 @@ def _softmax_parts(hidden: Tensor, targets: Tensor, weight: Tensor, scale: float
 
     The gradient of a token's log-probability with respect to its scaled logits is -slopes / totals.
     """
-    logits, pieces = product(hidden, weight.T).float(), []
+    logits = product(hidden, weight.T).float()
+    pieces = []
     rows = max(2, _CPU_PIECE_LOGITS // len(weight))
     for z, ids in zip(logits.split(rows), targets[:, None].split(rows), strict=True):
         if scale != 1:
             z.mul_(scale)
         chosen = z.sub_(z.amax(-1, keepdim=True)).gather(-1, ids)[:, 0]
         exponentials = z.exp()
-        totals, weighted = exponentials.sum(-1), z.mul_(exponentials).sum(-1)
+        totals = exponentials.sum(-1)
+        weighted = z.mul_(exponentials).sum(-1)
         z.copy_(exponentials).scatter_add_(-1, ids, -totals[:, None])
         pieces.append((totals, chosen, weighted))
     totals, chosen, weighted = map(torch.cat, zip(*pieces, strict=True))
@@ -52,11 +54,15 @@ class _FusedHead(torch.autograd.Function):
         for chunk in _chunks(len(hidden), size):
             ctx.kept = None  # Free it before the next chunk is allocated.
             parts = _softmax_parts(hidden[chunk], targets[chunk], weight, scale)
-            ctx.kept, parts = parts[:2], parts[2:]
+            ctx.kept = parts[:2]
+            parts = parts[2:]
             scores.append(parts)
         ctx.save_for_backward(hidden, targets)
         # The parameter itself, whose data ZeRO-3 frees after this pass and gathers again for the backward one.
-        ctx.weight, ctx.scale, ctx.size, ctx.in_place = weight, scale, size, in_place
+        ctx.weight = weight
+        ctx.scale = scale
+        ctx.size = size
+        ctx.in_place = in_place
         logprobs, entropy, is_top = map(torch.cat, zip(*scores, strict=True))
         ctx.mark_non_differentiable(entropy, is_top)
         return logprobs, entropy, is_top
@@ -64,17 +70,20 @@ class _FusedHead(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
         (hidden, targets), weight = ctx.saved_tensors, ctx.weight
-        for_hidden, for_weight = torch.empty_like(hidden), weight.grad if ctx.in_place else None
+        for_hidden = torch.empty_like(hidden)
+        for_weight = weight.grad if ctx.in_place else None
         for chunk in reversed(list(_chunks(len(hidden), ctx.size))):
             slopes, totals = ctx.kept or _softmax_parts(hidden[chunk], targets[chunk], weight, ctx.scale)[:2]
             # Each token's factor goes on the narrow side of the products, and not on its row of `slopes`.
-            factors, ctx.kept = (gradient[chunk] * -ctx.scale / totals)[:, None], None
+            factors = (gradient[chunk] * -ctx.scale / totals)[:, None]
+            ctx.kept = None
             for_hidden[chunk] = product(slopes, weight) * factors
             if ctx.needs_input_grad[2]:
                 for_weight = add_product(for_weight, slopes.T, (hidden[chunk] * factors).to(slopes.dtype))
             del slopes
         if ctx.in_place:
-            weight.grad, for_weight = for_weight, None
+            weight.grad = for_weight
+            for_weight = None
         return for_hidden, None, for_weight, None, None, None
 
 
@@ -86,7 +95,8 @@ class ChunkedHead(nn.Module):
 
     def __init__(self, linear: nn.Linear, config: Any) -> None:
         super().__init__()
-        self.weight, self.bias = linear.weight, linear.bias
+        self.weight = linear.weight
+        self.bias = linear.bias
         self.accumulates_in_place = False
         self.chunk_tokens = max(1, CHUNK_LOGITS // linear.out_features)
         self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)

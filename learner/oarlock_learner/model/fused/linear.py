@@ -23,7 +23,8 @@ class _Linear(autograd.Function):
         if wants_weight:
             for_weight = add_product(weight.grad if ctx.in_place else None, rows.T, x.reshape(-1, x.shape[-1]))
             if ctx.in_place:
-                weight.grad, for_weight = for_weight, None
+                weight.grad = for_weight
+                for_weight = None
         return product(gradient, weight) if wants_x else None, for_weight, rows.sum(0) if wants_bias else None, None
 
 

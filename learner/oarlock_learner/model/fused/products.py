@@ -35,7 +35,8 @@ def product(a: Tensor, b: Tensor) -> Tensor:
         dense = b if b.T.is_contiguous() else b.contiguous()
         return torch.ops.mkldnn._linear_pointwise(a, dense.T, None, "none", [], "").detach()
     out = a.new_empty(*a.shape[:-1], b.shape[1])
-    rows, results = a.reshape(-1, a.shape[-1]), out.view(-1, b.shape[1])
+    rows = a.reshape(-1, a.shape[-1])
+    results = out.view(-1, b.shape[1])
     if len(rows) <= _FEW_ROWS and a.device.type == "cpu":
         results.copy_((b.T @ rows.T).T)
     else:

@@ -22,14 +22,13 @@ def gae(rewards: list[Tensor], values: list[Tensor], gamma: float, lam: float) -
 def whiten(advantages: list[Tensor]) -> list[Tensor]:
     """Normalizes advantages to zero mean and unit sample variance over all tokens. A single token gets 0."""
     whole = torch.cat(advantages)
-    mean, variance = whole.mean(), whole.var() if len(whole) > 1 else whole.new_zeros(())
+    mean = whole.mean()
+    variance = whole.var() if len(whole) > 1 else whole.new_zeros(())
     return [(each - mean) / (variance + 1e-8).sqrt() for each in advantages]
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> tuple[Tensor, Tensor]:
     """Returns PPO's clipped value loss, and a mask of where the clip took effect. All tensors are [T]."""
-    plain, clipped = (
-        (values - returns).square(),
-        (values.clamp(old_values - clip, old_values + clip) - returns).square(),
-    )
+    plain = (values - returns).square()
+    clipped = (values.clamp(old_values - clip, old_values + clip) - returns).square()
     return torch.where(clipped > plain, clipped, plain) / 2, clipped > plain

@@ -16,7 +16,9 @@ def pairwise(chosen_scores: Tensor, rejected_scores: Tensor, margins: Tensor) ->
 
 
 def dpo(chosen_log_ratios: Tensor, rejected_log_ratios: Tensor, options: DpoSettings) -> Tensor:
-    lead, beta, doubt = chosen_log_ratios - rejected_log_ratios, options.beta, options.label_smoothing
+    lead = chosen_log_ratios - rejected_log_ratios
+    beta = options.beta
+    doubt = options.label_smoothing
     if options.loss == "ipo":
         return (lead - 1 / (2 * beta)).square()
     return -(1 - doubt) * logsigmoid(beta * lead) - doubt * logsigmoid(-beta * lead)
@@ -24,5 +26,6 @@ def dpo(chosen_log_ratios: Tensor, rejected_log_ratios: Tensor, options: DpoSett
 
 def kto(log_ratios: Tensor, is_desirable: Tensor, baseline: float, options: KtoSettings) -> Tensor:
     gain = options.beta * (log_ratios - baseline)
-    desirable, undesirable = options.desirable_weight * (-gain).sigmoid(), options.undesirable_weight * gain.sigmoid()
+    desirable = options.desirable_weight * (-gain).sigmoid()
+    undesirable = options.undesirable_weight * gain.sigmoid()
     return torch.where(is_desirable, desirable, undesirable)

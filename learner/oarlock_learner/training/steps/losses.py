@@ -50,7 +50,8 @@ def _step_labels(batch: MicroBatch, found: Values) -> Terms:
 
 def _pair_terms(losses: Tensor, rewards: Tensor) -> Terms:
     """Returns the loss terms of preference pairs. rewards: [S], alternating chosen and rejected."""
-    chosen, rejected = rewards[0::2], rewards[1::2]
+    chosen = rewards[0::2]
+    rejected = rewards[1::2]
     return Terms(losses, chosen > rejected, {"chosen_reward": chosen, "rejected_reward": rejected}, by_row=True)
 
 
@@ -60,7 +61,8 @@ def _scored_pairs(batch: MicroBatch, found: Values) -> Terms:
 
 
 def _dpo(context: LossContext, batch: MicroBatch, scores: TokenScores) -> Terms:
-    options, lengths = context.settings.dpo, batch.lengths
+    options = context.settings.dpo
+    lengths = batch.lengths
     ratios = sequence_sums(scores.logprobs - context.reference.of(batch), lengths) / (
         lengths if options.per_token else 1
     )
@@ -70,7 +72,8 @@ def _dpo(context: LossContext, batch: MicroBatch, scores: TokenScores) -> Terms:
 
 
 def _kto(context: LossContext) -> LossFunction:
-    options, reference = context.settings.kto, context.reference
+    options = context.settings.kto
+    reference = context.reference
     now = context.actor.scores(context.settings, context.mismatched)
     baseline = max(0.0, float(torch.stack([(now[each] - reference[each]).sum() for each in context.mismatched]).mean()))
 

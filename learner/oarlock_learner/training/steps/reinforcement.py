@@ -22,8 +22,12 @@ from oarlock_protos.v1.learner_pb2 import Example
 
 
 def train_step(models: Models, step: Step) -> dict[str, float]:
-    settings, trainer, metrics = step.settings, models.actor.trainer, dict[str, float]()
-    kl, temperature, by_token = settings.kl, settings.rollout.temperature, settings.has_token_advantages
+    settings = step.settings
+    trainer = models.actor.trainer
+    metrics = dict[str, float]()
+    kl = settings.kl
+    temperature = settings.rollout.temperature
+    by_token = settings.has_token_advantages
     own_loss = _own_loss(settings.loss)
     other_terms = bool(by_token or own_loss or kl.coef or settings.loss.entropy_coef or settings.loss.moe_aux_coef)
     examples = judged(step.examples) if by_token else step.examples

@@ -23,7 +23,9 @@ def _is_trained(example: Example) -> bool:
 
 class _LossFunctions:
     def __init__(self, models: Models, settings: JobSettings, examples: Sequence[Example]) -> None:
-        self._settings, self._actor, self._reference = settings, models.actor, PerToken([], [])
+        self._settings = settings
+        self._actor = models.actor
+        self._reference = PerToken([], [])
         self._mismatched = [example for example in examples if example.side == "mismatched"]
         if "reference" in settings.auxiliary_models and examples:
             self._reference = models.reference.logprobs(settings, examples)
@@ -38,7 +40,8 @@ class _LossFunctions:
 
 
 def train_step(models: Models, step: Step) -> dict[str, float]:
-    settings, trainer = step.settings, models.actor.trainer
+    settings = step.settings
+    trainer = models.actor.trainer
     loss_functions = _LossFunctions(models, settings, step.examples)
 
     def objective_of(update: Update) -> Objective:

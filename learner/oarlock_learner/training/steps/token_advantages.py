@@ -35,7 +35,9 @@ def token_advantages(
 
     `logprobs` and `reference` are needed for a KL penalty in the reward, and `values` for PPO.
     """
-    loss, kl, metrics = settings.loss, settings.kl, {}
+    loss = settings.loss
+    kl = settings.kl
+    metrics = {}
     rewards = [torch.zeros(trained_count(example), dtype=torch.float64) for example in examples]
     baselines = [values[example] for example in examples] if values else [each.clone() for each in rewards]
     for reward, example in zip(rewards, examples, strict=True):
@@ -49,7 +51,8 @@ def token_advantages(
     advantages = ppo.gae(rewards, baselines, loss.gamma, loss.gae_lambda if values else 1)
     returns = [advantage + baseline for advantage, baseline in zip(advantages, baselines, strict=True)]
     if values:
-        errors, targets = torch.cat(advantages), torch.cat(returns)
+        errors = torch.cat(advantages)
+        targets = torch.cat(returns)
         metrics |= {"value": float(torch.cat(baselines).mean()), "return": float(targets.mean())}
         metrics["explained_variance"] = float(1 - errors.var(correction=0) / targets.var(correction=0))
     if loss.estimator.by_token:

@@ -40,7 +40,8 @@ def likelihood(
     """Score each line of a file by log-likelihood (causal model) or pseudo-log-likelihood (masked model)."""
     from oarlock.tools.likelihood.rescoring import NBest
 
-    rescores, weights = bool(scores or reference or weight), weight or [1.0]
+    rescores = bool(scores or reference or weight)
+    weights = weight or [1.0]
     if not all(map(math.isfinite, weights)) or (len(weights) > 1 and not reference):
         raise InputError("--weight must be a finite number. To choose among several, give --reference too.")
     lines = read_lines(file, ids or rescores)
@@ -51,7 +52,8 @@ def likelihood(
         | {"perplexity": _perplexity(total, count)}
         for line, (total, count) in zip(lines, found, strict=True)
     ]
-    total, count = sum(total for total, _ in found), sum(count for _, count in found)
+    total = sum(total for total, _ in found)
+    count = sum(count for _, count in found)
     print(f"{len(rows)} line(s), {count} token(s), perplexity {_number(_perplexity(total, count))}", file=sys.stderr)
     if not n_best:
         for row in rows:

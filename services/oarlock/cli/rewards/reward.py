@@ -90,7 +90,8 @@ def _run_folder(cluster: str | None) -> RunFolder | None:
 def _report(what: str, change: RewardChange) -> None:
     if change.version:
         print(change.version)
-    version, described = change.version or "none", f" ({change.description})" if change.description else ""
+    version = change.version or "none"
+    described = f" ({change.description})" if change.description else ""
     if change.version == change.previous:
         print(f"The {what} already is {version}.", file=sys.stderr)
     else:

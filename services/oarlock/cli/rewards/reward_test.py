@@ -39,7 +39,8 @@ def test(
     from oarlock.tools.reward_test import cases
     from oarlock.tools.reward_test.run import Setting, score_cases
 
-    reward, run = build_reward(spec, options or []), RunFolder(source)
+    reward = build_reward(spec, options or [])
+    run = RunFolder(source)
     reward = reward.model_copy(update={"timeout_s": timeout_s or reward.timeout_s})
     model = model and model_location(model)
     if is_run := run.ledger.is_file() and run.job_file.is_file():
@@ -47,7 +48,8 @@ def test(
         setting = Setting(model or job.model, True, job.hub, job.max_sampled_tokens, job.train.steps or 1)
         found = cases.from_run(run, last)
     else:
-        setting, found = Setting(model), cases.from_file(source)
+        setting = Setting(model)
+        found = cases.from_file(source)
     printer = _Printer(as_json, is_run)
     asyncio.run(score_cases(reward, found, setting, printer.loaded, printer.group))
     raise typer.Exit(printer.finish())
@@ -55,8 +57,12 @@ def test(
 
 class _Printer:
     def __init__(self, as_json: bool, is_run: bool) -> None:
-        self._as_json, self._is_run = as_json, is_run
-        self._agreement, self._rows, self._scored, self._total = Agreement(), 0, 0, 0.0
+        self._as_json = as_json
+        self._is_run = is_run
+        self._agreement = Agreement()
+        self._rows = 0
+        self._scored = 0
+        self._total = 0.0
 
     def loaded(self, version: str, description: str) -> None:
         print(f"Reward {version} ({description})", file=sys.stderr)
@@ -64,8 +70,10 @@ class _Printer:
     def group(self, cases: "list[Case]", verdicts: list[Verdict]) -> None:
         pairs = []
         for case, verdict in zip(cases, verdicts, strict=True):
-            score, parts = verdict.score if verdict.HasField("score") else None, dict(sorted(verdict.extras.items()))
-            self._rows, self._scored = self._rows + 1, self._scored + (score is not None)
+            score = verdict.score if verdict.HasField("score") else None
+            parts = dict(sorted(verdict.extras.items()))
+            self._rows = self._rows + 1
+            self._scored = self._scored + (score is not None)
             self._total += score or 0
             pairs.append(
                 Pair(case.step, case.row, case.prompt, case.sample.completion, case.reward, score, verdict.error)

@@ -31,7 +31,8 @@ class Card:
     def splits(self, dataset: str, name: str | None, files: list[str]) -> dict[str | None, list[str]]:
         """Returns a configuration's files by split. All are under None if the card leaves splits to the file names."""
         config = self._config(dataset, name)
-        top, entries = str(config.get("data_dir") or ""), config.get("data_files") or "**"
+        top = str(config.get("data_dir") or "")
+        entries = config.get("data_files") or "**"
         if isinstance(entries, dict):
             entries = [{"split": split, "path": path} for split, path in entries.items()]
         found: dict[str | None, list[str]] = {}

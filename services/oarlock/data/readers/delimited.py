@@ -36,9 +36,12 @@ def find_layout(head: str, usual: str) -> Layout:
     stated = re.fullmatch(r'"?sep=(.)"?[,;\t]*\s*', lines[0], re.IGNORECASE) if lines else None
     if stated:
         lines[0], usual = "\n", stated[1]
-    best, best_score = Layout(usual, 2 if stated else 1), (0.0, 0)
+    best = Layout(usual, 2 if stated else 1)
+    best_score = (0.0, 0)
     for delimiter in usual if stated else dict.fromkeys(usual + ",;\t|"):
-        reader, records, line = csv.reader(lines, delimiter=delimiter), [], 1
+        reader = csv.reader(lines, delimiter=delimiter)
+        records = []
+        line = 1
         with suppress(csv.Error):
             for cells in reader:
                 if _filled(cells):
@@ -57,7 +60,8 @@ def find_layout(head: str, usual: str) -> Layout:
         if (score := (share, -at)) > best_score:
             titles = tuple(cells[0] for _, cells in records[:at])
             spaced = all(cell.startswith(" ") for cell in header[1:]) and not header[0].endswith(" ")
-            best, best_score = Layout(delimiter, line, titles, spaced), score
+            best = Layout(delimiter, line, titles, spaced)
+            best_score = score
     return best
 
 
@@ -84,7 +88,8 @@ def delimited_records(text: TextIO, name: str, layout: Layout) -> Iterator[tuple
 
 
 def _records(text: TextIO, name: str, layout: Layout) -> Iterator[tuple[int, list[str]]]:
-    start, size = layout.header_line, 0
+    start = layout.header_line
+    size = 0
 
     def lines() -> Iterator[str]:
         nonlocal size
@@ -102,7 +107,8 @@ def _records(text: TextIO, name: str, layout: Layout) -> Iterator[tuple[int, lis
         for cells in reader:
             if _filled(cells):
                 yield start, cells
-            start, size = layout.header_line + reader.line_num, 0
+            start = layout.header_line + reader.line_num
+            size = 0
     except csv.Error as error:
         raise InputError(
             f"{name}, line {start} has a quoted value that does not end properly ({error}). Close the quotes, and "

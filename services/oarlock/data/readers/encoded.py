@@ -55,7 +55,8 @@ class EncodedFile:
         # A mark comes first, since one `data.encoding` covers all of a job's files.
         if marked := next((codec for mark, codec in _MARKS.items() if head.startswith(mark)), None):
             return replace(file, encoding=marked, stated=True)
-        even, odd = head[::2].count(0), head[1::2].count(0)
+        even = head[::2].count(0)
+        odd = head[1::2].count(0)
         order = "-be" if even > odd else "-le"
         if not encoding:
             return replace(file, encoding="utf-16" + order) if abs(even - odd) > len(head) / 4 else file
@@ -90,7 +91,8 @@ class EncodedFile:
         raise self._undecodable()
 
     def _undecodable(self) -> InputError:
-        line, bad = 1, None
+        line = 1
+        bad = None
         with self.text(errors="oarlock-mark") as text:
             while not bad and (block := text.read(1 << 20)):
                 bad = re.search(f"[\0{_BAD_BYTES}]", block)
@@ -111,7 +113,8 @@ class EncodedFile:
         Most bytes decode as GB18030, so that alone proves little. charset_normalizer, limited to the encodings that
         are guessed here, takes French, Russian, Japanese and Korean for it.
         """
-        sample, as_utf8 = bytearray(), 0
+        sample = bytearray()
+        as_utf8 = 0
         with self.binary() as stream:
             while len(sample) < _SAMPLE_BYTES and (line := stream.readline(MAX_ROW_BYTES)):
                 if not line.isascii():

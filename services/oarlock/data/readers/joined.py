@@ -18,7 +18,8 @@ _ALWAYS_ALLOWED_ROWS = 10_000_000
 
 class Joined(ABC):
     def __init__(self, parts: list[Table], names: list[str], counts: list[int], recipe: str) -> None:
-        self._parts, self._names = parts, names
+        self._parts = parts
+        self._names = names
         self._starts = [0, *accumulate(counts)]
         self.fingerprint = xxhash.xxh3_128_hexdigest(
             repr((recipe, counts, [part.fingerprint for part in parts])).encode()
@@ -84,13 +85,16 @@ class Mixture(Joined):
 
     def _find(self, index: int) -> tuple[int, int]:
         # Halves the parts again and again, spreading one half's rows evenly among the other's.
-        low, high = 0, len(self._parts)
+        low = 0
+        high = len(self._parts)
         while high - low > 1:
             middle = (low + high) // 2
-            left, total = self._starts[middle] - self._starts[low], self._starts[high] - self._starts[low]
+            left = self._starts[middle] - self._starts[low]
+            total = self._starts[high] - self._starts[low]
             before, after = ((at * left + total // 2) // total for at in (index, index + 1))
             low, high, index = (low, middle, before) if after > before else (middle, high, index - before)
-        size, (start, stride) = len(self._parts[low]), self._walks[low]
+        size = len(self._parts[low])
+        (start, stride) = self._walks[low]
         # The first pass is in order. In later ones the seed decides, so a partial pass does not favor the first rows.
         return low, index if index < size else (start + index * stride) % size
 

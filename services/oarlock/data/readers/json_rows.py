@@ -49,10 +49,12 @@ def parse_row(text: str, where: str) -> Row:
 
 
 def _depth(row: Row) -> int:
-    depth, level = 0, list[Any]([row])
+    depth = 0
+    level = list[Any]([row])
     while level:
         children = (child for value in level for child in (value.values() if isinstance(value, dict) else value))
-        depth, level = depth + 1, [child for child in children if isinstance(child, dict | list)]
+        depth = depth + 1
+        level = [child for child in children if isinstance(child, dict | list)]
     return depth
 
 
@@ -78,8 +80,11 @@ class _Reader:
     """A streaming JSON scanner that holds one slice of the text at a time."""
 
     def __init__(self, text: TextIO, name: str) -> None:
-        self._text, self._name = text, name
-        self._buffer, self._at, self.line = "", 0, 1
+        self._text = text
+        self._name = name
+        self._buffer = ""
+        self._at = 0
+        self.line = 1
 
     def peek(self) -> str:
         """Returns the next character that is not white space, or "" at the end."""
@@ -94,7 +99,8 @@ class _Reader:
         self._at += count
 
     def value(self) -> tuple[int, str]:
-        line, where = self.line, f"{self._name}, line {self.line}"
+        line = self.line
+        where = f"{self._name}, line {self.line}"
         if self.peek() not in ("{", ""):
             raise InputError(f"{where} is not a JSON object. Give an array of objects, or one object on each line.")
         while True:
@@ -117,5 +123,6 @@ class _Reader:
 
     def _refill(self) -> bool:
         if more := self._text.read(_SLICE):
-            self._buffer, self._at = self._buffer[self._at :] + more, 0
+            self._buffer = self._buffer[self._at :] + more
+            self._at = 0
         return bool(more)

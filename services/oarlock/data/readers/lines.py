@@ -32,7 +32,9 @@ class Lines:
     """
 
     def __init__(self, path: Path, name: str, longest: int = MAX_ROW_BYTES) -> None:
-        self._path, self._name, self._longest = path, name, longest
+        self._path = path
+        self._name = name
+        self._longest = longest
         # For each page: its offset, the rows and the lines before it, and its hash.
         self._offsets, self._rows, self._lines, self._hashes = (array("Q") for _ in range(4))
         self._size = self._row_count = self._line_count = 0
@@ -78,7 +80,8 @@ class Lines:
         for line in np.flatnonzero(filled & _BLANK_STARTS[data[starts]] & _BLANK_ENDS[data[ends - 1]]).tolist():
             filled[line] = not _BLANK.fullmatch(block, starts[line], ends[line])
         firsts = np.flatnonzero(np.diff(starts // _PAGE_BYTES, prepend=-1))
-        bounds, view = starts[firsts].tolist(), memoryview(block)
+        bounds = starts[firsts].tolist()
+        view = memoryview(block)
         self._offsets.extend(self._size + start for start in bounds)
         self._rows.extend(((np.cumsum(filled) - filled)[firsts] + self._row_count).tolist())
         self._lines.extend((firsts + self._line_count).tolist())
@@ -95,7 +98,8 @@ class Lines:
         try:
             # Opened for each read, since a folder may have more files than a process may keep open.
             with self._path.open("rb", buffering=0) as file:
-                size, data = os.fstat(file.fileno()).st_size, os.pread(file.fileno(), end - start, start)
+                size = os.fstat(file.fileno()).st_size
+                data = os.pread(file.fileno(), end - start, start)
         except OSError as error:
             raise InputError(f"Cannot read {self._path} any more: {error.strerror}. Resume when it is back.") from None
         if size != self._size or xxhash.xxh3_64_intdigest(data) != self._hashes[page]:

@@ -23,7 +23,9 @@ class LineRows:
     """
 
     def __init__(self, lines: Lines, name: str, form: str) -> None:
-        self._lines, self._name, self._form = lines, name, form
+        self._lines = lines
+        self._name = name
+        self._form = form
         self.fingerprint = f"{form}-{lines.fingerprint}"
 
     def __len__(self) -> int:
@@ -62,7 +64,8 @@ def _open(file: EncodedFile, form: str) -> Table:
         return _from_records(file, form, partial(delimited_records, layout=layout))
     if form != "text" and not _one_on_each_line(head, form):
         return _from_records(file, "json", json_records)
-    path, newline = file.path, None if "\r" in head and "\n" not in head else ""
+    path = file.path
+    newline = None if "\r" in head and "\n" not in head else ""
     if file.zipped or file.encoding != "utf-8" or newline is None:
         path = converted(file.path, f"lines {file.encoding}", partial(_transcode, file, newline))
     return LineRows(Lines(path, file.name), file.name, "text" if form == "text" else "jsonl")

@@ -36,7 +36,10 @@ from oarlock_common.tasks import StopSignals
 from oarlock_protos.v1.orchestrator_pb2 import Device
 
 _HEAD = "node:__internal_head__"
-_POLL_S, _START_S, _PLACE_S, _ANSWER_S = 0.25, 600, 60, 15
+_POLL_S = 0.25
+_START_S = 600
+_PLACE_S = 60
+_ANSWER_S = 15
 
 
 def _connect(address: str, home: Path) -> str:
@@ -108,7 +111,8 @@ def _launch(cluster: ClusterSettings, options: OrchestratorOptions) -> bool:
         **{name: os.environ.get(name, "") for name in (trust.VARIABLE, RUN_ANYWAY)},
     }
     Record(home).begin(address)
-    module, on_the_head = f"{__package__}.supervise", {"num_cpus": 0, "resources": {_HEAD: 0.001}}
+    module = f"{__package__}.supervise"
+    on_the_head = {"num_cpus": 0, "resources": {_HEAD: 0.001}}
     keeper.start(SUPERVISOR, module, plan.model_dump_json(), environment, home / "logs", **on_the_head)
     return True
 
@@ -121,7 +125,8 @@ def up(cluster: ClusterSettings) -> bool:
     options = cluster.orchestrator_options()
     if not _launch(cluster, options):
         return False
-    home, deadline = options.home, time.monotonic() + _START_S
+    home = options.home
+    deadline = time.monotonic() + _START_S
     while (missing := standing.missing_services(home, cluster.services)) != []:
         if (status := Record(home).exit_status) is not None:
             raise standing.failure_to_start(home, status)
@@ -147,7 +152,9 @@ def run(job: JobSettings, allow_changes: bool, cluster: ClusterSettings) -> int:
 
 
 async def _follow(home: Path, log: Path, offset: int) -> int:
-    record, signals, stopping = Record(home), StopSignals(), False
+    record = Record(home)
+    signals = StopSignals()
+    stopping = False
     deadline = time.monotonic() + _START_S  # For the first output, or for a reply to a request to stop.
     while True:
         status = record.exit_status

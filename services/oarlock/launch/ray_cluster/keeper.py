@@ -14,7 +14,8 @@ import ray
 from oarlock.launch.slots import SETTLED_S, Slot
 from oarlock_common.process.environment import python_module
 
-_POLL_S, _RETRY_S = 0.2, 3
+_POLL_S = 0.2
+_RETRY_S = 3
 
 
 class Keeper:

@@ -33,8 +33,10 @@ async def _after_the_last_orchestrator(home: Path) -> None:
 
 
 async def supervise(plan: Plan) -> int:
-    home, host = plan.orchestrator.home, os.environ["OARLOCK_HOST"]
-    runtime_env, record = json.loads(os.environ.pop(RUNTIME_ENV)), Record(home)
+    home = plan.orchestrator.home
+    host = os.environ["OARLOCK_HOST"]
+    runtime_env = json.loads(os.environ.pop(RUNTIME_ENV))
+    record = Record(home)
     quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
     ray.init(plan.gcs_address, namespace=namespace(home), runtime_env=runtime_env, _node_ip_address=host, **quiet)
     options = plan.orchestrator.model_copy(update={"host": host})

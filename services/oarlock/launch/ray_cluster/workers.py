@@ -20,19 +20,23 @@ from oarlock_protos.v1.orchestrator_pb2 import StatusReply
 
 log = logging.getLogger(__name__)
 
-_TEND_S, _LEAVE_S = 1.0, 20
+_TEND_S = 1.0
+_LEAVE_S = 20
 Spec = tuple[str, ServiceOptions, int]  # The role, its options, and its index among its learner's services.
 
 
 class RayWorkers:
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._cluster, self._home = plan, plan.cluster, plan.orchestrator.home
+        self._plan = plan
+        self._cluster = plan.cluster
+        self._home = plan.orchestrator.home
         self.counts: Mapping[str, int] = plan.cluster.counts
         self._wanted: Mapping[str, int] = {}
         self._lost: dict[str, int] = {}  # Process ids, by name.
 
     def note(self, wanted: Mapping[str, int], report: StatusReply) -> None:
-        self._wanted, self._lost = wanted, {each.id: each.pid for each in report.services if each.state == "lost"}
+        self._wanted = wanted
+        self._lost = {each.id: each.pid for each in report.services if each.state == "lost"}
 
     async def keep(self, ending: asyncio.Event) -> NoReturn:
         while True:
@@ -41,7 +45,8 @@ class RayWorkers:
             await asyncio.sleep(_TEND_S)
 
     def _tend(self) -> None:
-        running, wanted = keeper.running(), {spec[1].id: spec for spec in self._specs()}
+        running = keeper.running()
+        wanted = {spec[1].id: spec for spec in self._specs()}
         for name in wanted.keys() - running.keys():
             log.info("Asking Ray for %s.", name)
             self._start(*wanted[name])

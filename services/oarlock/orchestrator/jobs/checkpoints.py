@@ -21,8 +21,12 @@ log = logging.getLogger(__name__)
 
 class Checkpoints:
     def __init__(self, settings: JobSettings, store: RunStore, learner: Learner, goal: tuple[str, int]) -> None:
-        self._settings, self._store, self._learner, self._goal = settings.checkpoint, store, learner, goal
-        self._ledger, self._folder = store.ledger, store.folder
+        self._settings = settings.checkpoint
+        self._store = store
+        self._learner = learner
+        self._goal = goal
+        self._ledger = store.ledger
+        self._folder = store.folder
         self._log_share = settings.storage.batch_log_gb * 1e9 / settings.checkpoint.keep
         self.save_s: float | None = None  # Duration of the last save.
         self._note_newest()
@@ -62,7 +66,8 @@ class Checkpoints:
                 step = older.pop()
         if step != candidates[-1]:  # Only now, since what looks like damage may be a disk that is not mounted.
             self._ledger.keep_checkpoints([*older, step])
-        name, version = self._learner.remote.name if self._learner.remote else "", reply.weights.version
+        name = self._learner.remote.name if self._learner.remote else ""
+        version = reply.weights.version
         if reply.incarnation == keep:
             log.info("%s still holds step %d, and goes on from there.", name, version.step)
             self._ledger.record_event("kept", version.step, keep)
@@ -87,7 +92,8 @@ class Checkpoints:
             await self._learner.save(step, self._folder.checkpoint(step))
             self.save_s = time.monotonic() - started
         steps = sorted({*self._ledger.checkpoints(), step})
-        newest, best = steps[-self._settings.keep :], self.best(steps)
+        newest = steps[-self._settings.keep :]
+        best = self.best(steps)
         self._ledger.keep_checkpoints([*newest, best] if best else newest)
         with writing(self._folder.checkpoints):
             await to_the_end(asyncio.to_thread(self._prune, self._ledger.checkpoints(), newest[0], best))

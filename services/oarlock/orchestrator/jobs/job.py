@@ -61,7 +61,10 @@ class Job:
         already chosen the unset settings.
         """
         self._planned = planned
-        self._queued, self._given, self._registry, self._on_plan = queued, queued.settings, registry, on_plan
+        self._queued = queued
+        self._given = queued.settings
+        self._registry = registry
+        self._on_plan = on_plan
         self.folder = RunFolder(Path(self._given.output_dir))
         self.activity = Activity(queued.id, metrics)
         self.stop = asyncio.Event()  # Set it to make the job checkpoint and return.
@@ -153,7 +156,8 @@ class Job:
         order = DataOrder(len(inputs.train), settings.train.batch_size, settings.data.shuffle, settings.seed)
         cursor = resume_cursor(ledger, inputs.fingerprints)
         parts = (self._registry, ledger, self._store.groups, self._learner, self.activity, self._metrics)
-        last_step, reward = self._last_step(order, cursor), resume_reward(ledger, inputs.scorer)
+        last_step = self._last_step(order, cursor)
+        reward = resume_reward(ledger, inputs.scorer)
         return Context(settings, inputs, *parts, order, cursor, last_step, reward)
 
     async def _replicas(self) -> list[ServiceInfo]:
@@ -161,7 +165,8 @@ class Job:
 
         One is enough, but others that are starting get a few seconds to register.
         """
-        wanted, registry = self._given.services_needed()["rollout"], self._registry
+        wanted = self._given.services_needed()["rollout"]
+        registry = self._registry
         deadline = registry.clock() + self._given.timeouts.register_s
         if not wanted:
             return []
@@ -174,7 +179,8 @@ class Job:
         return found
 
     def _last_step(self, order: DataOrder, cursor: Cursor) -> int:
-        train, logged = self._given.train, self._store.ledger.last_logged()
+        train = self._given.train
+        logged = self._store.ledger.last_logged()
         limits = [] if train.steps is None else [train.steps]
         if train.epochs or not limits:
             limits.append(logged + order.steps_until(train.epochs or 1, cursor))
@@ -190,7 +196,10 @@ class Job:
         return exported and (not context.inputs.held_out or self._store.is_evaluated(context.last_step))
 
     async def _train(self, context: Context, source: BatchSource) -> bool:
-        settings, inputs, activity, store = context.settings, context.inputs, self.activity, self._store
+        settings = context.settings
+        inputs = context.inputs
+        activity = self.activity
+        store = self._store
         if context.last_step > activity.step:
             log.info("%s", source.describe_step())
             log.info("Steps %d to %d%s", activity.step + 1, context.last_step, _mode(settings))

@@ -30,11 +30,17 @@ class StepLoop:
     def __init__(
         self, context: Context, store: RunStore, source: BatchSource, checkpoints: Checkpoints, progress: Progress
     ) -> None:
-        self._settings, self._last_step = context.settings, context.last_step
-        self._learner, self._activity = context.learner, context.activity
-        self._store, self._ledger = store, store.ledger
-        self._source, self._checkpoints, self._progress = source, checkpoints, progress
-        self._skipped_in_a_row, self._last_commit = 0, 0.0
+        self._settings = context.settings
+        self._last_step = context.last_step
+        self._learner = context.learner
+        self._activity = context.activity
+        self._store = store
+        self._ledger = store.ledger
+        self._source = source
+        self._checkpoints = checkpoints
+        self._progress = progress
+        self._skipped_in_a_row = 0
+        self._last_commit = 0.0
         self._forecast = StepForecast(self._ledger)
         self._explained_risk = False
         context.metrics.watch_disk(store.folder.root, self._room_needed)
@@ -131,7 +137,8 @@ class StepLoop:
 
     def _commit(self, intent: Intent, reply: StepReply) -> None:
         now = time.monotonic()
-        seconds, self._last_commit = now - self._last_commit, now
+        seconds = now - self._last_commit
+        self._last_commit = now
         metrics: Metrics = {
             "step": intent.step,
             "lr": intent.lr,
@@ -160,7 +167,8 @@ class StepLoop:
             )
 
     async def _publish_save_evaluate(self, weights: WeightsManifest) -> None:
-        step, settings = weights.version.step, self._settings
+        step = weights.version.step
+        settings = self._settings
         self._source.publish(weights, self._base)
         self._store.write_samples(step, self._source.keeps_tokens)
         evaluates = settings.data.has_eval and self._is_due(step, settings.eval) and not self._store.is_evaluated(step)

@@ -24,8 +24,13 @@ _IDLE_ALLOWANCE = 3  # A failure between calls is less likely to be the job's ow
 
 class Recovery:
     def __init__(self, context: Context, ledger: Ledger, checkpoints: Checkpoints, loop: StepLoop, job: Job) -> None:
-        self._context, self._learner, self._activity = context, context.learner, context.activity
-        self._ledger, self._checkpoints, self._loop, self._job = ledger, checkpoints, loop, job
+        self._context = context
+        self._learner = context.learner
+        self._activity = context.activity
+        self._ledger = ledger
+        self._checkpoints = checkpoints
+        self._loop = loop
+        self._job = job
         self._failures: Counter[str] = Counter()  # Since the last commit, by task.
         self._counted_at = ledger.last_committed()
         self._may_keep_ranks = True
@@ -73,15 +78,19 @@ class Recovery:
     async def _load_and_train(self) -> bool:
         with self._activity.phase("load", "the learner to load the model"):
             loaded = await self._checkpoints.load(self._job, self._context.inputs.probe_ids, self._may_keep_ranks)
-        self._may_keep_ranks, self._activity.state = True, "running"
+        self._may_keep_ranks = True
+        self._activity.state = "running"
         await self._loop.run(loaded)
         return True
 
     def _judge(self, failure: LearnerFailure) -> None:
         """Records a learner failure, and raises unless another try is worthwhile."""
-        cause, task, committed = failure.cause, failure.task, self._ledger.last_committed()
+        cause = failure.cause
+        task = failure.task
+        committed = self._ledger.last_committed()
         if committed != self._counted_at:
-            self._failures, self._counted_at = Counter(), committed
+            self._failures = Counter()
+            self._counted_at = committed
         self._ledger.record_event("learner failed", committed, str(cause))
         self._context.metrics.learner_failures.inc()
         self._may_keep_ranks &= not isinstance(cause, DeadlineError)
@@ -94,7 +103,8 @@ class Recovery:
         log.warning("The learner failed%s, and is being recovered. %s", task and f" in {task}", cause)
 
     def _verdict(self, failure: LearnerFailure, no_memory: bool) -> str:
-        times, task = self._failures[failure.task], failure.task or "weight syncs or waits"
+        times = self._failures[failure.task]
+        task = failure.task or "weight syncs or waits"
         text = f"The learner failed {times} time(s) in {task}. {failure.cause}"
         if rows := self._ledger.rows_of(failure.step):
             more = f" and {len(rows) - _ROWS_NAMED} more" if len(rows) > _ROWS_NAMED else ""

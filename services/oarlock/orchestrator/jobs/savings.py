@@ -37,7 +37,8 @@ def candidates(settings: JobSettings, in_step: bool, on_device: bool) -> Iterato
 
     Activations are kept only `in_step`, and offloading helps only if the memory ran out `on_device`, not on the host.
     """
-    learner, lora = settings.learner, settings.lora
+    learner = settings.learner
+    lora = settings.lora
     beside = settings.auxiliary_models.keys() - settings.auxiliary_ranks
     if in_step and not learner.gradient_checkpointing:
         yield Saving("learner.gradient_checkpointing", True)

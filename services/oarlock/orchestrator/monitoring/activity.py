@@ -22,13 +22,17 @@ REMIND_S = 120
 
 class Activity:
     def __init__(self, job_id: str, metrics: CollectorRegistry) -> None:
-        self.job_id, self.state, self.step = job_id, "starting", 0
+        self.job_id = job_id
+        self.state = "starting"
+        self.step = 0
         self.commits = 0  # Since this process started or resumed the job.
         self._holds: dict[str, str] = {}
         self.seconds: dict[str, float] = {}  # How long each phase last took.
-        self._waiting_for, self._since = "", time.monotonic()
+        self._waiting_for = ""
+        self._since = time.monotonic()
         self._recent: deque[Metrics] = deque(maxlen=bottleneck.RECENT_STEPS)
-        self._overlapped, self._committed_at = False, time.monotonic()
+        self._overlapped = False
+        self._committed_at = time.monotonic()
         Gauge("oarlock_seconds_since_commit", "Or since the job's start.", registry=metrics).set_function(
             lambda: time.monotonic() - self._committed_at
         )
@@ -38,7 +42,8 @@ class Activity:
 
     @contextlib.contextmanager
     def phase(self, name: str, waiting_for: str) -> Iterator[None]:
-        self._waiting_for, self._since = waiting_for, time.monotonic()
+        self._waiting_for = waiting_for
+        self._since = time.monotonic()
         try:
             yield
         finally:
@@ -49,8 +54,10 @@ class Activity:
     def note_commit(self, metrics: Metrics, overlapped: bool) -> None:
         if self.commits:  # The first step has waited for the engines to start.
             self._recent.append(metrics)
-        self.step, self.commits = metrics["step"], self.commits + 1
-        self._overlapped, self._committed_at = overlapped, time.monotonic()
+        self.step = metrics["step"]
+        self.commits = self.commits + 1
+        self._overlapped = overlapped
+        self._committed_at = time.monotonic()
 
     def hold(self, name: str, waiting_for: str) -> None:
         """Records what the background task `name` is waiting for. "" clears it."""
@@ -69,6 +76,7 @@ class Activity:
     async def report_long_waits(self) -> NoReturn:
         while True:
             await asyncio.sleep(REMIND_S)
-            waited, what = time.monotonic() - self._since, self.status().waiting_for
+            waited = time.monotonic() - self._since
+            what = self.status().waiting_for
             if what and waited > REMIND_S:
                 log.info("Waiting for %s (%.0f s)", what, waited)

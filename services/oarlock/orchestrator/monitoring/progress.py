@@ -21,7 +21,10 @@ log = logging.getLogger(__name__)
 class Progress:
     def __init__(self, done: int, last_step: int, figure: str, metrics: JobMetrics, trackers: Trackers) -> None:
         """Sets up the progress bar, which shows the metric named by `figure`."""
-        self._last_step, self._figure, self._metrics, self._trackers = last_step, figure, metrics, trackers
+        self._last_step = last_step
+        self._figure = figure
+        self._metrics = metrics
+        self._trackers = trackers
         self._recent_seconds: deque[float] = deque(maxlen=20)
         self._on_terminal = sys.stderr.isatty()
         self._bar = bars.Progress(

@@ -30,7 +30,8 @@ class Ties:
         """
         if not (group and self._rollout.replace_tied):
             return False
-        scored, name = [verdict for verdict in group.verdicts if verdict.HasField("score")], self._rollout.tied_by
+        scored = [verdict for verdict in group.verdicts if verdict.HasField("score")]
+        name = self._rollout.tied_by
         if name and all(name in verdict.extras for verdict in scored):
             return len(scored) > 1 and len({verdict.extras[name] for verdict in scored}) == 1
         return len(scored) > 1 and len({verdict.score for verdict in scored}) == 1

@@ -25,8 +25,10 @@ class _Failed(Exception):
 class Episodes:
     def __init__(self, context: Context, sampler: Sampler, rewards: RewardPool) -> None:
         assert context.settings.environment
-        self._max_turns, self._tokens = context.settings.environment.max_turns, context.inputs.tokens
-        self._sampler, self._rewards = sampler, rewards
+        self._max_turns = context.settings.environment.max_turns
+        self._tokens = context.inputs.tokens
+        self._sampler = sampler
+        self._rewards = rewards
 
     async def completions(self, params: SamplingParams, record: Record, seeds: list[int]) -> list[Completion]:
         return await all_of(self._episode(params, record, seed) for seed in seeds)
@@ -53,7 +55,8 @@ class Episodes:
         self, params: SamplingParams, record: Record, completion: Completion, seat: Seat, history: PlayRequest
     ) -> None:
         completion.prompt_ids = self._prompt_ids(record, await self._play(seat, history))
-        feedback, between = Turn(), list[int]()
+        feedback = Turn()
+        between = list[int]()
         for turn in range(self._max_turns):
             seed = derive_seed(completion.seed, "turn", turn) if turn else completion.seed
             [reply] = await self._sampler.continue_from(
@@ -64,7 +67,8 @@ class Episodes:
             played = await self._play(seat, history)
             if played.done or reply.cut_off or turn + 1 == self._max_turns:
                 return
-            feedback, between = played.feedback, self._feedback_ids(record, played, reply)
+            feedback = played.feedback
+            between = self._feedback_ids(record, played, reply)
             if self._sampler.room_after(len(completion.prompt_ids) + len(completion.token_ids) + len(between)) < 1:
                 completion.cut_off = True
                 return
@@ -102,7 +106,8 @@ def _append(completion: Completion, feedback: Turn, between: list[int], reply: C
     completion.token_ids += between + reply.token_ids
     completion.logprobs += [0.0] * len(between) + reply.logprobs
     completion.versions += [FROM_ENVIRONMENT] * len(between) + reply.versions
-    completion.text, completion.cut_off = reply.text, reply.cut_off
+    completion.text = reply.text
+    completion.cut_off = reply.cut_off
     completion.replicas = list(dict.fromkeys(completion.replicas + reply.replicas))
     completion.weights = [
         *completion.weights,

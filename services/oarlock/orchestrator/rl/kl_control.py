@@ -23,5 +23,6 @@ def kl_coef(options: KlSettings, before: Intent | None) -> float:
         options.target and before and JobSettings.model_validate_json(before.settings_json).kl.coef == options.coef
     ):
         return options.coef
-    coef, kl = before.metrics.get("kl_coef", options.coef), before.metrics.get("kl")
+    coef = before.metrics.get("kl_coef", options.coef)
+    kl = before.metrics.get("kl")
     return coef if kl is None else adapted(coef, kl, before.metrics["samples"], options)

@@ -54,7 +54,8 @@ class GapLimits:
 def check_gaps(metrics: Metrics, accepted: float | None) -> None:
     """Raises if a committed step's gap is over both the limit logged with its batch and what the user has accepted."""
     for name in ("logprob_gap", "logprob_gap_with_lag"):
-        gap, limit = metrics.get(name), metrics.get(f"{name}_limit")
+        gap = metrics.get(name)
+        limit = metrics.get(f"{name}_limit")
         if gap is not None and limit is not None and gap > max(limit, accepted or 0):
             step = metrics["step"]
             raise VerificationError(

@@ -25,7 +25,9 @@ class Prompts:
     """
 
     def __init__(self, context: Context, maker: GroupMaker) -> None:
-        self._context, self._maker, self._rollout = context, maker, context.settings.rollout
+        self._context = context
+        self._maker = maker
+        self._rollout = context.settings.rollout
         self._ahead = self._rollout.max_staleness or 0
         self._drawn: dict[tuple[int, int], _Drawn] = {}  # By epoch and offset.
 
@@ -55,7 +57,8 @@ class Prompts:
     async def _make(
         self, params: SamplingParams, epoch: int, records: asyncio.Task[list[Record]], number: int
     ) -> Outcome:
-        record, seed = (await asyncio.shield(records))[number], self._context.settings.seed
+        record = (await asyncio.shield(records))[number]
+        seed = self._context.settings.seed
         seeds = [derive_seed(seed, "sample", epoch, record.row, i) for i in range(self._rollout.group_size)]
         return await self._maker.make(params, record, seeds)
 

@@ -10,8 +10,11 @@ from oarlock_protos.v1.rollout_pb2 import GenerateReply, GenerateRequest
 
 class Sampler:
     def __init__(self, context: Context, replicas: ReplicaPool) -> None:
-        self._settings, self._tokens, self._job_id = context.settings, context.inputs.tokens, context.activity.job_id
-        self._replicas, self._store = replicas, context.groups
+        self._settings = context.settings
+        self._tokens = context.inputs.tokens
+        self._job_id = context.activity.job_id
+        self._replicas = replicas
+        self._store = context.groups
         self._model = (context.inputs.fingerprints["model"], self._settings.rollout.dtype, self._settings.lora)
 
     async def completions(self, params: SamplingParams, record: Record, seeds: list[int]) -> list[Completion]:
@@ -30,9 +33,11 @@ class Sampler:
             stop_token_ids=self._tokens.stop_ids,
             min_version=params.min_version,
         )
-        key, request.job_id = key_of(self._model, request.SerializeToString()), self._job_id
+        key = key_of(self._model, request.SerializeToString())
+        request.job_id = self._job_id
         if stored := self._store.get(key):
-            replica, reply = stored[0], GenerateReply.FromString(stored[1])
+            replica = stored[0]
+            reply = GenerateReply.FromString(stored[1])
         else:
             replica, reply = await self._replicas.generate(request)
             self._store.put(key, params.needed_until, replica, reply.SerializeToString())

@@ -23,7 +23,10 @@ class Scoring:
     def __init__(self, context: Context, pool: RewardPool, replay: Callable[[Group], Awaitable[None]]) -> None:
         """Sets up scoring on `pool`. `replay` reruns a group's failed episodes."""
         assert context.settings.reward
-        self._context, self._limits, self._pool, self._replay = context, context.settings.reward, pool, replay
+        self._context = context
+        self._limits = context.settings.reward
+        self._pool = pool
+        self._replay = replay
 
     async def verdicts(self, reward: Reward, group: Group) -> list[Verdict] | None:
         """Returns a group's scores under `reward`, or None if that reward is retired first.
@@ -54,7 +57,8 @@ class Scoring:
         ]
 
     def _samples(self, group: Group, with_query: bool) -> list[ScoreSample]:
-        spell, arguments_json = self._context.inputs.tokens.spell, group.record.encoded.arguments_json
+        spell = self._context.inputs.tokens.spell
+        arguments_json = group.record.encoded.arguments_json
 
         def sample(completion: Completion) -> ScoreSample:
             return ScoreSample(

@@ -29,7 +29,9 @@ class _Work:
 
 class Shadow:
     def __init__(self, context: Context, scoring: Scoring) -> None:
-        self._history, self._metrics, self._scoring = context.ledger.rewards, context.metrics, scoring
+        self._history = context.ledger.rewards
+        self._metrics = context.metrics
+        self._scoring = scoring
         self._waiting: deque[_Work] = deque(maxlen=_STEPS_WAITING)
         self._has_work = asyncio.Event()
         self._given_up: Reward | None = None

@@ -43,21 +43,23 @@ class SampledSource(BatchSource):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        settings, inputs, registry, activity = context.settings, context.inputs, context.registry, context.activity
+        settings = context.settings
+        inputs = context.inputs
+        registry = context.registry
+        activity = context.activity
         assert settings.reward
         both = (inputs.train, inputs.held_out or inputs.train)
-        names, sources = both[0].argument_names & both[1].argument_names, both[0].sources | both[1].sources
+        names = both[0].argument_names & both[1].argument_names
+        sources = both[0].sources | both[1].sources
         load = load_request(activity.job_id, settings.reward, names, sources, inputs.environment)
         verifications = Verifications(context.ledger, settings)
         self._replicas = ReplicaPool(registry, settings, activity, context.learner, context.metrics, verifications)
         self._gap_limits = GapLimits(settings)
         self._rewards = RewardPool(registry, settings, activity, load, context.reward)
         self._maker = GroupMaker(context, self._replicas, self._rewards)
-        self._prompts, self._ties, self._scoring = (
-            Prompts(context, self._maker),
-            Ties(settings.rollout),
-            self._maker.scoring,
-        )
+        self._prompts = Prompts(context, self._maker)
+        self._ties = Ties(settings.rollout)
+        self._scoring = self._maker.scoring
         self._swaps, self._shadow = Swaps(context, self._rewards, self._scoring), Shadow(context, self._scoring)
         self._may_load = asyncio.Event()
         self._full_batch = min(settings.train.batch_size, len(inputs.train))
@@ -137,7 +139,8 @@ class SampledSource(BatchSource):
     def _batch(
         self, step: int, epoch: int, end: Cursor, version: str, outcomes: list[Outcome], trained: list[Group]
     ) -> Batch:
-        train, records = self._context.inputs.train, [outcome.record for outcome in outcomes]
+        train = self._context.inputs.train
+        records = [outcome.record for outcome in outcomes]
         self.usable(records, train.name, train.stats)
         groups = [outcome.group for outcome in outcomes if outcome.group]
         lost = {each.record.row: each.given_up or each.record.note for each in outcomes if not each.group}
@@ -166,7 +169,8 @@ class SampledSource(BatchSource):
         group_advantages = advantages(
             group.rewards, [len(completion.sampled_ids) for completion in group.completions], self._settings.loss
         )
-        prompt, arguments = group.prompt, group.record.encoded.arguments_json
+        prompt = group.prompt
+        arguments = group.record.encoded.arguments_json
         return [
             Sample(
                 row=group.record.row,
@@ -201,12 +205,15 @@ class SampledSource(BatchSource):
         ]
 
     async def evaluate(self, step: int) -> Metrics:
-        held_out, options, seed = self._context.inputs.held_out, self._settings.eval, self._settings.seed
+        held_out = self._context.inputs.held_out
+        options = self._settings.eval
+        seed = self._settings.seed
         assert held_out
         records = self.usable(
             await asyncio.to_thread(held_out.take, range(len(held_out))), held_out.name, held_out.stats
         )
-        params, each = SamplingParams(step + 1, options.temperature, min_version=step), range(options.samples)
+        params = SamplingParams(step + 1, options.temperature, min_version=step)
+        each = range(options.samples)
         pending = (self._maker.make(params, r, [derive_seed(seed, "eval", r.row, i) for i in each]) for r in records)
         groups = [outcome.group for outcome in await collect(pending, out_of=len(records) - 1) if outcome.group]
         version = await self._scoring.settle(groups, out_of=len(groups) * options.samples)
@@ -228,5 +235,6 @@ class SampledSource(BatchSource):
 
 def describe_step(settings: JobSettings, prompts: int) -> str:
     """Describes a step's size, such as "256 prompts x 5 = 1280 samples, 2 updates a step"."""
-    group, updates = settings.rollout.group_size, describe_updates(settings.train, prompts)
+    group = settings.rollout.group_size
+    updates = describe_updates(settings.train, prompts)
     return f"{count(prompts, 'prompt')} x {group} = {count(prompts * group, 'sample')}, {updates}"

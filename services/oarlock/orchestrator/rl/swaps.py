@@ -23,8 +23,12 @@ _PROBED_SOURCES = 16
 
 class Swaps:
     def __init__(self, context: Context, pool: RewardPool, scoring: Scoring) -> None:
-        self._context, self._pool, self._scoring, self._history = context, pool, scoring, context.ledger.rewards
-        self._one_at_a_time, self._ended = asyncio.Lock(), asyncio.Event()
+        self._context = context
+        self._pool = pool
+        self._scoring = scoring
+        self._history = context.ledger.rewards
+        self._one_at_a_time = asyncio.Lock()
+        self._ended = asyncio.Event()
         self._recent: dict[str, Group] = {}  # A fully scored group of each data source, to try a new reward on.
         self._sealed = context.ledger.last_logged()
         self.shadow: Reward | None = None
@@ -86,7 +90,8 @@ class Swaps:
         fault_point("swapping", action=action)
         self._history.record(action, self._sealed, new.scorer if new else Scorer())
         fault_point("swapped", action=action)
-        what, version = "shadow" if action == "shadow" else "reward", new.version if new else "none"
+        what = "shadow" if action == "shadow" else "reward"
+        version = new.version if new else "none"
         log.info("From step %d on, the %s is %s.", self._sealed + 1, what, version)
         active = new if new and action != "shadow" else self._pool.active
         shadow = new if action == "shadow" else self.shadow
@@ -107,7 +112,8 @@ class Swaps:
             for completion, verdict in zip(group.completions, given or (), strict=True)
             if not completion.failure
         ]
-        errors, limits = [v.error for v in judged if not v.HasField("score")], self._context.settings.reward
+        errors = [v.error for v in judged if not v.HasField("score")]
+        limits = self._context.settings.reward
         assert limits
         if len(errors) == len(judged) or len(errors) > limits.max_failure_share * len(judged):
             raise InputError(
@@ -117,7 +123,9 @@ class Swaps:
 
     def _made_up_groups(self) -> list[Group]:
         """Returns stand-in groups for use before the first batch: the first rows, with `answer` as the completion."""
-        train, tokens, groups = self._context.inputs.train, self._context.inputs.tokens, []
+        train = self._context.inputs.train
+        tokens = self._context.inputs.tokens
+        groups = []
         for record in train.take(range(min(4, len(train)))):
             if not record.dropped:
                 text = str(record.encoded.arguments.get("answer", "Yes."))

@@ -64,7 +64,8 @@ class BatchSource:
     keeps_tokens: ClassVar[bool]
 
     def __init__(self, context: Context) -> None:
-        self._context, self._settings = context, context.settings
+        self._context = context
+        self._settings = context.settings
         self._reported: set[str] = set()
 
     def describe_step(self) -> str:

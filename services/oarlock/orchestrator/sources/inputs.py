@@ -66,15 +66,14 @@ def _read(settings: JobSettings, scorer: Scorer, started: datetime.datetime) -> 
     settings, companions = _with_auxiliaries(settings, tokens)
     own_function(settings.loss, "advantage")
 
-    environment, scorer = scorer.environment if settings.environment else None, pinned(scorer, settings.hub)
+    environment = scorer.environment if settings.environment else None
+    scorer = pinned(scorer, settings.hub)
 
     def check(name: str, rows: Rows | None, limit: int | None) -> Dataset | None:
         return None if rows is None else _reported(Dataset(name, reader_of(rows, settings, tokens, limit)), settings)
 
-    train, held_out = (
-        check("data.train", train_rows, settings.data.limit),
-        check("data.eval", eval_rows, settings.eval.limit),
-    )
+    train = check("data.train", train_rows, settings.data.limit)
+    held_out = check("data.eval", eval_rows, settings.eval.limit)
     train = train or held_out
     assert train
     environment_digest = digest(environment) if environment else None
@@ -101,15 +100,14 @@ def _with_auxiliaries(settings: JobSettings, tokens: Tokens) -> tuple[JobSetting
             defaults.for_model(settings, model)
             if not tokens.tokenizer.get_vocab().items() <= Tokens(model, settings.data).tokenizer.get_vocab().items():
                 raise InputError(f"{name}.model has other tokens than `model` has. Choose one of the same family.")
-            settings, fingerprints[name] = (
-                settings.replace(name, model=str(model.path)),
-                weights_fingerprint(model.path),
-            )
+            settings = settings.replace(name, model=str(model.path))
+            fingerprints[name] = weights_fingerprint(model.path)
     return settings, fingerprints
 
 
 def _reported(dataset: Dataset, settings: JobSettings) -> Dataset:
-    name, reader = dataset.name, dataset.reader
+    name = dataset.name
+    reader = dataset.reader
     layouts = " or ".join(dict.fromkeys(map(str, reader.layouts.values())))
     later = f"; the first {dataset.stats.rows} are checked now" if dataset.stats.rows < reader.count else ""
     log.info("%s: %d rows, reading %s%s", name, reader.count, layouts, later)

@@ -93,12 +93,17 @@ def _samples(dataset: Dataset, records: list[Record], epoch: int) -> list[Sample
 def _for_the_learner(sequence: Tokenized, siblings: list[Tokenized]) -> dict[str, Any]:
     """Splits a tokenized sequence into a sample's prompt, completion and loss mask (`trained`)."""
     fields = dict(vars(sequence))
-    ids, trained = fields.pop("ids"), fields.pop("trained")
+    ids = fields.pop("ids")
+    trained = fields.pop("trained")
     if fields.pop("in_place", False):  # See `Example.targets`. A row's shared prefix is its prompt.
-        ids, trained, shared = [*ids, 0], [False, *trained], shared_length(siblings[0].ids, siblings[-1].ids)
-        start, end = max(1, shared) if len(siblings) > 1 else 1, len(ids)
+        ids = [*ids, 0]
+        trained = [False, *trained]
+        shared = shared_length(siblings[0].ids, siblings[-1].ids)
+        start = max(1, shared) if len(siblings) > 1 else 1
+        end = len(ids)
     else:
-        start, end = trained.index(True), len(ids) - trained[::-1].index(True)
+        start = trained.index(True)
+        end = len(ids) - trained[::-1].index(True)
     mask = trained[start:end]
     return {"prompt_ids": ids[:start], "completion_ids": ids[start:end], "trained": [] if all(mask) else mask, **fields}
 

@@ -12,8 +12,11 @@ class Colocation:
     """
 
     def __init__(self, enabled: bool, put_replicas_to_sleep: Callable[[], Awaitable[None]]) -> None:
-        self._enabled, self._put_to_sleep = enabled, put_replicas_to_sleep
-        self._door, self._quiet, self._working = asyncio.Lock(), asyncio.Event(), 0
+        self._enabled = enabled
+        self._put_to_sleep = put_replicas_to_sleep
+        self._door = asyncio.Lock()
+        self._quiet = asyncio.Event()
+        self._working = 0
         self._quiet.set()
 
     @contextlib.asynccontextmanager

@@ -151,7 +151,8 @@ class Dispatcher:
 
         No replica gets more than an even share, or the first with new weights would take all the groups.
         """
-        now, serving = self.clock(), self._serving()
+        now = self.clock()
+        serving = self._serving()
         counted = [r for r in serving if r.version >= work.min_version or r.expected_until > now]
         total = len(self._queue) + sum(len(replica.works) for replica in counted)
         limit = min(work.company, math.ceil(total / max(1, len(counted))))
@@ -189,7 +190,8 @@ class Dispatcher:
         """
         if not (idle := [replica for replica in self._serving() if not replica.works and replica.version >= 0]):
             return
-        now, fastest = self.clock(), min(idle, key=lambda replica: replica.token_s)
+        now = self.clock()
+        fastest = min(idle, key=lambda replica: replica.token_s)
         for replica in self.replicas:
             # The idle one may have been timed with less to do, and would be slower under this one's load.
             token_s = fastest.token_s * max(1, replica.peak / fastest.timed_peak)

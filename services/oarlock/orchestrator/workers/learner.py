@@ -38,7 +38,8 @@ class LearnerFailure(Exception):
 
 class Learner:
     def __init__(self, registry: Registry, job_id: str, settings: JobSettings) -> None:
-        self._registry, self.job_id = registry, job_id
+        self._registry = registry
+        self.job_id = job_id
         self.settings = settings
         self.remote: Remote | None = None
         self.step_reached: int | None = None  # None until it has loaded.
@@ -81,7 +82,9 @@ class Learner:
 
     async def release(self, failure: OarlockError | None = None) -> None:
         """Returns the learner service to the registry. After a failure it stays loaded, as its ranks may be sound."""
-        remote, self.remote, self.step_reached = self.remote, None, None
+        remote = self.remote
+        self.remote = None
+        self.step_reached = None
         self.step_began = None
         if remote:
             if failure:
@@ -119,12 +122,14 @@ class Learner:
         remote = await self.acquire()
         async with self.turn(), self._registry.turn_to_load(remote):
             reply = await self._call("Load", request, self._timeouts.load_s, "loading")
-        self.step_reached, self.incarnation = reply.weights.version.step, reply.incarnation
+        self.step_reached = reply.weights.version.step
+        self.incarnation = reply.incarnation
         return reply
 
     async def step(self, intent: Intent, examples: Sequence[pb.Example]) -> pb.StepReply:
         # The math as logged, but today's memory settings: a step that ran out of memory must be able to shrink.
-        logged, memory = JobSettings.model_validate_json(intent.settings_json), self.settings.learner
+        logged = JobSettings.model_validate_json(intent.settings_json)
+        memory = self.settings.learner
         as_logged = self.replays_as_logged and logged.learner == memory
         tokens = (as_logged and intent.micro_batch_tokens) or self.micro_batch_tokens
         settings = logged.model_copy(update={"learner": memory}).replace("learner", micro_batch_tokens=tokens)
@@ -191,11 +196,13 @@ def remove_leftover(path: Path) -> None:
 
 
 def step_chunks(header: pb.StepHeader, examples: Sequence[pb.Example]) -> Iterator[pb.StepChunk]:
-    chunk, size = pb.StepChunk(header=header), 0
+    chunk = pb.StepChunk(header=header)
+    size = 0
     for example in examples:
         if size > CHUNK_BYTES:
             yield chunk
-            chunk, size = pb.StepChunk(), 0
+            chunk = pb.StepChunk()
+            size = 0
         chunk.examples.append(example)
         size += example.ByteSize()
     yield chunk

@@ -24,7 +24,9 @@ class Pool:
     role: ClassVar[str]
 
     def __init__(self, registry: Registry, settings: JobSettings, activity: Activity) -> None:
-        self._registry, self._settings, self._activity = registry, settings, activity
+        self._registry = registry
+        self._settings = settings
+        self._activity = activity
         self._members: dict[Remote, asyncio.Task[None]] = {}
         self._proved: set[Remote] = set()
         self._failed_starts: Counter[str] = Counter()  # In a row, by service.
@@ -54,7 +56,8 @@ class Pool:
 
     async def run(self) -> NoReturn:
         """Maintains the pool for as long as the job lasts. Raises when the job cannot go on."""
-        registry, job_id = self._registry, self._activity.job_id
+        registry = self._registry
+        job_id = self._activity.job_id
         registry.weights[self.role][job_id] = self._settings.services_needed()[self.role]
         try:
             last_had_one = registry.clock()
@@ -104,7 +107,8 @@ class Pool:
 
     def _note_failure(self, remote: Remote) -> float:
         """Records a service's failure, and returns the backoff in seconds before it is used again."""
-        error, attempts = remote.error, self._settings.recovery.attempts
+        error = remote.error
+        attempts = self._settings.recovery.attempts
         if remote not in self._proved:
             self._failed_starts[remote.name] += attempts if isinstance(error, InputError) else 1
         failures = self.failures(remote.name)

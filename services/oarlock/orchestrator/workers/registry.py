@@ -26,11 +26,13 @@ class RunningClock:
     _LONGEST_GAP_S = 0.5
 
     def __init__(self) -> None:
-        self._total, self._read = 0.0, time.monotonic()
+        self._total = 0.0
+        self._read = time.monotonic()
 
     def __call__(self) -> float:
         now = time.monotonic()
-        self._total, self._read = self._total + min(now - self._read, self._LONGEST_GAP_S), now
+        self._total = self._total + min(now - self._read, self._LONGEST_GAP_S)
+        self._read = now
         return self._total
 
 
@@ -52,7 +54,9 @@ class Registry:
         credentials: Credentials | None = None,
         clock: Callable[[], float] | None = None,
     ) -> None:
-        self.term, self.lease_s, self._credentials = term, lease_s, credentials
+        self.term = term
+        self.lease_s = lease_s
+        self._credentials = credentials
         self.clock = clock or RunningClock()
         self.active_jobs: set[str] = set()
         self.weights: dict[str, dict[str, int]] = defaultdict(dict)  # By role, each job's weight in `shares`.
@@ -74,7 +78,8 @@ class Registry:
         elif not entry and len(self._entries) >= MAX_SERVICES:
             raise RefusedError(f"The registry is full, at {MAX_SERVICES} services.")
         entry = self._entries.setdefault(info.id, _Entry(info, 0))
-        entry.info, entry.renewed = info, self.clock()
+        entry.info = info
+        entry.renewed = self.clock()
         if info.state == "stopped":
             self._remove(entry, "was stopped")
         elif holder := entry.holder:
@@ -138,7 +143,8 @@ class Registry:
 
     def shortfall(self, job_id: str, role: str) -> int:
         """Returns how many more services of a role the job may take. Negative if it should give some up."""
-        entries, held = self._usable(role), defaultdict[str, int](int)
+        entries = self._usable(role)
+        held = defaultdict[str, int](int)
         for entry in entries:
             if entry.holder and not entry.holder.leaving.is_set():
                 held[entry.holder.job_id] += 1
@@ -170,7 +176,8 @@ class Registry:
             await remote.close()
         finally:
             if (entry := self._entries.get(remote.name)) and entry.holder is remote:
-                entry.holder, entry.note = None, str(remote.error) if failed else ""
+                entry.holder = None
+                entry.note = str(remote.error) if failed else ""
                 if failed:
                     entry.rests_until = self.clock() + rest_s
                 else:

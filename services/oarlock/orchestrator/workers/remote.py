@@ -25,7 +25,10 @@ _MISSED_PINGS = 5
 
 class Remote:
     def __init__(self, info: ServiceInfo, job_id: str, claim: int, credentials: Credentials | None) -> None:
-        self.info, self.name, self.job_id, self.claim = info, info.id, job_id, claim
+        self.info = info
+        self.name = info.id
+        self.job_id = job_id
+        self.claim = claim
         self.leaving = asyncio.Event()  # Set when draining: it finishes its work, and gets no more.
         self.lost = asyncio.Event()
         self.error = OarlockError()  # Why it is lost.

@@ -44,8 +44,11 @@ class ReplicaPool(Pool):
         verifications: Verifications,
     ) -> None:
         super().__init__(registry, settings, activity)
-        self.job, self.meter = Job(), RolloutMeter()
-        self._learner, self._timeouts, self._metrics = learner, settings.timeouts, metrics
+        self.job = Job()
+        self.meter = RolloutMeter()
+        self._learner = learner
+        self._timeouts = settings.timeouts
+        self._metrics = metrics
         self._dispatcher = dispatcher = Dispatcher(registry.clock)
         self._latest: WeightsManifest | None = None
         self._base = WeightsManifest()
@@ -62,7 +65,8 @@ class ReplicaPool(Pool):
 
     def publish(self, weights: WeightsManifest, base: WeightsManifest) -> None:
         """Announces new weights, and returns at once. Each replica syncs when it can, so a slow one delays no other."""
-        self._latest, self._base = weights, base
+        self._latest = weights
+        self._base = base
         self._sync_s *= 1.5
         for news in self._news.values():
             news.set()
@@ -122,7 +126,9 @@ class ReplicaPool(Pool):
             del self._news[replica]
 
     async def _follow(self, replica: Replica, syncer: WeightSyncer) -> NoReturn:
-        news, held, failures = self._news[replica], WeightsVersion(), 0
+        news = self._news[replica]
+        held = WeightsVersion()
+        failures = 0
         while True:
             news.clear()
             if not (weights := self._latest) or (replica.version >= 0 and held == weights.version):
@@ -142,17 +148,21 @@ class ReplicaPool(Pool):
                 # The learner has moved on, or is being recovered. Either way it will publish again.
                 await nap(news, _ASK_LEARNER_AGAIN_S)
             except OarlockError as error:
-                failures, replica.version = failures + 1, -1
+                failures = failures + 1
+                replica.version = -1
                 if failures == SYNC_ATTEMPTS or isinstance(error, UnavailableError | VerificationError):
                     raise
                 log.warning("%s The weight sync is tried again.", error)
             else:
-                failures, held, replica.version = 0, weights.version, weights.version.step
+                failures = 0
+                held = weights.version
+                replica.version = weights.version.step
                 self.prove(replica.remote)
                 self._dispatcher.dispatch()
 
     async def _update(self, replica: Replica, syncer: WeightSyncer, weights: WeightsManifest) -> None:
-        started, sent_bytes = time.monotonic(), 0
+        started = time.monotonic()
+        sent_bytes = 0
         self._syncing[replica] = weights.version.step, started
         replica.expected_until = self._registry.clock() + 2 * self._sync_s + TICK_S
         try:
@@ -161,7 +171,8 @@ class ReplicaPool(Pool):
                     sent_bytes += await syncer.sync(each)
         finally:
             del self._syncing[replica]
-            replica.expected_until, replica.remote.note = 0, ""
+            replica.expected_until = 0
+            replica.remote.note = ""
         self._sync_s = min(self._sync_s, seconds := time.monotonic() - started)
         if all(other.version < weights.version.step for other in self._dispatcher.replicas):
             for other in self._syncing:  # It is the first to finish, so the others may take as long again.

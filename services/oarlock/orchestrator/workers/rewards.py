@@ -56,7 +56,8 @@ class RewardPool(Pool):
     ) -> None:
         super().__init__(registry, settings, activity)
         self.active = Reward(first)
-        self._load, self._wanted = load, [self.active]
+        self._load = load
+        self._wanted = [self.active]
         self._news: dict[Remote, asyncio.Event] = {}  # Of each service that has loaded the job.
         self._busy: Counter[Remote] = Counter()  # Its calls and episodes.
         self._answered_at: dict[Remote, float] = {}  # When each last ended a call to score or play.
@@ -72,7 +73,8 @@ class RewardPool(Pool):
         wanted = list(dict.fromkeys([active, *filter(None, others)]))
         for reward in set(self._wanted) - set(wanted):
             reward.retired.set()
-        self.active, self._wanted = active, wanted
+        self.active = active
+        self._wanted = wanted
         for news in self._news.values():
             news.set()
 
@@ -91,7 +93,8 @@ class RewardPool(Pool):
             await asyncio.sleep(TICK_S)
 
     async def _follow(self, remote: Remote) -> NoReturn:
-        news, tried = self._news[remote], dict[Reward, InputError | None]()
+        news = self._news[remote]
+        tried = dict[Reward, InputError | None]()
         while True:
             news.clear()
             tried = {reward: refusal for reward, refusal in tried.items() if not reward.retired.is_set()}

@@ -6,13 +6,16 @@ from oarlock_common.stopwatch import Stopwatch
 
 class RolloutMeter:
     def __init__(self) -> None:
-        self._generation, self._syncs = Stopwatch(), Stopwatch()
-        self.generating, self.syncing = self._generation.running, self._syncs.running
+        self._generation = Stopwatch()
+        self._syncs = Stopwatch()
+        self.generating = self._generation.running
+        self.syncing = self._syncs.running
         self.sent_bytes = 0
 
     def read(self) -> Metrics:
         """Returns the metrics since the last reading, and resets them."""
-        sent_bytes, self.sent_bytes = self.sent_bytes, 0
+        sent_bytes = self.sent_bytes
+        self.sent_bytes = 0
         return {
             "generation_seconds": self._generation.read(),
             "push_seconds": self._syncs.read(),

@@ -19,7 +19,10 @@ class WeightSyncer:
     def __init__(
         self, learner: Learner, replica: Remote, endpoint: str, settings: JobSettings, verifications: Verifications
     ) -> None:
-        self._learner, self._replica, self._endpoint, self._settings = learner, replica, endpoint, settings
+        self._learner = learner
+        self._replica = replica
+        self._endpoint = endpoint
+        self._settings = settings
         self._verifications = verifications
         self._kept_hash = ""  # Hash of the weights to which the replica can apply patches.
         self._group: NcclGroup | None = None
@@ -32,7 +35,9 @@ class WeightSyncer:
                 return await self._over_nccl(weights)
         if rollout.shared_memory and not (await self._receive(weights, from_shared_memory=True)).out_of_reach:
             return 0
-        transfer_id, kept_hash, self._kept_hash = uuid.uuid4().hex, self._kept_hash, ""
+        transfer_id = uuid.uuid4().hex
+        kept_hash = self._kept_hash
+        self._kept_hash = ""
         sending = self._learner.publish(
             weights.version, endpoint=self._endpoint, transfer_id=transfer_id, kept_hash=kept_hash
         )

@@ -19,7 +19,8 @@ def check_agreement(records: Records) -> None:
     for step in records.committed:
         metrics = step.metrics or {}
         for name in ("logprob_gap", "logprob_gap_with_lag"):
-            gap, limit = metrics.get(name), metrics.get(f"{name}_limit")
+            gap = metrics.get(name)
+            limit = metrics.get(f"{name}_limit")
             if gap is not None and limit is not None and gap > max(limit, accepted):
                 raise Breach("G6", f"in step {step.number}, {name} is {gap:.3g}, over its limit of {limit:.3g}.")
     for pair in itertools.pairwise(records.committed):
@@ -29,7 +30,8 @@ def check_agreement(records: Records) -> None:
 
 
 def _is_wide_without_a_limit(step: Step, accepted: float) -> bool:
-    metrics, rollout = step.metrics or {}, _rollout(step)
+    metrics = step.metrics or {}
+    rollout = _rollout(step)
     if "logprob_gap_limit" in metrics or metrics.get("logprob_gap") is None or metrics.get("staleness"):
         return False
     limit = max(_UNRECORDED_LIMIT, rollout.get("probe_tolerance") or 0) / min(1, rollout["temperature"])

@@ -43,7 +43,8 @@ def audit(folder: RunFolder) -> Checked:
     _check_replay(records, folder)
     counts = [count for step in records.steps if (count := check_samples(step, records, folder)) is not None]
     committed = records.committed
-    rows, skipped = sum(len(step.rows) for step in committed), sum(len(step.skipped) for step in committed)
+    rows = sum(len(step.rows) for step in committed)
+    skipped = sum(len(step.skipped) for step in committed)
     return Checked(len(committed), len(counts), sum(counts), rows, skipped, len(records.checkpoints))
 
 
@@ -80,10 +81,13 @@ def _metrics_lines(folder: RunFolder) -> list[str]:
 
 
 def _check_rows(records: Records) -> None:
-    epoch, taken, order = 0, dict[int, int](), ""
+    epoch = 0
+    taken = dict[int, int]()
+    order = ""
     for step in records.steps:
         if step.inputs["order"] != order:  # With other rows, the epoch starts again.
-            taken, order = {}, step.inputs["order"]
+            taken = {}
+            order = step.inputs["order"]
         if step.epoch != epoch:
             raise Breach("G4", f"step {step.number} is of epoch {step.epoch}, where epoch {epoch} was due.")
         for row in (*step.rows, *step.skipped):
@@ -100,7 +104,8 @@ def _check_rows(records: Records) -> None:
         if len(taken) != passed or not (ends or step.cursor[0] == epoch):
             raise Breach("G4", f"by step {step.number}, epoch {epoch} has passed {passed} rows and used {len(taken)}.")
         if ends:
-            epoch, taken = epoch + 1, {}
+            epoch = epoch + 1
+            taken = {}
 
 
 def _check_rewards(records: Records) -> None:

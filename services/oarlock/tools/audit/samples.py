@@ -51,14 +51,16 @@ def _check_sampled(step: Step, samples: list[Sample], records: Records) -> None:
 
 
 def _check_versions(step: Step, sample: Sample, records: Records) -> None:
-    versions, where = sample["versions"], f"in step {step.number}, a completion of row {sample['row']}"
+    versions = sample["versions"]
+    where = f"in step {step.number}, a completion of row {sample['row']}"
     if not len(versions) == len(sample["completion_ids"]) == len(sample["sampler_logprobs"]):
         raise Breach("G5", f"{where} lacks a version or a log-probability for some token.")
     if sample["trained"]:  # Tokens outside the loss mask are an environment's, and have the version -1.
         if sample["trained"] != [version >= 0 for version in versions]:
             raise Breach("G5", f"{where} trains on other tokens than those that were sampled.")
         versions = [version for version in versions if version >= 0]
-    newest, limit = step.number - 1, step.settings["rollout"]["max_staleness"]
+    newest = step.number - 1
+    limit = step.settings["rollout"]["max_staleness"]
     if outside := [version for version in versions if not newest - limit <= version <= newest]:
         raise Breach("G5", f"{where} has a token of version {outside[0]}, and max_staleness is {limit}.")
     sampled_by = [(int(text.partition(":")[0]), text.partition(":")[2]) for text in sample["weights"]]
@@ -73,8 +75,11 @@ def _check_versions(step: Step, sample: Sample, records: Records) -> None:
 
 def _check_advantages(step: Step, group: list[Sample]) -> None:
     """Recomputes a group's advantages and compares them. An unscored completion must not affect the baseline."""
-    scores, loss = [sample["reward"] for sample in group if sample["reward"] is not None], step.settings["loss"]
-    mean, scale, estimator = 0.0, 1.0, loss.get("advantage", "grpo")
+    scores = [sample["reward"] for sample in group if sample["reward"] is not None]
+    loss = step.settings["loss"]
+    mean = 0.0
+    scale = 1.0
+    estimator = loss.get("advantage", "grpo")
     is_relative = estimator not in ("gae", "reinforce++")
     if is_own_function(estimator):
         return

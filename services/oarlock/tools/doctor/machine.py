@@ -19,7 +19,8 @@ _COUNT_GPUS = "import torch; torch.cuda.init(); print(torch.cuda.device_count())
 
 
 def visible_devices() -> Iterator[Finding]:
-    present, found = devices.all_gpus(), devices.detect()
+    present = devices.all_gpus()
+    found = devices.detect()
     if found[0].kind == "cuda" and devices.installed_version("torch"):
         yield _as_torch_sees(len(found))
     elif found[0].kind != "cpu":

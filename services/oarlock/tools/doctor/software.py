@@ -57,7 +57,8 @@ def _torch_needed_by(name: str) -> Requirement | None:
 
 def tools() -> Iterator[Finding]:
     """Checks for g++, ninja and Python's headers, with which vLLM compiles a few kernels when it first runs."""
-    path, headers = child_environment()["PATH"], Path(sysconfig.get_path("include"), "Python.h")
+    path = child_environment()["PATH"]
+    headers = Path(sysconfig.get_path("include"), "Python.h")
     wanted = [
         ("g++", shutil.which("g++", path=path), "apt install g++"),
         ("ninja", shutil.which("ninja", path=path), "pip install ninja"),

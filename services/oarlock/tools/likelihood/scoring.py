@@ -18,7 +18,8 @@ def score_texts(model: str, texts: list[str], hub: str, **options: object) -> li
     require_libraries("learner")
     folder = resolve_model(model_location(model), hub)
     with tempfile.TemporaryDirectory(prefix="oarlock-likelihood-") as scratch:
-        asked, answered = Path(scratch, "request.json"), Path(scratch, "reply.json")
+        asked = Path(scratch, "request.json")
+        answered = Path(scratch, "reply.json")
         asked.write_text(
             json.dumps({"model": str(folder.path), "context": folder.context_length, "texts": texts} | options)
         )

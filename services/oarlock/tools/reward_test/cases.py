@@ -41,7 +41,8 @@ class Case:
         """Returns the sample with the fields that depend on the tokenizer filled in, as nearly as can be told."""
         sample = ScoreSample()
         sample.CopyFrom(self.sample)
-        sample.rendered_prompt, sample.query = self.prompt, self.prompt + sample.completion
+        sample.rendered_prompt = self.prompt
+        sample.query = self.prompt + sample.completion
         if tokens and self.prompt_ids is not None and self.token_ids is not None:
             sample.rendered_prompt = tokens.spell(self.prompt_ids)
             sample.query = tokens.spell(self.prompt_ids + self.token_ids)
@@ -77,7 +78,8 @@ def _from_row(row: dict[str, Any], where: str, file: str) -> Case:
     present = {name.strip().lower(): name for name in row}
     if not (key := next((present[name] for name in COMPLETION_KEYS if name in present), None)):
         raise InputError(f"{where}: there is no `completion`; the row has {', '.join(row)}. Rename that column.")
-    said, row = row[key], {name: value for name, value in row.items() if name != key}
+    said = row[key]
+    row = {name: value for name, value in row.items() if name != key}
     if isinstance(said, list) and said and isinstance(said[-1], dict):  # TRL's form.
         said = said[-1].get("content", said)
     if isinstance(said, dict | list):
@@ -103,7 +105,8 @@ def from_run(folder: RunFolder, last: int | None) -> Iterator[Case]:
     paths = sorted(folder.samples(0).parent.glob("step-*.parquet"), key=lambda path: step_of(path) or 0)
     for path in paths[-(last or len(paths)) :]:
         try:
-            rows, step = pq.read_table(path).to_pylist(), step_of(path) or 0
+            rows = pq.read_table(path).to_pylist()
+            step = step_of(path) or 0
         except (OSError, pa.ArrowException) as error:
             raise InputError(f"{path} cannot be read: {error}") from None
         if rows and "arguments" not in rows[0]:
@@ -112,7 +115,8 @@ def from_run(folder: RunFolder, last: int | None) -> Iterator[Case]:
 
 
 def _from_sample(row: dict[str, Any], step: int) -> Case:
-    turns, ids = [Turn(**turn) for turn in json.loads(row["turns"] or "[]")], row["completion_ids"]
+    turns = [Turn(**turn) for turn in json.loads(row["turns"] or "[]")]
+    ids = row["completion_ids"]
     sample = ScoreSample(
         completion=turns[-1].content if turns else row["completion"],
         arguments_json=row["arguments"],

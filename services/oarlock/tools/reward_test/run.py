@@ -47,7 +47,8 @@ async def score_cases(
 
     `on_loaded` is given the reward's version and description.
     """
-    scorer, first = pinned(read_scorer(reward), setting.hub), list(itertools.islice(cases, CHECKED_ROWS))
+    scorer = pinned(read_scorer(reward), setting.hub)
+    first = list(itertools.islice(cases, CHECKED_ROWS))
     if not first:
         raise InputError("There is nothing to score: no rows, or no samples have been kept.")
     names = {name for text in {case.sample.arguments_json for case in first} for name in json.loads(text)}
