@@ -6,7 +6,7 @@ GSM8K ?= ../shared/data/gsm8k
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-quick test-long test-faults test-ray test-gpu check-gpu test-install bench bench-learning bench-push bench-overlap bench-likelihood bench-sequence bench-plan bench-data bench-chaos bench-scale bench-soak bench-reward lint protos docs
+.PHONY: setup demo test test-quick test-long test-faults test-ray test-gpu check-gpu test-install bench bench-learning bench-push bench-overlap bench-likelihood bench-sequence bench-plan bench-data bench-chaos bench-simulation bench-scale bench-soak bench-reward lint protos docs
 
 setup: $(READY)
 
@@ -58,6 +58,9 @@ bench-plan: $(READY)
 
 bench-chaos: $(READY)
 	$(BIN)/python -m benchmarks.chaos --seed $(SEED)
+
+bench-simulation: $(READY)
+	$(BIN)/python -m benchmarks.simulation $(ARGS)
 
 bench-scale: $(READY)
 	$(BIN)/python -m benchmarks.replica_scale

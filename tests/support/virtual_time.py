@@ -15,7 +15,7 @@ class _Clock(selectors.DefaultSelector):
         return []
 
 
-class _Loop(asyncio.SelectorEventLoop):
+class Loop(asyncio.SelectorEventLoop):
     def run_in_executor(self, executor, function, *arguments):
         """At once, so that no time passes while a thread works."""
         future = self.create_future()
@@ -26,11 +26,11 @@ class _Loop(asyncio.SelectorEventLoop):
         return future
 
 
-def run(main):
+def run(main, loop=Loop):
     """Runs a coroutine, with `time.monotonic` on the loop's clock."""
     clock = _Clock()
     with (
         mock.patch.object(time, "monotonic", lambda: clock.now),
-        asyncio.Runner(loop_factory=lambda: _Loop(clock)) as runner,
+        asyncio.Runner(loop_factory=lambda: loop(clock)) as runner,
     ):
         return runner.run(main)
