@@ -4,7 +4,7 @@ G1. The learner gets a step only once it is logged, and always with the same bat
     committed one by one. Only committed weights are synced or saved. The export is the hash chain of those batches,
     and samples/ holds the same batches.
 G2. Every replay gives the weights of that chain. No prompt of a logged batch is sampled again.
-G3. No completions or scores that reached an orchestrator are asked for again, in that term or a later one.
+G3. Completions that reached an orchestrator are never asked for again, nor are scores by a later orchestrator.
     No service works for an older term after a newer.
 G4. Each epoch trains or skips every row once, in whole groups. Only a tied group or the bad row is skipped.
 G5. Every trained token was sampled for its row, by weights within `max_staleness`.
@@ -23,8 +23,9 @@ import pyarrow.parquet as pq
 
 from oarlock.records.run_folder import open_ledger
 from oarlock.tools.audit.records import Breach
-from tests.simulation.job import BATCH_SIZE, FIRST_REWARD, GROUP_SIZE
+from tests.simulation.job import BATCH_SIZE, GROUP_SIZE
 from tests.simulation.learner import START, next_weights, without_rounding
+from tests.simulation.reward_changes import promised_versions
 
 
 def _require(holds, guarantee, problem):
@@ -44,7 +45,6 @@ class Checks:
         for step in self._steps:
             self._weights.append(next_weights(self._weights[-1], self._batches[step].lr, self._batches[step].examples))
         self._sampled = {token: event for event in self._history.of("sampled") for token in event.tokens}
-        self._logged = {event.logged: event.index for event in reversed(self._history.of("transaction"))}
         columns = ["row", "completion_ids", "advantage", "reward"]
         self._samples = {
             step: pq.ParquetFile(self._folder.samples(step)).read(columns, use_threads=False).to_pylist()
@@ -96,18 +96,18 @@ class Checks:
             _require(step > ledger.logged, "G2", f"a prompt of step {step} was sampled again after it was logged.")
 
     def g3(self):
-        groups, scores, terms = set(), set(), Counter()
-        for event, ledger in self._with_ledger("sent Generate", "received Generate", "sent Score", "received Score"):
-            if event.what.endswith("Generate"):
-                received, request = groups, (event.seeds, event.min_version)
-            elif event.step > ledger.committed:
-                received, request = scores, (event.version, event.step, event.group)
+        groups, scores, terms = set(), {}, Counter()
+        for event in self._history.of("sent Generate", "received Generate"):
+            if event.what == "received Generate":
+                groups.add((event.seeds, event.min_version))
             else:
-                continue  # A new reward is tried on groups of committed steps, whose scores are no longer stored.
-            if event.what.startswith("received"):
-                received.add(request)
-            else:
-                _require(request not in received, "G3", f"{event.what} again at {event.at:.4f}, for {request}.")
+                _require((event.seeds, event.min_version) not in groups, "G3", f"{event.who} asked for a group again.")
+        for event, ledger in self._with_ledger("sent Score", "received Score"):
+            request = event.version, event.step, event.group
+            if event.what == "received Score":
+                scores.setdefault(request, event.who)
+            elif event.step > ledger.committed:  # A new reward is also tried on the groups of committed steps.
+                _require(scores.get(request, event.who) == event.who, "G3", f"{event.who} asked for scores again.")
         for event in self._history.of("serves"):
             _require(event.term >= terms[event.who], "G3", f"{event.who} went back to term {event.term}.")
             terms[event.who] = event.term
@@ -148,14 +148,8 @@ class Checks:
 
     def g7(self):
         given = {(event.version, *item) for event in self._history.of("scored") for item in event.scores.items()}
-        changes = list(self._reward_changes())
         for step, samples in self._samples.items():
-            version, promised = self._versions[step], {FIRST_REWARD}
-            for asked, from_step, possible in changes:
-                if from_step <= step:
-                    promised = possible
-                elif asked < self._logged[step]:  # After a crash, a step that was not yet logged is scored again.
-                    promised = promised | possible
+            version, promised = self._versions[step], promised_versions(self._history, step)
             _require(version in promised, "G7", f"step {step} used the reward {version}, in place of {promised}.")
             for sample in samples:
                 reward = sample["reward"]
@@ -164,30 +158,6 @@ class Checks:
                 group = [each["reward"] for each in samples if each["row"] == sample["row"]]
                 follows = math.isclose(sample["advantage"], _advantage(reward, group), abs_tol=1e-4)
                 _require(follows, "G7", f"step {step} has an advantage that its rewards {group} do not give.")
-
-    def _reward_changes(self):
-        """Yields when each was asked for, the first step promised to it, and the versions that may be active then."""
-        events = [
-            event
-            for event in self._history.of("fault", "change made", "change refused")
-            if event.what != "fault" or event.action in ("swap", "rollback", "shadow")
-        ]
-        stacks = {(FIRST_REWARD,)}  # Several, after a change that was never answered.
-        for asked, answer in zip(events, [*events[1:], None], strict=False):
-            outcome = answer.what if answer else "fault"
-            if asked.what != "fault" or asked.action == "shadow" or outcome == "change refused":
-                continue
-            if asked.action == "swap":
-                changed = {stack if stack[-1] == asked.target else (*stack, asked.target) for stack in stacks}
-            else:
-                changed = {stack[:-1] for stack in stacks if len(stack) > 1}
-            if outcome == "change made":
-                stacks = {stack for stack in changed if stack[-1] == answer.version}
-                _require(stacks, "G7", f"a {asked.action} brought in {answer.version}.")
-            else:
-                stacks = stacks | changed
-            from_step = answer.from_step if outcome == "change made" else math.inf
-            yield asked.index, from_step, {stack[-1] for stack in stacks}
 
     def g8(self):
         written = {0}

@@ -15,29 +15,26 @@ from tests.simulation.replica import Replica
 from tests.simulation.reward import Reward
 
 _SERVICES = {"learner": Learner, "rollout": Replica, "reward": Reward}
+_COUNTS = (1, 2, 3)  # To which a role may be rescaled.
 
 
 class Cluster:
     def __init__(self, world):
         self._world, self._note, schedule = world, world.history.note, world.schedule
         self._wanted = {"learner": 1, "rollout": schedule.replicas, "reward": schedule.reward_services}
-        self._services = {}  # The latest, by role and number.
+        self._services = dict.fromkeys(itertools.product(_SERVICES, range(max(_COUNTS))))  # By role and number.
         self._orchestrator, self._user = None, asyncio.Lock()
         self.processes, self._chores = [], []
         world.strike = lambda fault: self._chores.append(in_background(self._strike(fault)))
 
     def _process(self, name):
         self.processes.append(process := Process(f"{name}.{len(self.processes)}"))
-        process.exited, process.down_s = asyncio.Future(), 0.5
-        process.on_exit.append(lambda: process.exited.set_result(None))
         return process
 
     async def run(self, after_exit):
         """Runs the job to its end, and calls `after_exit` whenever an orchestrator has ended before that."""
         self._world.folder.state.mkdir(parents=True)
         settings = settings_of(self._world.schedule, self._world.folder.root)
-        for role, number in itertools.product(self._wanted, range(3)):
-            self._services[role, number] = None
         self._start_services()
         for term in itertools.count(1):
             process = self._process("orchestrator")
@@ -111,7 +108,7 @@ class Cluster:
                     process.thaw()
 
     def _rescale(self, role):
-        self._wanted[role] = count = self._world.rng.choice([each for each in (1, 2, 3) if each != self._wanted[role]])
+        self._wanted[role] = count = self._world.rng.choice([each for each in _COUNTS if each != self._wanted[role]])
         self._note("fault", action="rescale", target=role, count=count)
         for (kind, number), service in self._services.items():
             if service and kind == role and number >= count:

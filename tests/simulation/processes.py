@@ -16,6 +16,8 @@ class Process:
     def __init__(self, name):
         self.name, self.is_alive, self.is_running = name, True, True
         self.on_exit = []  # What the kernel does then: it closes the process's files and connections.
+        self.exited = asyncio.Future()
+        self.down_s = 0.5  # How long the supervisor waits to start it again.
         self._held = []
 
     def spawn(self, work):
@@ -36,6 +38,7 @@ class Process:
     def kill(self):
         if self.is_alive:
             self.is_alive = self.is_running = False
+            self.exited.set_result(None)
             for close in self.on_exit:
                 outside(close)
         if current.get() is self:
