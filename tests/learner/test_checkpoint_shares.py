@@ -39,8 +39,8 @@ def folder(tmp_path):
     return tmp_path
 
 
-def hashes(folder, nodes, world_size=4, sync=False, **companions):
-    rank_group = SimpleNamespace(members=nodes, companions=companions)
+def hashes(folder, nodes, world_size=4, sync=False, **auxiliary_models):
+    rank_group = SimpleNamespace(members=nodes, auxiliary_models=auxiliary_models)
     return asyncio.run(hash_everywhere(rank_group, world_size, folder, NAMES, sync))
 
 
