@@ -20,7 +20,7 @@ def test_a_collective_that_hangs_on_two_deepspeed_ranks_is_noticed_and_the_job_g
     second_step.wait()
     job.faults.at("backward", "hold", rank=1)  # It stays alive, and rank 0 waits for it in a gather.
     second_step.release()
-    assert "in step 2. learner-0: No rank has made progress in step 2 for 15 s" in command.finish().stderr
+    assert "being recovered. learner-0: No rank has made progress in step 2 for 15 s" in command.finish().stderr
     log = (job.output / "logs" / "learner-0.log").read_text()
     assert "Rank 0 has made no progress" in log and "deepspeed/runtime/zero" in log
     assert_records_sound(job, 2)

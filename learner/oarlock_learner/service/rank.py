@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-import faulthandler
 import functools
 import os
 import re
 import sys
+import traceback
 import uuid
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -58,8 +58,10 @@ class Rank(LearnerServicer):
     @rpc.handler
     async def Progress(self, request: pb.ProgressRequest) -> pb.ProgressReply:
         if request.log_stacks:
-            print(f"Rank {os.environ['RANK']} has made no progress. Its threads:", file=sys.stderr, flush=True)
-            faulthandler.dump_traceback()
+            # In one write, since all the ranks dump into one log at once.
+            stacks = "\n".join("".join(traceback.format_stack(frame)) for frame in sys._current_frames().values())
+            sys.stderr.write(f"Rank {os.environ['RANK']} has made no progress. Its threads:\n{stacks}")
+            sys.stderr.flush()
         return pb.ProgressReply(done={self._id: progress.pieces_done()}, busy=self._gauge.is_busy())
 
     @rpc.handler
