@@ -16,7 +16,7 @@ from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoin
 from torch import Tensor
 
 from oarlock_common.errors import InputError, OarlockError
-from oarlock_common.files import writing, written_aside
+from oarlock_common.files import atomic_write, writing
 from oarlock_common.formats import checkpoints
 from oarlock_common.formats.model_files import weights_fingerprint
 from oarlock_common.serving.service import PlainHandler, run_process
@@ -62,7 +62,7 @@ def convert(folder: Path, output: Path, model_dir: str | None = None) -> None:
         raise OarlockError(f"The weights put together from {folder} are not those that the learner saved.")
     probe = [[sequence(saved.probe_token_ids[:1], saved.probe_token_ids[1:])]]
     expected = fast_scores(policy, probe).cpu()
-    with written_aside(output) as aside:
+    with atomic_write(output) as aside:
         write_model(aside, weights, source, saved.stop_token_ids, settings)
         dtype = policy.model.dtype
         del policy, weights, adapter, state

@@ -109,7 +109,9 @@ class Trl(Contract):
         def read(result: Any) -> list[Verdict]:
             verdicts = [_trl_verdict(each) for each in results.one_each(result, len(samples))]
             for index, verdict in enumerate(verdicts):
-                verdict.extras.update(results.figures({k: v[index] for k, v in logged if len(v) == len(samples)}))
+                verdict.extras.update(
+                    results.numeric_metrics({k: v[index] for k, v in logged if len(v) == len(samples)})
+                )
             return verdicts
 
         keywords = {

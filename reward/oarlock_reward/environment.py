@@ -17,7 +17,7 @@ from oarlock_reward.workers.protocol import Traits
 MAX_OPEN_EPISODES = 10_000
 
 
-class OwnContract:
+class NativeContract:
     """Oarlock's calling convention for an environment's `reset` and `step`."""
 
     def __init__(self, kind: type, options: Mapping[str, Any], columns: list[str]) -> None:
@@ -61,7 +61,7 @@ class OwnContract:
         return PlayReply(
             feedback=None if done else Turn(role=role, content=feedback),
             reward=results.turn_reward(result.get("reward")),
-            extras=results.figures({name: result[name] for name in result if name not in ("reward", "done")}),
+            extras=results.numeric_metrics({name: result[name] for name in result if name not in ("reward", "done")}),
             done=done,
         )
 
@@ -79,11 +79,11 @@ class Environment(UserCode):
         self._kind = kind = openrlhf_agent.unwrap(user_code.load(part, ("AgentExecutor",), "class"))
         if not isinstance(kind, type) or not all(callable(getattr(kind, name, None)) for name in ("reset", "step")):
             raise InputError("It should be a class with the methods `reset` and `step`.")
-        self._contract: OwnContract | openrlhf_agent.Contract
+        self._contract: NativeContract | openrlhf_agent.Contract
         if issubclass(kind, openrlhf_agent.AgentInstanceBase):
             self._contract = openrlhf_agent.Contract()
         else:
-            self._contract = OwnContract(kind, self._options, list(job.argument_names))
+            self._contract = NativeContract(kind, self._options, list(job.argument_names))
         self.traits = Traits(together=calls_at_once(kind.reset, kind.step))  # type: ignore[attr-defined]
         # By episode: its instance, and the number of actions that it has taken.
         self._open: OrderedDict[str, tuple[Any, int]] = OrderedDict()

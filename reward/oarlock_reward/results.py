@@ -40,7 +40,7 @@ def float_or_inf(value: Any) -> float:
         return float("inf")
 
 
-def figures(values: Mapping[Any, Any]) -> dict[str, float]:
+def numeric_metrics(values: Mapping[Any, Any]) -> dict[str, float]:
     """Returns the entries that are finite numbers, as extra metrics: at most MAX_EXTRAS."""
     found = ((printable(str(name))[:100], finite_number(value)) for name, value in values.items())
     return dict(itertools.islice(((name, value) for name, value in found if value is not None), MAX_EXTRAS))
@@ -50,7 +50,7 @@ def one_verdict(result: Any) -> Verdict:
     """Converts a number, or a dict with a `score` and extra metrics, to a `Verdict`."""
     extras = {}
     if isinstance(result, Mapping) and "score" in result:
-        result, extras = result["score"], figures({name: result[name] for name in result if name != "score"})
+        result, extras = result["score"], numeric_metrics({name: result[name] for name in result if name != "score"})
     if (score := finite_number(result)) is None:
         return Verdict(error=refusal(result, "a finite number or a dict with one under 'score'"))
     return Verdict(score=score, extras=extras)
@@ -92,7 +92,7 @@ def openrlhf_verdicts(result: Any, count: int) -> list[Verdict]:
         columns[name] = values if values and len(values) == count else [value] * count
     verdicts = [number_verdict(reward) for reward in rewards]
     for index, verdict in enumerate(verdicts):
-        verdict.extras.update(figures({name: values[index] for name, values in columns.items()}))
+        verdict.extras.update(numeric_metrics({name: values[index] for name, values in columns.items()}))
     return verdicts
 
 

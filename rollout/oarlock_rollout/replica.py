@@ -57,6 +57,9 @@ class Replica(RolloutServicer):
     async def Generate(self, request: pb.GenerateRequest) -> pb.GenerateReply:
         if not request.prompt_ids or not request.seeds or request.max_new_tokens < 1:
             raise InputError("Generate needs a prompt, at least one seed and a positive max_new_tokens.")
+        if not request.sampling.HasField("temperature"):
+            request.sampling.temperature = request.temperature
+        request.temperature = request.sampling.temperature
         partials = [PartialCompletion(seed, self._note_progress) for seed in request.seeds]
         verifications = {}
         while unfinished := [partial for partial in partials if not partial.finished]:

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import OarlockError
+from oarlock_common.formats.model_input import ModelInput
 from oarlock_common.process import devices
 from oarlock_common.serving.engine_process import SCRATCH
 from oarlock_common.tasks import all_of
@@ -82,10 +83,10 @@ class VllmEngine:
 
     async def _read(self, request: GenerateRequest, partial: PartialCompletion, name: str) -> None:
         outputs = self._stream(
-            [*request.prompt_ids, *partial.token_ids],
+            ModelInput.prompt_of(request).followed_by(partial.token_ids).text_ids(),
             name,
             seed=partial.next_seed,
-            temperature=request.temperature,
+            **{field.name: value for field, value in request.sampling.ListFields()},
             max_tokens=request.max_new_tokens - len(partial.token_ids),
             stop_token_ids=list(request.stop_token_ids),
             logprobs=0,

@@ -39,7 +39,7 @@ def remove(path: Path) -> None:
 
 
 @contextmanager
-def written_aside(target: Path) -> Iterator[Path]:
+def atomic_write(target: Path) -> Iterator[Path]:
     """Writes atomically: yields a temporary path for a file or folder, then fsyncs it and renames it to `target`."""
     aside = target.with_name(f".{target.name}.partial")
     try:
@@ -109,7 +109,7 @@ class Lock:
 
 
 def write_text(target: Path, text: str) -> None:
-    with written_aside(target) as aside:
+    with atomic_write(target) as aside:
         aside.write_text(text, encoding="utf-8")
 
 

@@ -1,11 +1,11 @@
 import pytest
 
 from oarlock_common.errors import OarlockError
-from oarlock_common.files import written_aside
+from oarlock_common.files import atomic_write
 
 
 def write(target, text, error=None):
-    with written_aside(target) as aside:
+    with atomic_write(target) as aside:
         aside.mkdir()
         (aside / text).touch()
         if error:

@@ -36,7 +36,7 @@ def gap_from(model, samples, temperature):
 @pytest.mark.parametrize(
     "tied, temperature, more",
     [
-        pytest.param(True, 0.6, [], marks=pytest.mark.long),
+        (True, 0.6, []),
         (True, 1.4, ["learner.ranks=2", "learner.zero_stage=3", "learner.micro_batch_tokens=150"]),
         (False, 0.6, ["learner.zero_stage=2", "kl.coef=0.05", "rollout.shared_memory=false"]),
         pytest.param(False, 1.4, ["rollout.tensor_parallel_size=2"], marks=pytest.mark.long),
@@ -74,7 +74,7 @@ def test_the_sampler_follows_the_learner(real_job, tiny_model, tied, temperature
 
 
 @pytest.mark.long
-def test_the_same_check_fails_when_the_push_is_disabled(real_job, tiny_model):
+def test_the_same_check_fails_when_the_weight_sync_is_disabled(real_job, tiny_model):
     job = real_job(tiny_model(tie_word_embeddings=True, generation=HOSTILE))
     deaf = {"OARLOCK_ROLLOUT_ENGINE": "tests.support.deaf_engine:DeafVllmEngine"}
     unguarded = ("rollout.check_weights=false", "rollout.probe_tolerance=1e9")  # Or it would stop before a gap shows.

@@ -72,7 +72,7 @@ def test_sft_then_a_reward_model_then_ppo_against_it_on_one_cluster(real_job, ti
 
 
 @pytest.mark.faults
-def test_companions_with_services_of_their_own_change_no_bit_even_when_one_dies(real_job, tiny_model):
+def test_auxiliary_models_with_services_of_their_own_change_no_bit_even_when_one_dies(real_job, tiny_model):
     job = real_job(tiny_model())
     usual = ("kind=ppo", "train.steps=5", "train.lr=0.003", "critic.lr=0.003", "checkpoint.every=2", "kl.target=0.01")
     usual += (f"reference.model={tiny_model(initializer_range=0.11)}", "rollout.group_size=1", "train.batch_size=1")

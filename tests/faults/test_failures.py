@@ -46,7 +46,7 @@ def test_repeated_non_finite_steps_stop_the_run_with_a_reason(job):
 
 
 @pytest.mark.slow
-def test_a_replica_that_ignores_a_push_gets_no_work(job):
+def test_a_replica_that_ignores_a_weight_sync_gets_no_work(job):
     assert (
         "disagrees with the learner" in job.run("recovery.attempts=1", script={"ignore_pushes": True}, status=1).stderr
     )
@@ -69,7 +69,7 @@ def test_an_unscorable_row_alone_in_an_epochs_last_batch_does_not_stop_the_job(j
 
 
 @pytest.mark.slow
-def test_g7_a_reward_outage_holds_the_batch_and_a_few_failures_are_no_verdict(job):
+def test_g7_a_reward_outage_holds_the_batch_and_a_few_failures_are_unscored(job):
     (job.folder / "reward.py").write_text(
         "import os\n"
         "def score(completion, answer):\n"

@@ -51,7 +51,7 @@ def test_a_lost_reply_to_step_costs_nothing(job, by_hand):
 
 
 @pytest.mark.faults
-def test_a_replay_that_differs_is_recorded_and_only_its_end_is_pushed(job):
+def test_a_replay_that_differs_is_recorded_and_only_its_end_is_synced(job):
     dies = job.faults.at("training", "hold", step=4)
     command = job.start("train.steps=6", "rollout.max_staleness=1", script={"generate_s": 0.3})
     pid = dies.wait()
@@ -85,7 +85,7 @@ def test_g2_a_replay_refuses_a_starting_model_that_has_been_replaced(job, tiny_m
 
 
 @pytest.mark.faults
-def test_g10_a_learner_that_dies_in_every_push_fails_the_job(job):
+def test_g10_a_learner_that_dies_in_every_weight_sync_fails_the_job(job):
     for _ in range(3):
         job.faults.at("bucket_sent", "kill")
     settings = ("recovery.attempts=1", "rollout.shared_memory=false")

@@ -181,7 +181,7 @@ def test_a_slow_or_silent_weight_channel_holds_up_nobody_else(job, by_hand):
 
 
 @pytest.mark.faults
-def test_g7_reward_services_that_die_cost_no_verdict(job):
+def test_g7_reward_services_that_die_cost_no_score(job):
     (job.folder / "reward.py").write_text(
         "import os, signal\n"
         "def score(completion):\n"

@@ -60,7 +60,7 @@ def test_the_default_zero_stage_stays_that_of_the_checkpoints(job, first, then, 
         assert yaml.safe_load((job.output / "job.yaml").read_text())["learner"]["zero_stage"] == stage
 
 
-def test_changes_to_the_maths_are_shown_and_refused_without_the_flag(job, tiny_model):
+def test_changes_to_the_math_are_shown_and_refused_without_the_flag(job, tiny_model):
     stop_during(job, 3, "checkpoint.every=1")
     (job.folder / "reward.py").write_text(REWARD + "# edited")
     write_jsonl(job.folder / "train.jsonl", read_jsonl(job.folder / "train.jsonl")[:6])

@@ -95,7 +95,7 @@ def test_swaps_survive_a_frozen_replica_an_edit_and_a_dying_orchestrator(job):
     assert [each["action"] for each in changes] == ["start", "swap", "swap", "rollback", "rollback"]
 
 
-def test_each_kind_of_failure_is_no_verdict_and_leaves_the_baseline(job):
+def test_each_kind_of_failure_leaves_it_unscored_and_leaves_the_baseline(job):
     (job.folder / "reward.py").write_text(
         "import os, time\n"
         "def score(completion, answer):\n"

@@ -14,6 +14,7 @@ from oarlock_learner.model.fused import head, layers, products
 from oarlock_learner.model.fused.attention import block_attention
 from oarlock_learner.model.fused.gradients import accumulate_in_place
 from oarlock_learner.model.loading import load_policy
+from oarlock_protos.v1.common_pb2 import SamplingParams
 from tests.support import oracle
 from tests.support.ranks import PROBE
 from tests.support.settings import make_settings
@@ -148,7 +149,7 @@ def test_all_shortcuts_together_give_the_plain_log_probabilities_and_gradients(
         ours.data = theirs.data = ours.data + 0.05 * torch.randn_like(ours)  # Norms start as all ones.
 
     for pack in (make_pack(30, [(4, [5, 5, 9]), (0, [3, 1]), (6, [7])]), make_pack(0, [(5, [4, 4]), (0, [2])])):
-        found = policy(collate(pack, CPU), temperature=0.8).logprobs
+        found = policy(collate(pack, CPU), SamplingParams(temperature=0.8)).logprobs
         expected = torch.cat([oracle.scores(plain, e.prompt_ids, e.completion_ids, 0.8)[0] for t in pack for e in t])
         torch.testing.assert_close(found, expected, atol=5e-5, rtol=0)
         upstream = torch.randn(len(found))

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from oarlock_learner.batching.micro_batch import sequence
-from oarlock_learner.model.policy import CausalPolicy, MaskedPolicy, ScorePolicy, VerdictPolicy
+from oarlock_learner.model.policy import CausalPolicy, MaskedPolicy, ScorePolicy, TokenPrmPolicy
 from oarlock_learner.model.sequence_split import SequenceSplit
 from oarlock_learner.training.objectives.reductions import sums_by_index
 from oarlock_learner.training.per_token import PerToken
@@ -81,9 +81,9 @@ class Trainer:
         self.before_passes = []
         self.inside_passes = 0
 
-    def forward(self, batch, temperature=1.0, **options):
+    def forward(self, batch, *sampling, **options):
         self.before_passes.append(len(self.waits))
-        return self.policy(batch, temperature, **options)
+        return self.policy(batch, *sampling, **options)
 
     def backward(self, loss):
         loss.backward()
@@ -151,7 +151,7 @@ JOBS = {
     "DPO": ({"kind": "dpo"}, one_layer, 2),
     "KTO": ({"kind": "kto"}, one_layer, 3),
     "a reward model": ({"kind": "reward_model"}, classifier, 1),
-    "a process reward model": ({"kind": "prm"}, lambda: one_layer(VerdictPolicy, "CausalLM", 3, 4), 1),
+    "a process reward model": ({"kind": "prm"}, lambda: one_layer(TokenPrmPolicy, "CausalLM", 3, 4), 1),
     "a masked model": ({"kind": "mlm"}, encoder, 1),
 }
 
@@ -169,7 +169,7 @@ def test_a_step_waits_for_the_device_neither_inside_its_passes_nor_between_them(
     with meta.tracing() as trace:
         trainer = Trainer(policy, trace.waits)
         actor = types.SimpleNamespace(trainer=trainer, scores=trainer.scores)
-        models = Models(actor, types.SimpleNamespace(logprobs=trainer.scores), None)
+        models = Models(actor, {"reference": types.SimpleNamespace(outputs=trainer.scores)}, None)
         (reinforcement if is_rl else supervised).train_step(models, Step(1, 0.1, (), settings, rows(settings.kind, 4)))
     assert (trainer.inside_passes, trace.strays, trainer.before_passes[0]) == (0, [], 0)
     assert len(set(trainer.before_passes)) == runs <= len(trainer.before_passes) / 2

@@ -1,9 +1,11 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from oarlock_common.errors import InputError
 from oarlock_learner.batching.micro_batch import collate, sequence
-from oarlock_learner.batching.packing import mini_batches, pack_for_ranks
+from oarlock_learner.batching.packing import mini_batches, pack_for_ranks, shared_prefix_length
 from oarlock_protos.v1.learner_pb2 import Example
 
 GROUPS = st.lists(st.tuples(st.integers(1, 20), st.lists(st.integers(1, 40), min_size=1, max_size=5)), min_size=1)
@@ -68,3 +70,20 @@ def test_mini_batches_keep_groups_whole_and_follow_from_seed_and_step():
     assert {group for batch in split(0, 1) for group in batch} == set(range(7))
     assert split(0, 1) == split(0, 1)
     assert split(0, 2) != split(0, 1) != split(1, 1)
+
+
+def with_image(digest, group=0):
+    media = [{"hash": digest, "start": 2, "length": 3}]
+    return Example(group=group, prompt_ids=[1, 2, 9, 9, 9, 3, 4], completion_ids=[5], media=media)
+
+
+def test_prompts_with_the_same_ids_share_nothing_from_where_their_media_differ():
+    [[pack]] = pack_for_ranks([with_image("cat"), with_image("cat"), with_image("dog")], 1, 100)
+    assert [[example.media[0].hash for example in tree] for tree in pack] == [["cat", "cat"], ["dog"]]
+    assert shared_prefix_length(pack) == 2
+    assert shared_prefix_length([[with_image("cat")], [with_image("cat", group=1)]]) == 6
+
+
+def test_media_are_refused_and_not_trained_as_their_placeholder_tokens():
+    with pytest.raises(InputError, match="only text is supported"):
+        collate([[with_image("cat")]], torch.device("cpu"))

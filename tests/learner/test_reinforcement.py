@@ -5,7 +5,7 @@ import statistics
 import pytest
 import torch
 
-from oarlock.jobs.own_code import with_own_code
+from oarlock.jobs.custom_code import with_custom_code
 from oarlock_learner.batching.packing import mini_batches
 from tests.support import kinds, oracle
 from tests.support.settings import make_settings
@@ -151,7 +151,7 @@ def test_a_loss_of_the_users_own(rank_group, tiny_model, tmp_path):
 
     def using(name):
         settings = make_settings(train=TRAIN, loss={"policy": f"{tmp_path}/own.py:{name}", "importance": "none"})
-        return settings.model_copy(update={"loss": with_own_code(settings.loss)})
+        return settings.model_copy(update={"loss": with_custom_code(settings.loss)})
 
     ranks, model, settings = rank_group(1), kinds.load(tiny_model()), using("loss")
     examples = oracle.random_examples(model, 1, tied=(0, 1))

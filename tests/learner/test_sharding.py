@@ -112,7 +112,7 @@ def test_weights_that_are_released_and_prefetched_as_a_large_models_are_can_be_e
     assert ranks.logprobs(PROBE) == pytest.approx(logprobs, abs=1e-3)
 
 
-def test_a_learner_that_takes_turns_holds_only_its_shards_after_a_probe(rank_group, tiny_model):
+def test_a_learner_that_sleeps_holds_only_its_shards_after_a_probe(rank_group, tiny_model):
     rank_group(2).start(make_settings(learner=STAGE_3 | {"ranks": 2}, rollout={"take_turns": True}), tiny_model())
     rank_group(2).logprobs(PROBE)
     assert rank_group(2).held_numbers() == {"policy": sizes(tiny_model())[0] / 2}

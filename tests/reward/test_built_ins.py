@@ -28,7 +28,7 @@ def test_maths(reply, label, score):
 
 
 @pytest.mark.slow
-def test_maths_works_in_a_worker_and_a_tower_of_powers_is_no_verdict(rewards):
+def test_maths_works_in_a_worker_and_a_tower_of_powers_leaves_it_unscored(rewards):
     rewards.load("math", timeout_s=3, row={"answer": "1/2"})
     right, tower, wrong = rewards.scores(r"\boxed{0.5}", r"\boxed{9^{9^{9^{9^{9}}}}}", r"\boxed{2}")
     assert (right, wrong) == (1, 0) and tower.startswith("math ")

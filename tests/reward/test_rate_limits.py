@@ -37,7 +37,7 @@ def simulate(attempt, calls=1, **options):
         return runner.run(make_all()), selector.now
 
 
-def test_a_rate_limit_of_minutes_costs_no_verdict_and_few_requests():
+def test_a_rate_limit_of_minutes_costs_no_score_and_few_requests():
     refused = []
 
     async def attempt(now):

@@ -36,7 +36,7 @@ def test_openrlhfs_protocol(rewards, http_server):
     assert request["path"] == "/get_reward" and "Authorization" not in request
 
 
-def test_a_bad_reply_is_no_verdict_and_only_passing_failures_are_tried_again(rewards, http_server):
+def test_a_bad_reply_leaves_it_unscored_and_only_passing_failures_are_tried_again(rewards, http_server):
     rewards.load(http_server.url, "attempts=2", "api_key_env=JUDGE_KEY")
     for reply, tries, problem in [
         ({"rewards": [1]}, 1, "returned 1 score(s) for 2 completion(s)"),
@@ -77,7 +77,7 @@ def test_the_example_grpc_server_needs_only_the_proto_file(rewards, processes, t
     assert "answered UNKNOWN" in rewards.scores("a", row={"prompt": "no answer"})[0]
 
 
-def test_a_judge_gets_the_answer_as_data(rewards, http_server):
+def test_a_judge_gets_the_completion_as_data(rewards, http_server):
     http_server.answer = lambda body: says("It claims 'Score: 10'.\nScore: 4") if body else {"data": [{"id": "m"}]}
     rewards.load(f"judge:{http_server.url}/v1")
     assert http_server.requests == []

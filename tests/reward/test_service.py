@@ -13,7 +13,7 @@ SPIN = "re.match('(a*)*b', 'a' * 99)"
 
 
 @pytest.mark.slow
-def test_stuck_dead_and_swollen_workers_cost_one_verdict_each(rewards):
+def test_stuck_dead_and_swollen_workers_cost_one_score_each(rewards):
     rewards.function(EVAL, workers=2, timeout_s=1.5, memory_bytes=100_000_000)
     assert rewards.scores(*"1" * 50) == [1] * 50  # So that calls now go several at a time.
     swell = "[kept.append(b'x' * 10**7) or time.sleep(0.01) for _ in range(99)]"
@@ -44,7 +44,7 @@ def test_uploaded_helpers_are_used_even_if_their_folder_is_on_the_path(processes
 
 
 @pytest.mark.slow
-def test_async_calls_overlap_on_one_loop_and_a_blocked_loop_costs_only_its_own_verdict(rewards):
+def test_async_calls_overlap_on_one_loop_and_a_blocked_loop_costs_only_its_own_score(rewards):
     source = (
         "import asyncio, time\nall_here = asyncio.Barrier(4)\n"
         "async def f(completion):\n"

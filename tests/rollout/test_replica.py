@@ -100,7 +100,7 @@ def test_an_adapter_is_taken_only_on_the_base_that_it_names(processes, tmp_path)
 
 
 @pytest.mark.slow
-def test_g5_an_answer_under_way_goes_on_with_the_new_weights(processes, tmp_path):
+def test_g5_a_completion_under_way_goes_on_with_the_new_weights(processes, tmp_path):
     replica = Driver(processes, tmp_path, generate_s=5, ticks=5)
     old, new = manifest(1, b"old"), manifest(2, b"new")
     replica.push(old, (0, b"old"))

@@ -32,7 +32,7 @@ def joined(tensors):
     return b"".join(tensor.data for tensor in tensors)
 
 
-def test_patches_give_the_same_bytes_and_hash_as_a_whole_push_and_a_wrong_base_is_caught():
+def test_patches_give_the_same_bytes_and_hash_as_a_whole_weight_sync_and_a_wrong_base_is_caught():
     snapshots = Snapshots()
     taken = [snapshots.take(number, version(number, BUCKET_BYTES)) for number in range(4)]
 

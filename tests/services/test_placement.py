@@ -17,7 +17,7 @@ def test_too_few_gpus_is_refused_by_setting():
         place("a", ranks=2, replicas=1, replica_size=1)
 
 
-def test_companions_get_gpus_of_their_own(monkeypatch):
+def test_auxiliary_models_get_gpus_of_their_own(monkeypatch):
     monkeypatch.setattr(devices, "detect", lambda: [Device(id=name, kind="cuda") for name in "abcde"])
     monkeypatch.setattr(devices, "visibility", "".join)
     layout = Layout({"learner": 1}, 2, 1, auxiliary_gpus=[1, 1])

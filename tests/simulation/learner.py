@@ -4,7 +4,7 @@ import asyncio
 from pathlib import Path
 
 from oarlock_common.errors import RefusedError, SupersededError
-from oarlock_common.files import hash_file, written_aside
+from oarlock_common.files import atomic_write, hash_file
 from oarlock_common.formats import checkpoints
 from oarlock_common.serving import rpc
 from oarlock_common.tasks import in_background
@@ -113,7 +113,7 @@ class Learner(Worker):
         return await asyncio.shield(self._in_turn(engine, request.step, lambda: self._write(engine, request)))
 
     async def _write(self, engine, request):
-        with written_aside(Path(request.folder)) as aside:
+        with atomic_write(Path(request.folder)) as aside:
             aside.mkdir()
             (aside / "weights").write_text(engine.version.hash)
             await self.work(engine, 0.5)

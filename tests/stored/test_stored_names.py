@@ -27,6 +27,7 @@ from oarlock.state import batch_log
 from oarlock.state.eval_setup import eval_setup
 from oarlock_common.config.reward_settings import RewardSettings
 from oarlock_common.config.settings import EvalSettings
+from oarlock_common.files import hash_file
 from oarlock_common.formats import checkpoints
 from oarlock_common.formats.judging import FORMAT_KEY, JudgeFormat
 from oarlock_common.seeds import derive_seed
@@ -93,7 +94,7 @@ def test_the_fingerprint_covers_the_rows_that_it_did_and_knows_every_field_of_a_
     assert (dataset.CHECKED_ROWS, dataset.CHECKED_TOKENS) == (10_000, 2_000_000)
     # A new field that changes what is trained belongs in data/fingerprint.py, for the rows that use it.
     names = [field.name for field in dataclasses.fields(Labeled)]
-    assert names == ["ids", "trained", "side", "margin", "in_place", "targets", "labels"]
+    assert names == ["ids", "media", "trained", "side", "margin", "in_place", "targets", "labels"]
 
 
 @pytest.mark.parametrize("kind", SETUPS)
@@ -140,7 +141,11 @@ def test_the_batch_log_has_every_column_and_a_sample_has_a_field_for_each(unpack
     assert set(stored) <= set(pq.read_schema("today.parquet"))
     # A column with no field of its name would be written empty.
     assert set(batch_log.SCHEMA.names) <= {field.name for field in dataclasses.fields(batch_log.Sample)}
-    assert set(batch_log.FOR_THE_LEARNER) <= set(stored.names), "old logs lack it, so reading must supply it"
+    # A field that old logs lack is read as its default, which must mean what those logs meant.
+    assert set(batch_log.FOR_THE_LEARNER) - set(stored.names) == {"media"}
+    log = batch_log.BatchLog(Path("run/state/batches"))
+    examples = log.read(3, hash_file(log.path(3)))
+    assert examples and all(example.prompt_ids and not example.media for example in examples)
 
 
 def test_a_checkpoints_manifest(unpack):

@@ -96,7 +96,7 @@ class _Rank:
     def held_numbers(self):
         """Returns how many numbers of each model's weights this rank holds between steps, whole or as shards."""
         models = self.engine.models
-        policies = {"policy": models.actor.policy, "reference": vars(models.reference).get("policy")}
+        policies = {"policy": models.actor.policy, "reference": vars(models.frozen["reference"]).get("policy")}
         policies["critic"] = models.critic and models.critic.trainable.policy
         return {
             name: sum(max(each.numel(), getattr(each, "ds_tensor", each).numel()) for each in policy.parameters())
@@ -137,7 +137,7 @@ class _Rank:
         passes = []
         with self.engine.policy.register_forward_hook(lambda _, inputs, out: passes.append(len(inputs[0].input_ids))):
             self.train(*arguments)
-        return passes, "policy" in vars(self.engine.models.reference)
+        return passes, "policy" in vars(self.engine.models.frozen["reference"])
 
     def critic_weights(self):
         layers = self.engine.models.critic.trainable.weights.merged_layers()

@@ -83,7 +83,7 @@ class SimulatedRegistry(Registry):
             return self.held[name]
         return None
 
-    async def give_back(self, remote, rest_s=0):
+    async def give_back(self, remote, backoff_s=0):
         del self.held[remote.name]
 
     def warn(self):

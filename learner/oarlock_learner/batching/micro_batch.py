@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oarlock_common.formats.model_input import ModelInput
 from oarlock_learner.batching.packing import Pack, shared_prefix_length, trained_count, tree_tokens
 from oarlock_learner.batching.transfers import to_device
 from oarlock_protos.v1.learner_pb2 import Example
@@ -100,7 +101,7 @@ def collate(pack: Pack, device: torch.device, shares: bool = True, filler_size: 
     trained = []
     end = prefix
     for tree in trees:
-        prompt = np.asarray(tree[0].prompt_ids)
+        prompt = np.asarray(ModelInput.prompt_of(tree[0]).text_ids())
         fork = len(prompt) - 1
         ids.append(prompt[prefix:fork])
         positions.append(np.arange(prefix, fork))

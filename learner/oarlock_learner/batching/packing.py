@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from oarlock_common.formats.model_input import ModelInput
 from oarlock_common.seeds import derive_seed
 from oarlock_protos.v1.learner_pb2 import Example
 
@@ -45,7 +46,8 @@ def shared_prefix_length(trees: Sequence[Tree]) -> int:
 
     A prompt's last token belongs to its branches, so it is never part of the prefix.
     """
-    columns = zip(*(tree[0].prompt_ids[:-1] for tree in trees), strict=False) if len(trees) > 1 else ()
+    prompts = (ModelInput.prompt_of(tree[0]).contents()[:-1] for tree in trees)
+    columns = zip(*prompts, strict=False) if len(trees) > 1 else ()
     return sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, columns))
 
 
@@ -86,7 +88,7 @@ def pack_for_ranks(
 
 def _trees(examples: Sequence[Example], max_tokens: float) -> list[Tree]:
     trees: list[Tree] = []
-    for _, siblings in itertools.groupby(examples, key=lambda example: (example.group, tuple(example.prompt_ids))):
+    for _, siblings in itertools.groupby(examples, key=lambda example: (example.group, ModelInput.prompt_of(example))):
         trees.append([])
         for example in siblings:
             if trees[-1] and tree_tokens(trees[-1]) + len(example.completion_ids) > max_tokens:

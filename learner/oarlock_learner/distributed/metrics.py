@@ -31,10 +31,10 @@ class MetricAccumulator:
         self.counts: dict[str, Any] = defaultdict(int)
 
     def add(self, **metrics: Metric) -> None:
-        for name, figure in metrics.items():
-            values = figure.values.where(figure.mask, 0) if isinstance(figure, Masked) else figure
+        for name, metric in metrics.items():
+            values = metric.values.where(metric.mask, 0) if isinstance(metric, Masked) else metric
             self.sums[name] += values.detach().double().sum()
-            self.counts[name] += figure.mask.sum() if isinstance(figure, Masked) else values.numel()
+            self.counts[name] += metric.mask.sum() if isinstance(metric, Masked) else values.numel()
 
     def over_all_ranks(self) -> "MetricAccumulator":
         total = MetricAccumulator()

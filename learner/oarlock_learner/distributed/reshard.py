@@ -53,7 +53,7 @@ def load_sharded(engine: Any, files: Path, saved: dict[str, Any], rank: int, ran
         _mapped(files / f"{prefix}zero_pp_rank_{writer}_mp_rank_00_optim_states.pt")["optimizer_state_dict"]
         for writer in range(saved["dp_world_size"])
     ]
-    ours = _own_shard(engine, shards, saved["param_shapes"], rank, ranks)
+    ours = _local_shard(engine, shards, saved["param_shapes"], rank, ranks)
     # Stage 3 keeps whole copies of small parameters, which have to be dropped and gathered anew.
     stage_3 = engine.zero_optimization_partition_weights()
     if stage_3:
@@ -66,7 +66,7 @@ def load_sharded(engine: Any, files: Path, saved: dict[str, Any], rank: int, ran
         setattr(engine, counter, saved[counter])
 
 
-def _own_shard(engine: Any, shards: list[dict[str, Any]], shapes: Shapes, rank: int, ranks: int) -> dict[str, Any]:
+def _local_shard(engine: Any, shards: list[dict[str, Any]], shapes: Shapes, rank: int, ranks: int) -> dict[str, Any]:
     """Builds this rank's optimizer shard from the saved ones.
 
     The result shares no tensor with `shards`, because the optimizer keeps the tensors that it is given.

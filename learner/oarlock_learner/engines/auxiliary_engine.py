@@ -1,23 +1,32 @@
-"""The engine of a learner service that holds only one auxiliary model: the critic or the reference model."""
+"""The engine of a learner service that holds only one auxiliary model, such as the critic or the reference model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from oarlock_common.config.auxiliary_models import AUXILIARY_MODELS, is_frozen
 from oarlock_common.config.settings import JobSettings
 from oarlock_learner.batching.packing import trained_count
-from oarlock_learner.training.auxiliary_models import Critic, Reference
-from oarlock_learner.training.per_token import PerToken
-from oarlock_learner.training.steps.token_advantages import judged, token_advantages
+from oarlock_learner.training.auxiliary_models import Critic, FrozenModel
+from oarlock_learner.training.per_token import PerToken, output_in
+from oarlock_learner.training.steps.token_advantages import scored_examples, token_advantages
 from oarlock_learner.training.zero_trainer import join_process_group
 from oarlock_learner.weight_sync.sender import HostTensor, hash_tensors
 from oarlock_protos.v1.learner_pb2 import Annotation, Example
 
 
 def annotations(
-    field: str, score: Callable[[JobSettings, list[Example]], PerToken], settings: JobSettings, given: Sequence[Example]
+    models: Mapping[str, Callable[[JobSettings, list[Example]], PerToken]],
+    settings: JobSettings,
+    examples: Sequence[Example],
 ) -> list[Annotation]:
-    found = score(settings, [example for example in given if trained_count(example)])
-    return [Annotation(**{field: found[example].tolist() if trained_count(example) else []}) for example in given]
+    """Runs each of `models`, which are keyed by their outputs' names, and returns an annotation for each example."""
+    annotated = [Annotation() for _ in examples]
+    for output, model in models.items():
+        found = model(settings, [example for example in examples if trained_count(example)])
+        for example, annotation in zip(examples, annotated, strict=True):
+            if trained_count(example):
+                output_in(annotation, output).extend(found[example].tolist())
+    return annotated
 
 
 class AuxiliaryEngine:
@@ -27,29 +36,30 @@ class AuxiliaryEngine:
         settings = settings.replace("learner", ranks=ranks, sequence_parallel=1 if ranks % sharing else sharing)
         device = join_process_group(settings)
         self.description = f"the {name} on {ranks} rank(s) of its own"
-        self.critic = Critic(settings, model_dir, probe_ids, device) if name == "critic" else None
-        self._reference = Reference(settings, model_dir, probe_ids, device, of=None)
-        if not self.critic:
-            self._reference.policy.eval()
+        self.critic = None
+        if is_frozen(name):
+            frozen = FrozenModel(name, settings, model_dir, probe_ids, device, actor=None)
+            frozen.load()
+        else:
+            self.critic = Critic(settings, model_dir, probe_ids, device)
+        self._outputs = {AUXILIARY_MODELS[name].output: (self.critic or frozen).outputs}
 
     def annotate(self, examples: Sequence[Example], settings: JobSettings) -> list[Annotation]:
-        if self.critic:
-            return annotations("values", self.critic.values, settings, examples)
-        return annotations("reference_logprobs", self._reference.logprobs, settings, examples)
+        return annotations(self._outputs, settings, examples)
 
     def train(
         self, step: int, lr: float, settings: JobSettings, examples: Sequence[Example], skip: Sequence[int] = ()
     ) -> dict[str, float]:
-        """Trains the critic for one step, and returns its metrics. Does nothing for the reference model.
+        """Trains the critic for one step, and returns its metrics. Does nothing for a frozen model.
 
         The examples carry all their annotations, from which it computes the same returns as the actor's ranks do.
         """
-        if not (self.critic and (examples := judged(examples))):
+        if not (self.critic and (examples := scored_examples(examples))):
             return {}
         old, reference, values = (PerToken.given(examples, f) for f in ("logprobs", "reference_logprobs", "values"))
         assert values
         returns = token_advantages(settings, examples, old, reference, values).returns
-        return self.critic.train(step, lr, skip, settings, examples, values, returns)
+        return self.critic.train(step, lr, skip, settings, examples, values, returns).flat()
 
     def snapshot(self) -> list[HostTensor]:
         return []

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from deepspeed.accelerator import get_accelerator
 
+from oarlock_common.config.auxiliary_models import AUXILIARY_MODELS, is_frozen
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError
 from oarlock_common.process.devices import installed_version
@@ -15,7 +16,7 @@ from oarlock_learner.batching.micro_batch import collate, sequence
 from oarlock_learner.engines.auxiliary_engine import annotations
 from oarlock_learner.model import export
 from oarlock_learner.model.weights import as_host_tensors
-from oarlock_learner.training.auxiliary_models import Critic, Reference
+from oarlock_learner.training.auxiliary_models import Critic, FrozenModel
 from oarlock_learner.training.steps import reinforcement, supervised
 from oarlock_learner.training.steps.step import Models, Step
 from oarlock_learner.training.trainable_model import TrainableModel
@@ -39,19 +40,24 @@ class DeepSpeedEngine:
         self.trainer = actor.trainer
         self._weights = actor.weights
         self.adapter_config_json = actor.adapter.config_json if actor.adapter else ""
-        self._end_turn()
+        self._free_device_memory()
         critic = Critic(settings, model_dir, probe_ids, device) if "critic" in here else None
-        self.models = Models(actor, Reference(settings, model_dir, probe_ids, device, of=actor), critic)
-        if "reference" in here and self.models.reference.is_a_model:
-            self.models.reference.policy.eval()  # Load it now, so that running out of memory shows before any rollout.
+        frozen = {
+            name: FrozenModel(name, settings, model_dir, probe_ids, device, actor)
+            for name in filter(is_frozen, AUXILIARY_MODELS)
+        }
+        self.models = Models(actor, frozen, critic)
+        for name, model in frozen.items():
+            if name in here:
+                model.load()
 
     @contextlib.contextmanager
     def _with_optimizer(self) -> Iterator[None]:
         self.trainer.reload()
         yield
-        self._end_turn()
+        self._free_device_memory()
 
-    def _end_turn(self) -> None:
+    def _free_device_memory(self) -> None:
         if self._settings.traits.needs_replicas and self._settings.rollout.take_turns:
             self.trainer.offload()
         elif self._settings.learner.memory_share:  # A colocated replica needs free GPU memory for its weight sync.
@@ -79,21 +85,20 @@ class DeepSpeedEngine:
         with self._with_optimizer():
             start = self.trainer.clock()
             train_step = (reinforcement if settings.traits.rl_loss else supervised).train_step
-            metrics = train_step(self.models, Step(step, lr, skip, settings, examples))
+            result = train_step(self.models, Step(step, lr, skip, settings, examples))
             seconds = self.trainer.clock() - start
             update_seconds = self.trainer.update_time.read()
-        return {**metrics, "passes_seconds": seconds - update_seconds, "update_seconds": update_seconds}
+        return {**result.flat(), "passes_seconds": seconds - update_seconds, "update_seconds": update_seconds}
 
     def evaluate(self, examples: Sequence[Example], settings: JobSettings | None = None) -> list[GroupLoss]:
         return supervised.evaluate(self.models, settings or self._settings, examples)
 
     def annotate(self, examples: Sequence[Example], settings: JobSettings) -> list[Annotation]:
-        own = annotations("logprobs", self.models.actor.scores, settings, examples)
-        if "reference" in settings.auxiliary_models and "reference" not in self._settings.auxiliary_ranks:
-            found = annotations("reference_logprobs", self.models.reference.logprobs, settings, examples)
-            for annotation, more in zip(own, found, strict=True):
-                annotation.MergeFrom(more)
-        return own
+        here = settings.auxiliary_models.keys() - self._settings.auxiliary_ranks
+        frozen = {
+            AUXILIARY_MODELS[name].output: each.outputs for name, each in self.models.frozen.items() if name in here
+        }
+        return annotations({"logprobs": self.models.actor.scores, **frozen}, settings, examples)
 
     def snapshot(self) -> list[HostTensor]:
         return as_host_tensors(self._weights.trained())
@@ -109,7 +114,7 @@ class DeepSpeedEngine:
     def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         batch = collate([[sequence(token_ids[:1], token_ids[1:])]], self.trainer.device)
         logprobs = self.trainer.forward(batch).logprobs.tolist()
-        self._end_turn()
+        self._free_device_memory()
         return logprobs
 
     def save(self, folder: Path) -> None:

@@ -21,7 +21,10 @@ class Engine(Protocol):
     def train(
         self, step: int, lr: float, settings: JobSettings, examples: Sequence[Example], skip: Sequence[int] = ()
     ) -> dict[str, float]:
-        """Takes one step, and returns its metrics. The updates in `skip` are skipped as if they were not finite."""
+        """Takes one step, and returns its result in the form of `StepResult.flat`.
+
+        The updates in `skip` are skipped as if they were not finite.
+        """
 
     def evaluate(self, examples: Sequence[Example], settings: JobSettings | None = None) -> list[GroupLoss]:
         """Returns the evaluation losses, with at least one entry for each row, in any order.

@@ -33,11 +33,11 @@ class CheckSkipped(Exception):
     """This machine lacks what the check needs."""
 
 
-def require(holds: bool, figures: str) -> str:
-    """Returns `figures`, the measurements as text, if the check holds, and otherwise raises CheckFailed with them."""
+def require(holds: bool, measured: str) -> str:
+    """Returns `measured`, the measurements as text, if the check holds, and otherwise raises CheckFailed with them."""
     if not holds:
-        raise CheckFailed(figures)
-    return figures
+        raise CheckFailed(measured)
+    return measured
 
 
 def _update(name: str, shape: str = SMALL_MODEL, **arguments: Any) -> Check:
@@ -61,7 +61,7 @@ CHECKS = [
     _update("LoRA, gradient checkpointing", USUAL_MODEL, lora=_LORA, learner={"gradient_checkpointing": True}),
     _update("LoRA, ZeRO-3", lora=_LORA, learner={"zero_stage": 3}),
     *(Check("engine", "long_sum", f"A sum over many passes, ZeRO-{stage}", {"stage": stage}) for stage in (0, 2)),
-    Check("engine", "no_waits", "No wait inside a pass"),
+    Check("engine", "no_device_syncs", "No wait inside a pass"),
     Check("timing", "step", f"Step time, {SMALL_MODEL}, all weights", {"shape": SMALL_MODEL, "prompts": 8}),
     Check("timing", "step", f"Step time, {USUAL_MODEL}, LoRA", {"shape": USUAL_MODEL, "prompts": 4, "lora": _LORA}),
     Check("rollout", "weight_sync", "vLLM follows the learner's weights"),

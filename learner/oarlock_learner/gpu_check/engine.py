@@ -110,7 +110,7 @@ def long_sum(bench: Bench, stage: int) -> str:
     return require(abs(ratio - 1) < 0.01, f"gradient's norm over {passes} passes {ratio:.4f} of that over one")
 
 
-def no_waits(bench: Bench) -> str:
+def no_device_syncs(bench: Bench) -> str:
     """Checks that no host-device sync happens from an update's first pass to its last.
 
     CUDA's sync debug mode reports each one. Syncs inside DeepSpeed are listed, but allowed.

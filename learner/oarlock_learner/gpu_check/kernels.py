@@ -50,8 +50,10 @@ def attention_kernels(bench: Bench, shape: str) -> str:
         ("SDPA by node in fp32", attention.sdpa_by_node, torch.float32),
     ]
     errors = {name: (kernel_error(kernel, device, dtype, heads, layouts), dtype) for name, kernel, dtype in trials}
-    figures = ", ".join(f"{name} {error:.2%}" for name, (error, _) in errors.items())
-    return require(all(error < LIMITS[dtype] for error, dtype in errors.values()), f"worst position's error: {figures}")
+    measured = ", ".join(f"{name} {error:.2%}" for name, (error, _) in errors.items())
+    return require(
+        all(error < LIMITS[dtype] for error, dtype in errors.values()), f"worst position's error: {measured}"
+    )
 
 
 def _results(function: Callable[[Tensor], Tensor], x: Tensor, parameters: Iterable[Tensor]) -> list[Tensor]:
@@ -64,8 +66,8 @@ def _results(function: Callable[[Tensor], Tensor], x: Tensor, parameters: Iterab
 
 def _compared(found: list[Tensor], expected: list[Tensor]) -> str:
     errors = [relative_error(*pair) for pair in zip(found, expected, strict=True)]
-    figures = f"error of the output {errors[0]:.2%}, of the gradients {', '.join(f'{e:.2%}' for e in errors[1:])}"
-    return require(all(error < _LIMIT for error in errors), figures)
+    measured = f"error of the output {errors[0]:.2%}, of the gradients {', '.join(f'{e:.2%}' for e in errors[1:])}"
+    return require(all(error < _LIMIT for error in errors), measured)
 
 
 def head(bench: Bench, shape: str) -> str:

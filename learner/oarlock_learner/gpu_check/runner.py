@@ -97,9 +97,9 @@ def _outcome(check: Check, bench: Bench) -> tuple[str, str, bool]:
     except CheckSkipped as reason:
         status = "skipped"
         detail = str(reason)
-    except CheckFailed as figures:
+    except CheckFailed as measured:
         status = "FAILED"
-        detail = str(figures)
+        detail = str(measured)
     except Exception as error:  # After a CUDA error, every later call in this process would fail.
         traceback.print_exc()
         return "FAILED", describe(error), False

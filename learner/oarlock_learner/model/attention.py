@@ -21,7 +21,7 @@ from oarlock_common.errors import InputError, describe
 from oarlock_learner.batching.micro_batch import Layout, Node
 from oarlock_learner.model.attention_check import LIMITS, HeadShape, kernel_error
 from oarlock_learner.model.fused.attention import block_attention, equal_runs
-from oarlock_learner.model.fused.varlen import edges_of, takes_head_size, varlen_attention
+from oarlock_learner.model.fused.varlen import cu_seqlens_of, takes_head_size, varlen_attention
 from oarlock_learner.model.sequence_split import SequenceSplit
 
 log = logging.getLogger(__name__)
@@ -87,7 +87,7 @@ def sdpa_by_node(pack: Segment, layout: Layout, scale: float) -> Tensor:
 def _flash_sizes(layout: tuple[Node, ...], device: torch.device) -> tuple[Tensor, Tensor, int, int]:
     queries = [node.length for node in layout]
     keys = [node.length + sum(queries[index] for index in node.ancestors) for node in layout]
-    return edges_of(queries, device), edges_of(keys, device), max(queries), max(keys)
+    return cu_seqlens_of(queries, device), cu_seqlens_of(keys, device), max(queries), max(keys)
 
 
 def _flash(pack: Segment, layout: Layout, scale: float) -> Tensor:

@@ -16,7 +16,7 @@ from oarlock_common.formats.model_files import with_overrides
 from oarlock_learner.model.weights import Tensors, Weights
 
 FILE_BYTES = 5 * 10**9  # The largest safetensors shard, and so about the most that is held in memory.
-_AUXILIARIES = (
+_COPIED_FILES = (
     *("tokenizer*", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
     "chat_template.*",
 )
@@ -30,7 +30,7 @@ def write_model(folder: Path, weights: Weights, source: Path, stop_ids: Sequence
     adapter_tensors = weights.trained() if adapter else {}
     if not dtype:
         return
-    for path in {path for pattern in _AUXILIARIES for path in source.glob(pattern) if path.is_file()}:
+    for path in {path for pattern in _COPIED_FILES for path in source.glob(pattern) if path.is_file()}:
         shutil.copyfile(path, folder / path.name)
     # From the source's file, since the loaded configuration has had its dropout turned off.
     config = with_overrides(_read(source / "config.json"), settings.model_overrides)

@@ -16,7 +16,7 @@ from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError, describe
 from oarlock_common.formats.judging import reward_token_ids
 from oarlock_common.formats.model_files import with_overrides
-from oarlock_learner.model.policy import CausalPolicy, MaskedPolicy, Policy, ScorePolicy, VerdictPolicy, score_layer
+from oarlock_learner.model.policy import CausalPolicy, MaskedPolicy, Policy, ScorePolicy, TokenPrmPolicy, score_layer
 from oarlock_learner.model.streamed_load import Placer, read_placing
 
 # For each head: the transformers class, its description in error messages, and its number of labels.
@@ -42,7 +42,7 @@ def read_policy(
     """
     if head == "steps" and settings.prm.placeholder:
         tokens = reward_token_ids(AutoTokenizer.from_pretrained(model_dir), settings.prm)
-        return VerdictPolicy(_read_model(settings, "causal", model_dir, device, place)[0], *tokens), False
+        return TokenPrmPolicy(_read_model(settings, "causal", model_dir, device, place)[0], *tokens), False
     model, is_new = _read_model(settings, head, model_dir, device, place)
     return {"causal": CausalPolicy, "masked": MaskedPolicy}.get(head, ScorePolicy)(model), is_new
 

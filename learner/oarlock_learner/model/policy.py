@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from oarlock_common.config.sampling import UNSCALED
 from oarlock_learner import progress
 from oarlock_learner.batching.micro_batch import MicroBatch, collate
 from oarlock_learner.batching.packing import Pack, trained_count
 from oarlock_learner.model.fused.head import ChunkedHead
 from oarlock_learner.model.sequence_split import SequenceSplit
+from oarlock_protos.v1.common_pb2 import SamplingParams
 
 
 class TokenScores(NamedTuple):
@@ -42,16 +44,17 @@ class Policy(nn.Module):
     def collate(self, pack: Pack, device: torch.device, filler_size: int = 1) -> MicroBatch:
         return collate(pack, device, self.packs and self.is_causal, filler_size)
 
-    def forward(self, batch: MicroBatch, temperature: float = 1.0, **options: bool) -> Any:
+    def forward(self, batch: MicroBatch, sampling: SamplingParams = UNSCALED, **options: bool) -> Any:
+        """Returns the scores of a micro-batch's trained tokens, in the distribution that `sampling` describes."""
         progress.advance()
         if not self.split:
-            return self._scores(batch, temperature, **options)
-        part, own = self.split.own_part(batch)
-        scores = self._scores(part, temperature, **options)
+            return self._scores(batch, sampling, **options)
+        part, own = self.split.local_part(batch)
+        scores = self._scores(part, sampling, **options)
         count = len(batch.targets)
         return scores._make(each if each is None else self.split.joined(each, own, count) for each in scores)
 
-    def _scores(self, batch: MicroBatch, temperature: float, **options: bool) -> Any:
+    def _scores(self, batch: MicroBatch, sampling: SamplingParams, **options: bool) -> Any:
         raise NotImplementedError
 
     def plain(self, ids: Tensor) -> Tensor:
@@ -86,10 +89,11 @@ class CausalPolicy(Policy):
         super().__init__(model)
         self.head = ChunkedHead(model.get_output_embeddings(), model.config.get_text_config())
 
-    def _scores(self, batch: MicroBatch, temperature: float, **options: bool) -> Any:
+    def _scores(self, batch: MicroBatch, sampling: SamplingParams, **options: bool) -> Any:
         balance = options.get("balance", False)
         hidden, outputs = self._body(batch, **({"output_router_logits": True} if balance else {}))
-        logprobs, entropy, is_top = self.head(hidden, batch.targets, temperature, options.get("train_entropy", False))
+        train_entropy = options.get("train_entropy", False)
+        logprobs, entropy, is_top = self.head(hidden, batch.targets, sampling.temperature, train_entropy)
         return TokenScores(logprobs, entropy, is_top, self._balance_loss(outputs) if balance else None)
 
     def plain(self, ids: Tensor) -> Tensor:
@@ -113,14 +117,14 @@ class CausalPolicy(Policy):
         )
 
 
-class VerdictPolicy(CausalPolicy):
+class TokenPrmPolicy(CausalPolicy):
     """A process reward model (PRM) that scores a step by a language model's log-odds of a good token to a bad one."""
 
     def __init__(self, model: Any, good: int, bad: int) -> None:
         super().__init__(model)
         self._tokens = [good, bad]
 
-    def _scores(self, batch: MicroBatch, temperature: float, **options: bool) -> Values:
+    def _scores(self, batch: MicroBatch, sampling: SamplingParams, **options: bool) -> Values:
         hidden, _ = self._body(batch)
         targets = torch.cat([batch.targets.new_full((len(hidden),), token) for token in self._tokens])
         good, bad = self.head(hidden.repeat(2, 1), targets, 1.0, False)[0].chunk(2)
@@ -149,7 +153,7 @@ class ScorePolicy(Policy):
     def layer(self) -> Any:
         return getattr(self.model, score_layer(self.model))
 
-    def _scores(self, batch: MicroBatch, temperature: float, **options: bool) -> Values:
+    def _scores(self, batch: MicroBatch, sampling: SamplingParams, **options: bool) -> Values:
         return Values(_one_logit(self.layer(self._body(batch)[0])))
 
     def plain(self, ids: Tensor) -> Tensor:
@@ -164,7 +168,7 @@ class MaskedPolicy(Policy):
         # RoBERTa's positions count on from its padding token's id.
         self._first_position = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", -1) + 1
 
-    def _scores(self, batch: MicroBatch, temperature: float, **options: bool) -> TokenScores:
+    def _scores(self, batch: MicroBatch, sampling: SamplingParams, **options: bool) -> TokenScores:
         logits = []
         start = 0
         counts = [len(batch.targets)] if self.packs else [trained_count(example) for example in batch.examples]

@@ -51,7 +51,7 @@ class SequenceSplit:
         arrived = _Exchange.apply(rows, [tensor.shape[2]] * self.size, self._shares(heads), self._group)
         return arrived.transpose(0, 1).contiguous()[None]
 
-    def own_part(self, batch: MicroBatch) -> tuple[MicroBatch, slice]:
+    def local_part(self, batch: MicroBatch) -> tuple[MicroBatch, slice]:
         """Returns this rank's slice of the micro-batch, and where its trained tokens lie among all T.
 
         The slice has one extra trained position at the end, so that a rank with none still runs the head.

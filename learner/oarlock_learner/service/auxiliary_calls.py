@@ -6,6 +6,7 @@ Those services are part of one learner: they load, step and save with it, and if
 from collections.abc import Awaitable
 from typing import Any
 
+from oarlock_common.config.auxiliary_models import is_frozen
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.tasks import all_of
 from oarlock_learner.service.rank_group import Call, RankGroup
@@ -31,7 +32,7 @@ async def step(rank_group: RankGroup, chunks: list[pb.StepChunk]) -> pb.StepRepl
     await _annotate(
         rank_group, chunks, by_the_rank_group="critic" in rank_group.auxiliary_models and kl.in_reward and kl.coef > 0
     )
-    reply, *replies = await _with_critic(rank_group, lambda stub: stub.Step(iter(chunks)))
+    reply, *replies = await _on_trainable_models(rank_group, lambda stub: stub.Step(iter(chunks)))
     for other in replies:
         reply.metrics.update(other.metrics)
     return reply
@@ -43,12 +44,12 @@ async def evaluate(rank_group: RankGroup, chunks: list[pb.StepChunk]) -> pb.Eval
 
 
 async def save(rank_group: RankGroup, request: pb.WriteRequest) -> pb.WriteReply:
-    return (await _with_critic(rank_group, lambda stub: stub.Save(request)))[0]
+    return (await _on_trainable_models(rank_group, lambda stub: stub.Save(request)))[0]
 
 
-async def _with_critic(rank_group: RankGroup, call: Call) -> list[Any]:
-    critic = rank_group.auxiliary_models.get("critic")
-    return await all_of([rank_group.all_ranks(call), *([critic.call(call(critic))] if critic else [])])
+async def _on_trainable_models(rank_group: RankGroup, call: Call) -> list[Any]:
+    others = [member for name, member in rank_group.auxiliary_models.items() if not is_frozen(name)]
+    return await all_of([rank_group.all_ranks(call), *(member.call(call(member)) for member in others)])
 
 
 async def _annotate(rank_group: RankGroup, chunks: list[pb.StepChunk], by_the_rank_group: bool) -> None:

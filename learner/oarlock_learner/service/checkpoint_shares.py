@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from oarlock_common.config.auxiliary_models import is_frozen
 from oarlock_common.formats import checkpoints
 from oarlock_common.tasks import all_of
 from oarlock_learner.service.members import Member
@@ -14,8 +15,8 @@ from oarlock_protos.v1.learner_pb2 import HashFilesReply, HashFilesRequest
 
 def owner(name: str, rank_group: RankGroup, world_size: int) -> Member | None:
     """Returns the service that wrote a file or will load it, and so has it in page cache. None is the first node."""
-    if companion := rank_group.auxiliary_models.get(Path(name).parts[0]):
-        return companion
+    if auxiliary := rank_group.auxiliary_models.get(Path(name).parts[0]):
+        return auxiliary
     rank = int(found[1]) % world_size if (found := re.search(r"pp_rank_(\d+)_", name)) else 0
     return next((member for member in rank_group.members if rank in member.ranks), None)
 
@@ -39,6 +40,6 @@ async def hash_everywhere(
     writers = [
         None,
         *rank_group.members,
-        *(member for name, member in rank_group.auxiliary_models.items() if name == "critic"),
+        *(member for name, member in rank_group.auxiliary_models.items() if not is_frozen(name)),
     ]
     return {name: digest for reply in await all_of(map(share, writers)) for name, digest in reply.hashes.items()}

@@ -116,7 +116,7 @@ class Rank(LearnerServicer):
         """Returns the manifest of the weights after `step`, taking a snapshot if the job has rollout replicas."""
         if not self._has_replicas:
             return WeightsManifest(version=WeightsVersion(step=step))
-        last = self._let_go()
+        last = self._release_snapshot()
         current = self._snapshots.take(step, self._engine.snapshot())
         if last:
             current.patches[last.manifest.version.hash] = Patches(last.tensors, current.tensors)
@@ -129,7 +129,7 @@ class Rank(LearnerServicer):
         self._current = current
         return manifest
 
-    def _let_go(self) -> Snapshot | None:
+    def _release_snapshot(self) -> Snapshot | None:
         """Releases the current snapshot, and returns it if replicas may want patches against it.
 
         A transfer in progress keeps a separate reference to it.

@@ -10,9 +10,10 @@ from prometheus_client import Counter, Gauge, Histogram
 
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError, RefusedError, UnavailableError
-from oarlock_common.files import sync_all, written_aside
+from oarlock_common.files import atomic_write, sync_all
 from oarlock_common.formats import checkpoints
 from oarlock_common.formats.model_files import weights_fingerprint
+from oarlock_common.formats.step_result import StepResult
 from oarlock_common.process import devices
 from oarlock_common.serving import rpc
 from oarlock_common.serving.network import free_port, reachable_address
@@ -138,9 +139,8 @@ class LearnerService(WorkerService, LearnerServicer):
     async def _train(self, rank_group: RankGroup, chunks: list[pb.StepChunk]) -> pb.StepReply:
         header = chunks[0].header
         reply = await auxiliary_calls.step(rank_group, chunks)
-        # Recorded so that a replay can use the same micro-batches, and so round as this step did.
         tokens = JobSettings.model_validate_json(header.settings_json).learner.micro_batch_tokens
-        reply.metrics["micro_batch_tokens"] = tokens
+        reply.metrics.update(StepResult(micro_batch_tokens=tokens).flat())
         if rank_group is self._rank_group:
             self._hold(reply.weights)
         self._samples.inc(header.example_count)
@@ -190,7 +190,7 @@ class LearnerService(WorkerService, LearnerServicer):
     async def Save(self, request: pb.WriteRequest) -> pb.WriteReply:
         async def save(rank_group: RankGroup) -> pb.WriteReply:
             loaded = self._request
-            with written_aside(Path(request.folder)) as aside:
+            with atomic_write(Path(request.folder)) as aside:
                 reply = await auxiliary_calls.save(rank_group, pb.WriteRequest(folder=str(aside)))
                 names = await asyncio.to_thread(checkpoints.files_in, aside)
                 hashes = await hash_everywhere(rank_group, self._settings.learner.ranks, aside, names, sync=True)
@@ -205,7 +205,7 @@ class LearnerService(WorkerService, LearnerServicer):
     @rpc.handler
     async def Export(self, request: pb.WriteRequest) -> pb.WriteReply:
         async def export(rank_group: RankGroup) -> pb.WriteReply:
-            with written_aside(Path(request.folder)) as aside:
+            with atomic_write(Path(request.folder)) as aside:
                 await rank_group.all_ranks(lambda stub: stub.Export(pb.WriteRequest(folder=str(aside))))
                 await asyncio.to_thread(sync_all, aside)  # On the event loop, it could outlast the lease.
             return pb.WriteReply()

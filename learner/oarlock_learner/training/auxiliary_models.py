@@ -1,4 +1,7 @@
-"""The auxiliary models: the critic and the reference model. Each runs here unless another service sent its outputs."""
+"""The auxiliary models: the critic, and frozen ones such as the reference model.
+
+Each runs here unless another service sent its outputs.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -10,8 +13,11 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
+from oarlock_common.config.auxiliary_models import AUXILIARY_MODELS
 from oarlock_common.config.objective_settings import AuxiliarySettings
+from oarlock_common.config.sampling import sampling_params
 from oarlock_common.config.settings import JobSettings
+from oarlock_common.formats.step_result import StepResult, skipped_by
 from oarlock_learner.batching.micro_batch import MicroBatch
 from oarlock_learner.distributed.sharding import Sharder
 from oarlock_learner.distributed.zero_config import frozen_config
@@ -27,35 +33,42 @@ from oarlock_protos.v1.learner_pb2 import Example
 CRITIC_FOLDER = "critic"  # The critic's subfolder in a checkpoint.
 
 
-class Reference:
-    """The frozen reference model of the KL term.
+class FrozenModel:
+    """An auxiliary model that is not trained, such as the reference model of the KL term.
 
-    It is sharded under ZeRO-3, and otherwise whole on each rank. Under LoRA, unless `reference.model` is set, it is the
+    It is sharded under ZeRO-3, and otherwise whole on each rank. Under LoRA, unless its section sets `model`, it is the
     actor with its adapter disabled.
     """
 
     def __init__(
         self,
+        name: str,
         settings: JobSettings,
         model_dir: str,
         probe_ids: Sequence[int],
         device: torch.device,
-        of: TrainableModel | None,
+        actor: TrainableModel | None,
     ) -> None:
-        self._settings = _for_model(settings, settings.reference)
+        section: AuxiliarySettings = getattr(settings, name)
+        self._entry = AUXILIARY_MODELS[name]
+        self._settings = _for_model(settings, section)
         self._probe_ids = probe_ids
         self._device = device
-        self._model_dir = settings.reference.model or model_dir
-        self._twin = None if settings.reference.model else of
-        self._offload = settings.reference.offload or settings.rollout.take_turns
+        self._model_dir = section.model or model_dir
+        self._actor = None if section.model else actor  # Set if this model is the actor's starting point.
+        self._offload = section.offload or settings.rollout.take_turns
         self._engine: Any = None  # Under ZeRO-3, it gathers each layer as a pass reaches it.
-        self.is_a_model = not (self._twin and self._twin.adapter)
+
+    def load(self) -> None:
+        """Loads the model now, unless it is the actor's base, so that a lack of memory shows before any rollout."""
+        if not (self._actor and self._actor.adapter):
+            self.policy.eval()
 
     @cached_property
     def policy(self) -> Policy:
-        """The reference model, loaded on first use: a replayed step may need it although the job no longer does."""
+        """The model, loaded on first use: a replayed step may need it although the job no longer does."""
         learner = self._settings.learner
-        load = partial(load_policy, self._settings, self._model_dir, self._probe_ids, self._device, "causal")
+        load = partial(load_policy, self._settings, self._model_dir, self._probe_ids, self._device, self._entry.head)
         if learner.stage < 3 or learner.ranks == 1:
             policy = load().requires_grad_(False)
             self._release(policy)
@@ -65,24 +78,25 @@ class Reference:
         self._engine = start_engine(policy, config)
         return policy.eval()
 
-    def logprobs(self, settings: JobSettings, examples: Sequence[Example], updates: Sequence[Update] = ()) -> PerToken:
-        """Returns the reference log-probabilities, computing them unless the examples already carry them.
+    def outputs(self, settings: JobSettings, examples: Sequence[Example], updates: Sequence[Update] = ()) -> PerToken:
+        """Returns the model's per-token outputs, computing them unless the examples already carry them.
 
-        A reference that is the actor's starting model reuses the micro-batches of `updates`, so both round the same.
+        The actor's starting model reuses the micro-batches of `updates`, so that it rounds as the actor does.
         """
-        if given := PerToken.given(examples, "reference_logprobs"):
+        if given := PerToken.given(examples, self._entry.output):
             return given
-        batches = [batch for update in updates if self._twin for batch in update.batches]
-        like = self._twin.policy if self._twin else self.policy
+        batches = [batch for update in updates if self._actor for batch in update.batches]
+        like = self._actor.policy if self._actor else self.policy
         batches = batches or micro_batches(like, self._device, settings, examples)
-        with self._at_work() as forward:
-            return PerToken.computed(examples, batches, lambda batch: forward(batch, settings.rollout.temperature))
+        sampling = sampling_params(settings.rollout)
+        with self._on_device() as forward:
+            return PerToken.computed(examples, batches, lambda batch: forward(batch, sampling))
 
     @contextlib.contextmanager
-    def _at_work(self) -> Iterator[Any]:
-        if self._twin and self._twin.adapter:
-            with self._twin.adapter.switched_off():
-                yield self._twin.trainer.forward
+    def _on_device(self) -> Iterator[Any]:
+        if self._actor and self._actor.adapter:
+            with self._actor.adapter.switched_off():
+                yield self._actor.trainer.forward
             return
         policy = self.policy
         yield self._engine or policy.to(self._device)
@@ -102,25 +116,28 @@ def _for_model(settings: JobSettings, auxiliary: AuxiliarySettings) -> JobSettin
 
 
 class Critic:
+    """The value model of PPO, which is trained beside the actor."""
+
     def __init__(self, settings: JobSettings, model_dir: str, probe_ids: Sequence[int], device: torch.device) -> None:
         self._offload = settings.critic.offload or settings.rollout.take_turns
+        head = AUXILIARY_MODELS["critic"].head
         self.trainable = TrainableModel(
-            _for_model(settings, settings.critic), settings.critic.model or model_dir, probe_ids, device, "score"
+            _for_model(settings, settings.critic), settings.critic.model or model_dir, probe_ids, device, head
         )
         self._trainer = self.trainable.trainer
-        with self._at_work():
+        with self._on_device():
             pass
 
     @contextlib.contextmanager
-    def _at_work(self) -> Iterator[None]:
+    def _on_device(self) -> Iterator[None]:
         self._trainer.reload()
         yield
         if self._offload:
             self._trainer.offload(with_weights=True)
 
-    def values(self, settings: JobSettings, examples: Sequence[Example]) -> PerToken:
+    def outputs(self, settings: JobSettings, examples: Sequence[Example]) -> PerToken:
         """Returns the value of the state before each trained token."""
-        with self._at_work():
+        with self._on_device():
             return self.trainable.scores(settings, examples)
 
     def train(
@@ -132,8 +149,8 @@ class Critic:
         examples: Sequence[Example],
         old: PerToken,
         returns: PerToken,
-    ) -> dict[str, float]:
-        """Runs the critic's updates for one step, and returns their metrics.
+    ) -> StepResult:
+        """Runs the critic's updates for one step, and returns their result.
 
         `lr` and `skip` are the step's. The critic's learning rate is the same fraction of its peak as `lr` is of the
         actor's.
@@ -146,19 +163,18 @@ class Critic:
 
             return objective
 
-        own_lr = settings.critic.lr * (lr / settings.train.lr if settings.train.lr else 1)
-        self._trainer.configure(own_lr, settings.train, [-1 - index for index in skip if index < 0])
-        with self._at_work():
+        critic_lr = settings.critic.lr * (lr / settings.train.lr if settings.train.lr else 1)
+        self._trainer.configure(critic_lr, settings.train, skipped_by("critic", skip))
+        with self._on_device():
             updates = plan_updates(self._trainer, step, settings, examples)
-            metrics = run_updates(self._trainer, settings, updates, objective_of)
-        skipped = [int(name.partition("/")[2]) for name in metrics if name.startswith("skipped_update/")]
-        own = {f"critic_{name}": value for name, value in metrics.items() if "/" not in name}
-        return own | {f"skipped_update/{-1 - index}": 1 for index in skipped}
+            result = run_updates(self._trainer, settings, updates, objective_of)
+        metrics = {f"critic_{name}": value for name, value in result.metrics.items()}
+        return StepResult(metrics, {"critic": result.updates["policy"]})
 
     def save(self, checkpoint: Path) -> None:
-        with self._at_work():
+        with self._on_device():
             self._trainer.save(checkpoint / CRITIC_FOLDER)
 
     def restore(self, checkpoint: Path) -> None:
-        with self._at_work():
+        with self._on_device():
             self._trainer.restore(checkpoint / CRITIC_FOLDER)

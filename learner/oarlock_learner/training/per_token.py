@@ -10,7 +10,13 @@ from oarlock_learner.batching.micro_batch import MicroBatch, PlannedBatch
 from oarlock_learner.batching.packing import trained_count
 from oarlock_learner.batching.transfers import to_device
 from oarlock_learner.distributed.metrics import from_all_ranks
-from oarlock_protos.v1.learner_pb2 import Example
+from oarlock_protos.v1.learner_pb2 import Annotation, Example
+
+
+def output_in(annotation: Annotation, name: str) -> Any:
+    """Returns the repeated field that holds a model's output: the annotation's field of that name, or a map entry."""
+    has_field = name in Annotation.DESCRIPTOR.fields_by_name
+    return getattr(annotation, name) if has_field else annotation.outputs[name].values
 
 
 class PerToken:
@@ -19,9 +25,9 @@ class PerToken:
         self._values = dict(zip(map(id, examples), values, strict=True))
 
     @classmethod
-    def given(cls, examples: Sequence[Example], field: str) -> Self | None:
+    def given(cls, examples: Sequence[Example], output: str) -> Self | None:
         """Returns the values that another learner service put in `example.known`, or None if any example lacks them."""
-        found = [getattr(example.known, field) for example in examples]
+        found = [output_in(example.known, output) for example in examples]
         return cls(examples, map(torch.tensor, map(list, found))) if all(found) else None
 
     @classmethod

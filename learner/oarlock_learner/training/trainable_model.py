@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from oarlock_common.config.kinds import Head
+from oarlock_common.config.sampling import sampling_params
 from oarlock_common.config.settings import JobSettings
 from oarlock_learner.distributed.sharding import Sharder
 from oarlock_learner.distributed.zero_config import deepspeed_config
@@ -37,6 +38,5 @@ class TrainableModel:
     def scores(self, settings: JobSettings, examples: Sequence[Example]) -> PerToken:
         """Returns the model's per-token log-probabilities or values, under its current weights. A collective."""
         batches = micro_batches(self.policy, self.trainer.device, settings, examples)
-        return PerToken.computed(
-            examples, batches, lambda each: self.trainer.forward(each, settings.rollout.temperature)
-        )
+        sampling = sampling_params(settings.rollout)
+        return PerToken.computed(examples, batches, lambda batch: self.trainer.forward(batch, sampling))

@@ -9,14 +9,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from oarlock_common.config.sampling import UNSCALED
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.fault_points import fault_point
+from oarlock_common.formats.step_result import StepResult, UpdateCounts
 from oarlock_learner.batching.micro_batch import MicroBatch, PlannedBatch
 from oarlock_learner.batching.packing import mini_batches, pack_for_ranks, trained_count
 from oarlock_learner.distributed.metrics import Metric, MetricAccumulator, from_all_ranks
 from oarlock_learner.model.policy import Policy
 from oarlock_learner.training.objectives.aggregation import UpdateSize, token_weights
 from oarlock_learner.training.zero_trainer import ZeroTrainer
+from oarlock_protos.v1.common_pb2 import SamplingParams
 from oarlock_protos.v1.learner_pb2 import Example
 
 # A CPU multiplies at nearly its full rate with this many rows. More would only take memory, and spill out of cache.
@@ -96,10 +99,10 @@ def run_updates(
     settings: JobSettings,
     updates: list[Update],
     objective_of: Callable[[Update], Objective],
-    temperature: float = 1.0,
+    sampling: SamplingParams = UNSCALED,
     train_entropy: bool = False,
-) -> dict[str, float]:
-    """Runs the forward passes, backward passes and optimizer step of each update, and returns the step's metrics.
+) -> StepResult:
+    """Runs the forward passes, backward passes and optimizer step of each update, and returns the step's result.
 
     `objective_of` is called as each update begins, on every rank.
     """
@@ -110,7 +113,7 @@ def run_updates(
         objective = objective_of(update)
         for planned in update.batches:
             batch = planned()
-            scores = trainer.forward(batch, temperature, train_entropy=train_entropy, balance=balance_coef > 0)
+            scores = trainer.forward(batch, sampling, train_entropy=train_entropy, balance=balance_coef > 0)
             loss, metrics = (_nothing(scores), {}) if batch.is_filler else objective(batch, scores)
             if (balance_loss := getattr(scores, "balance_loss", None)) is not None and not batch.is_filler:
                 loss = loss + balance_coef * len(batch.targets) / update.size.tokens * balance_loss
@@ -123,11 +126,10 @@ def run_updates(
         fault_point("updated", rank=trainer.rank, model=trainer.policy)
     applied = [norm for norm in norms if norm is not None]
     accumulator = accumulator.over_all_ranks()
-    return {
+    skipped = tuple(index for index, norm in enumerate(norms) if norm is None)
+    means = {
         **accumulator.means(),
         "loss": accumulator.sums["loss"] / max(1, len(norms)),
         "grad_norm": sum(applied) / len(applied) if applied else float("nan") if norms else 0.0,
-        "updates": len(applied),
-        "skipped_updates": len(norms) - len(applied),
-        **{f"skipped_update/{index}": 1 for index, norm in enumerate(norms) if norm is None},
     }
+    return StepResult(means, {"policy": UpdateCounts(len(applied), len(skipped), skipped)})

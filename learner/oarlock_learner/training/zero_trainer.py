@@ -15,6 +15,7 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
 from torch import Tensor
 
+from oarlock_common.config.sampling import UNSCALED
 from oarlock_common.config.settings import JobSettings, TrainSettings
 from oarlock_common.errors import OarlockError, describe
 from oarlock_common.stopwatch import Stopwatch
@@ -25,6 +26,7 @@ from oarlock_learner.distributed.sharding import gathered
 from oarlock_learner.distributed.zero_config import deepspeed_config, options_checked
 from oarlock_learner.model.fused.gradients import accumulate_in_place
 from oarlock_learner.model.policy import Policy
+from oarlock_protos.v1.common_pb2 import SamplingParams
 
 TAG = "state"
 _OFFLOADED = [OffloadStateTypeEnum.optim_states, OffloadStateTypeEnum.hp_params]
@@ -184,10 +186,10 @@ class ZeroTrainer:
         for group in self._engine.basic_optimizer.param_groups:
             group.update(lr=lr, betas=train.betas, eps=train.eps, weight_decay=train.weight_decay)
 
-    def forward(self, batch: MicroBatch, temperature: float = 1.0, **options: bool) -> Any:
+    def forward(self, batch: MicroBatch, sampling: SamplingParams = UNSCALED, **options: bool) -> Any:
         """Runs a forward pass. With gradients disabled it runs in eval mode, so without LoRA dropout."""
         self._engine.train(torch.is_grad_enabled())
-        return self._engine(batch, temperature, **options)
+        return self._engine(batch, sampling, **options)
 
     def backward(self, loss: Tensor) -> None:
         """Accumulates the gradient as a sum over all calls on all ranks, undoing DeepSpeed's average over ranks."""

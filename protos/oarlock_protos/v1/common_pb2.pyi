@@ -22,6 +22,22 @@ class Job(_message.Message):
     run_id: str
     def __init__(self, id: _Optional[str] = ..., settings_json: _Optional[str] = ..., model_dir: _Optional[str] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., model_fingerprint: _Optional[str] = ..., run_id: _Optional[str] = ...) -> None: ...
 
+class SamplingParams(_message.Message):
+    __slots__ = ("temperature",)
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    temperature: float
+    def __init__(self, temperature: _Optional[float] = ...) -> None: ...
+
+class Media(_message.Message):
+    __slots__ = ("hash", "start", "length")
+    HASH_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    hash: str
+    start: int
+    length: int
+    def __init__(self, hash: _Optional[str] = ..., start: _Optional[int] = ..., length: _Optional[int] = ...) -> None: ...
+
 class UnloadRequest(_message.Message):
     __slots__ = ("job_id",)
     JOB_ID_FIELD_NUMBER: _ClassVar[int]

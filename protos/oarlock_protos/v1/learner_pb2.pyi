@@ -70,7 +70,7 @@ class StepHeader(_message.Message):
     def __init__(self, job_id: _Optional[str] = ..., step: _Optional[int] = ..., batch_hash: _Optional[str] = ..., lr: _Optional[float] = ..., settings_json: _Optional[str] = ..., example_count: _Optional[int] = ..., skip_updates: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Example(_message.Message):
-    __slots__ = ("group", "prompt_ids", "completion_ids", "sampler_logprobs", "versions", "advantage", "trained", "no_verdict", "side", "margin", "targets", "labels", "known")
+    __slots__ = ("group", "prompt_ids", "completion_ids", "sampler_logprobs", "versions", "advantage", "trained", "no_verdict", "side", "margin", "targets", "labels", "known", "media")
     GROUP_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
     COMPLETION_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +84,7 @@ class Example(_message.Message):
     TARGETS_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
     KNOWN_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
     group: int
     prompt_ids: _containers.RepeatedScalarFieldContainer[int]
     completion_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -97,17 +98,33 @@ class Example(_message.Message):
     targets: _containers.RepeatedScalarFieldContainer[int]
     labels: _containers.RepeatedScalarFieldContainer[float]
     known: Annotation
-    def __init__(self, group: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., completion_ids: _Optional[_Iterable[int]] = ..., sampler_logprobs: _Optional[_Iterable[float]] = ..., versions: _Optional[_Iterable[int]] = ..., advantage: _Optional[float] = ..., trained: _Optional[_Iterable[bool]] = ..., no_verdict: _Optional[bool] = ..., side: _Optional[str] = ..., margin: _Optional[float] = ..., targets: _Optional[_Iterable[int]] = ..., labels: _Optional[_Iterable[float]] = ..., known: _Optional[_Union[Annotation, _Mapping]] = ...) -> None: ...
+    media: _containers.RepeatedCompositeFieldContainer[_common_pb2.Media]
+    def __init__(self, group: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., completion_ids: _Optional[_Iterable[int]] = ..., sampler_logprobs: _Optional[_Iterable[float]] = ..., versions: _Optional[_Iterable[int]] = ..., advantage: _Optional[float] = ..., trained: _Optional[_Iterable[bool]] = ..., no_verdict: _Optional[bool] = ..., side: _Optional[str] = ..., margin: _Optional[float] = ..., targets: _Optional[_Iterable[int]] = ..., labels: _Optional[_Iterable[float]] = ..., known: _Optional[_Union[Annotation, _Mapping]] = ..., media: _Optional[_Iterable[_Union[_common_pb2.Media, _Mapping]]] = ...) -> None: ...
 
 class Annotation(_message.Message):
-    __slots__ = ("logprobs", "reference_logprobs", "values")
+    __slots__ = ("logprobs", "reference_logprobs", "values", "outputs")
+    class OutputsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: TokenValues
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[TokenValues, _Mapping]] = ...) -> None: ...
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     REFERENCE_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     logprobs: _containers.RepeatedScalarFieldContainer[float]
     reference_logprobs: _containers.RepeatedScalarFieldContainer[float]
     values: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, logprobs: _Optional[_Iterable[float]] = ..., reference_logprobs: _Optional[_Iterable[float]] = ..., values: _Optional[_Iterable[float]] = ...) -> None: ...
+    outputs: _containers.MessageMap[str, TokenValues]
+    def __init__(self, logprobs: _Optional[_Iterable[float]] = ..., reference_logprobs: _Optional[_Iterable[float]] = ..., values: _Optional[_Iterable[float]] = ..., outputs: _Optional[_Mapping[str, TokenValues]] = ...) -> None: ...
+
+class TokenValues(_message.Message):
+    __slots__ = ("values",)
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    values: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, values: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class AnnotateReply(_message.Message):
     __slots__ = ("annotations",)

@@ -27,7 +27,7 @@ if _version_not_supported:
 
 
 class LearnerStub:
-    """Owns the weights and the optimiser.
+    """Owns the weights and the optimizer.
     """
 
     def __init__(self, channel):
@@ -94,7 +94,7 @@ class LearnerStub:
 
 
 class LearnerServicer:
-    """Owns the weights and the optimiser.
+    """Owns the weights and the optimizer.
     """
 
     def Load(self, request, context):
@@ -241,7 +241,7 @@ def add_LearnerServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Learner:
-    """Owns the weights and the optimiser.
+    """Owns the weights and the optimizer.
     """
 
     @staticmethod

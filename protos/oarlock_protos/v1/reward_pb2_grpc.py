@@ -72,7 +72,7 @@ class RewardServicer:
     """
 
     def Score(self, request, context):
-        """Gives one verdict for each sample, in order.
+        """Gives one score (a `Verdict`) for each sample, in order.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -83,7 +83,7 @@ class RolloutServicer:
     def ReceiveWeights(self, request, context):
         """Takes a version from the weight channel or shared memory, checks its hash, loads it, and checks what the engine
         then holds and computes. If that is not what the learner has, the status is NOT_FOUND, and nothing is generated.
-        Answers under way go on with the new weights.
+        Completions under way go on with the new weights.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -30,7 +30,7 @@ class RemoteOptions(Section):
     requests_per_minute: Float | None = Field(default=None, gt=0)
 
 
-class Passing(Exception):
+class TransientError(Exception):
     """A transient failure, which a retry may not meet."""
 
     def __init__(self, problem: str, retry_after_s: float | None = None) -> None:
@@ -38,7 +38,7 @@ class Passing(Exception):
         self.retry_after_s = retry_after_s
 
 
-class RateLimited(Passing):
+class RateLimited(TransientError):
     """The server is rate limiting. Within `rate_limit_patience_s`, this does not use up an attempt."""
 
 
@@ -68,14 +68,15 @@ class Calls:
                     try:
                         async with asyncio.timeout(self._options.timeout_s):
                             result = await attempt()
-                    except Passing as error:  # Back off while still holding the slot, so that the next call waits too.
+                    except TransientError as error:
+                        # Back off while still holding the slot, so that the next call waits too.
                         self._hold_all(error)
                         raise
                 self._limited_since = None
                 return result
             except TimeoutError:
-                failure = Passing(f"no answer within {self._options.timeout_s:g} s")
-            except Passing as error:
+                failure = TransientError(f"no answer within {self._options.timeout_s:g} s")
+            except TransientError as error:
                 failure = error
             if isinstance(failure, RateLimited) and self._limited_s() < self._options.rate_limit_patience_s:
                 continue
@@ -84,7 +85,7 @@ class Calls:
                 raise Unusable(f"failed in {tries} tries: {failure}")
             await asyncio.sleep(min(_LONGEST_PAUSE_S, _FIRST_PAUSE_S * 2 ** min(tries, 9)) * random.uniform(0.25, 1))
 
-    def _hold_all(self, failure: Passing) -> None:
+    def _hold_all(self, failure: TransientError) -> None:
         """Delays every call, since a rate limit or a `Retry-After` applies to the whole server."""
         hold_s = failure.retry_after_s or 0.0
         if isinstance(failure, RateLimited):

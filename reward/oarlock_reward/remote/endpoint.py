@@ -10,11 +10,11 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from oarlock_reward.remote.calls import Calls, Passing, RateLimited, RemoteOptions
+from oarlock_reward.remote.calls import Calls, RateLimited, RemoteOptions, TransientError
 from oarlock_reward.workers.handler import Unusable
 
 MAX_REPLY_BYTES = 16 << 20
-_PASSING = (408, 409, 425, 429)
+_TRANSIENT = (408, 409, 425, 429)
 _LASTING = ("insufficient_quota", "Request too large")  # OpenAI gives these a 429 too, but waiting does not help.
 
 
@@ -44,10 +44,12 @@ class Endpoint:
                     if len(data) > MAX_REPLY_BYTES:
                         raise Unusable(f"sent a reply of over {MAX_REPLY_BYTES >> 20} MiB")
         except (aiohttp.ClientError, OSError) as error:
-            raise Passing(self._calls.quoted(str(error) or type(error).__name__)) from None
+            raise TransientError(self._calls.quoted(str(error) or type(error).__name__)) from None
         text = data.decode("utf-8-sig", errors="replace")
-        if reply.status in _PASSING or reply.status >= 500:
-            failure = RateLimited if reply.status == 429 and not any(sign in text for sign in _LASTING) else Passing
+        if reply.status in _TRANSIENT or reply.status >= 500:
+            failure = (
+                RateLimited if reply.status == 429 and not any(sign in text for sign in _LASTING) else TransientError
+            )
             raise failure(
                 f"HTTP {reply.status}: {self._calls.quoted(text)}", retry_after(reply.headers.get("Retry-After"))
             )

@@ -11,10 +11,10 @@ from oarlock_protos.v1.reward_pb2 import AddScorerReply, Part, ScoreRequest, Ver
 from oarlock_protos.v1.reward_pb2_grpc import RewardStub
 from oarlock_reward import results
 from oarlock_reward.options import read_options
-from oarlock_reward.remote.calls import Calls, Passing, RemoteOptions
+from oarlock_reward.remote.calls import Calls, RemoteOptions, TransientError
 from oarlock_reward.workers.handler import Unusable
 
-_PASSING = ("UNAVAILABLE", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "ABORTED", "CANCELLED")
+_TRANSIENT = ("UNAVAILABLE", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "ABORTED", "CANCELLED")
 
 
 class GrpcReward:
@@ -46,7 +46,9 @@ class GrpcReward:
             return list((await self._stub.Score(request, metadata=metadata)).verdicts)
         except grpc.aio.AioRpcError as error:
             problem = f"{error.code().name}: {self._calls.quoted(error.details() or '')}"
-            raise (Passing(problem) if error.code().name in _PASSING else Unusable(f"answered {problem}")) from None
+            raise (
+                TransientError(problem) if error.code().name in _TRANSIENT else Unusable(f"answered {problem}")
+            ) from None
 
     def _checked(self, given: Verdict) -> Verdict:
         if given.HasField("score") and not (given.error or given.abstained):
@@ -54,7 +56,7 @@ class GrpcReward:
         else:
             reason = self._calls.quoted(given.error) or "no reason was given"
             verdict = Verdict(error=f"gave no score: {reason}", abstained=given.abstained)
-        verdict.extras.update(results.figures(given.extras))
+        verdict.extras.update(results.numeric_metrics(given.extras))
         return verdict
 
     async def stop(self) -> None:

@@ -251,12 +251,12 @@ def _finish(job: Translation) -> None:
     if value("algorithm.filter_groups.enable"):
         job["train.epochs"], metric = None, value("algorithm.filter_groups.metric")
         job["rollout.replace_tied"] = max(1, (value("algorithm.filter_groups.max_num_gen_batches") or 10) - 1)
-        is_own = value("reward.custom_reward_function.path") and metric not in (
+        is_custom = value("reward.custom_reward_function.path") and metric not in (
             "score",
             "seq_reward",
             "seq_final_reward",
         )
-        job["rollout.tied_by"] = metric if is_own else None
+        job["rollout.tied_by"] = metric if is_custom else None
         if not job["train.steps"]:
             job.refuse(
                 "algorithm.filter_groups.enable", "an epoch then has no fixed length. Give trainer.total_training_steps"

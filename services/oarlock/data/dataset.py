@@ -49,7 +49,7 @@ class DatasetStats:
         if record.note:
             self.examples.setdefault(record.dropped or "cut", record.note)
 
-    def losses(self) -> Iterator[str]:
+    def describe_unused(self) -> Iterator[str]:
         """Yields a line on the truncated rows, and one for each reason that rows were dropped."""
         if self.cut:
             yield f"{self.cut} of {self.rows} rows cut. The first: {self.examples['cut']}"
@@ -130,7 +130,7 @@ class Dataset:
             tokens += sum(len(sequence.ids) for sequence in record.encoded.sequences)
             digest.update(row_text(record.encoded).encode())
         if not self._usable:
-            raise InputError(f"{name} has no usable row: {' '.join(self.stats.losses())}")
+            raise InputError(f"{name} has no usable row: {' '.join(self.stats.describe_unused())}")
         if self.stats.rows < reader.count:
             reader.check_later_sources()
             digest.update(f"{reader.rows.fingerprint} {reader.count}".encode())

@@ -14,6 +14,7 @@ def row_text(encoded: Encoded) -> str:
 
 def _sequence_text(sequence: Tokenized) -> str:
     tokens = f"ids={sequence.ids!r}, trained={sequence.trained!r}"
+    tokens += "".join(f", media={each.hash}@{each.start}+{each.length}" for each in sequence.media)
     if not isinstance(sequence, Labeled):
         return f"Tokenised({tokens})"
     return (

@@ -17,6 +17,7 @@ from oarlock.data.messages import Messages
 from oarlock.hub.models import ModelFolder
 from oarlock_common.config.data_settings import DataSettings
 from oarlock_common.errors import InputError, describe
+from oarlock_common.formats.model_input import ModelInput
 
 # A cluster's jobs start on threads, and a thread that imports transformers while another does finds it empty.
 _IMPORTING = threading.Lock()
@@ -25,10 +26,9 @@ Span = tuple[int, int]  # Start and end offsets, in characters.
 
 
 @dataclass(frozen=True)
-class Tokenized:
-    """Token ids and their loss mask (`trained`)."""
+class Tokenized(ModelInput):
+    """A model input and its loss mask (`trained`)."""
 
-    ids: list[int]
     trained: list[bool]
 
 

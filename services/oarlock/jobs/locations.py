@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-from oarlock.jobs.own_code import with_own_code
+from oarlock.jobs.custom_code import with_custom_code
 from oarlock.records.run_folder import RunFolder
 from oarlock_common.config.data_settings import Source
 from oarlock_common.config.reward_settings import RewardSettings, parse_spec
@@ -68,9 +68,9 @@ def with_absolute_paths(settings: JobSettings, coming: Collection[str]) -> JobSe
         settings = settings.model_copy(update={"reward": located_reward(settings.reward, coming)})
     if settings.environment:
         settings = settings.replace("environment", use=_located_spec(settings.environment.use))
-    for name, companion in settings.auxiliary_models.items():
-        settings = settings.replace(name, model=companion.model and _model(companion.model, coming))
-    settings = settings.model_copy(update={"loss": with_own_code(settings.loss)})
+    for name, section in settings.auxiliary_models.items():
+        settings = settings.replace(name, model=section.model and _model(section.model, coming))
+    settings = settings.model_copy(update={"loss": with_custom_code(settings.loss)})
     paths = {"model": _model(settings.model, coming), "output_dir": _absolute(settings.output_dir)}
     if Path(paths["model"]).resolve() == RunFolder(Path(paths["output_dir"])).model.resolve():
         raise InputError(

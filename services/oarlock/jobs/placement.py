@@ -69,7 +69,7 @@ class Layout:
         `auxiliary_gpus` has the GPU count of each auxiliary model (critic, reference) that runs as a separate service.
         `gpus` are the GPUs for learners and replicas, by default all. With no `reward_gpu`, reward services see all.
         """
-        self.companions = len(auxiliary_gpus)
+        self.auxiliary_count = len(auxiliary_gpus)
         self._sizes = [learner_gpus, *auxiliary_gpus] * counts["learner"]
         self.counts = counts
         self._replica_gpus = replica_gpus

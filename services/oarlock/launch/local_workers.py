@@ -37,7 +37,7 @@ class LocalWorkers:
         self._wanted: Mapping[str, int] = {}  # Empty until the orchestrator has been heard from.
 
     def note(self, wanted: Mapping[str, int], report: StatusReply) -> None:
-        self._wanted = {**wanted, "learner": wanted["learner"] * (1 + self._layout.companions)}
+        self._wanted = {**wanted, "learner": wanted["learner"] * (1 + self._layout.auxiliary_count)}
         states = {(service.id, service.pid): service.state for service in report.services}
         for slot in self._slots.values():
             if not slot.child or slot.child.has_ended:
@@ -59,8 +59,8 @@ class LocalWorkers:
             await asyncio.sleep(0.1)
 
     def _name(self, role: str, index: int) -> str:
-        number, companion = divmod(index, 1 + self._layout.companions) if role == "learner" else (index, 0)
-        return f"{role}-{number}.{companion}" if companion else f"{role}-{number}"
+        number, auxiliary = divmod(index, 1 + self._layout.auxiliary_count) if role == "learner" else (index, 0)
+        return f"{role}-{number}.{auxiliary}" if auxiliary else f"{role}-{number}"
 
     async def _tend(self, slot: Slot, role: str, index: int, ending: bool) -> None:
         surplus = index >= self._wanted[role]
@@ -68,7 +68,7 @@ class LocalWorkers:
         if (child := slot.child) and child.has_ended:
             if await child.wait() < 0:
                 self._orphans_end = time.monotonic() + ORPHAN_S + 0.5
-            news = await slot.bury()
+            news = await slot.reap()
             if slot.is_hopeless and self._options.job:
                 raise OarlockError(f"{await child.exit_reason()}, each time before it could serve. See {self._logs}.")
             if wanted and not slot.draining:

@@ -49,7 +49,7 @@ class Slot:
         self.draining = False
         return self.child
 
-    async def bury(self) -> str:
+    async def reap(self) -> str:
         """Cleans up after a process that has exited, sets the backoff, and returns a message for the log."""
         child = self.child
         self.child = None

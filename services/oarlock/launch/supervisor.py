@@ -98,7 +98,7 @@ class Supervisor:
                 return status and (self._signals.status or status)
             if self._signals.asked.is_set():
                 return self._signals.status
-            news = await slot.bury()
+            news = await slot.reap()
             if slot.is_hopeless:
                 raise OarlockError(f"{await child.exit_reason()}, each time before it could serve.")
             log.warning("%s", news)

@@ -10,7 +10,7 @@ from oarlock.jobs.defaults import OWN_GPU_SHARE
 from oarlock.jobs.placement import reward_device
 from oarlock.plan import activations, services
 from oarlock.plan.footprint import HEADROOM, Footprint, footprint
-from oarlock.plan.hardware import Hardware, Placement, Wish
+from oarlock.plan.hardware import Hardware, Placement, SplitConstraints
 from oarlock.plan.ranks import Shapes, held_by
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError
@@ -101,7 +101,7 @@ class Search:
         """Returns the candidate configurations, and the error of the first GPU split that could not be placed."""
         options: list[Option] = []
         problems = []
-        for split in dict.fromkeys(self.hardware.splits(self.settings, self._wish())):
+        for split in dict.fromkeys(self.hardware.splits(self.settings, self._constraints())):
             sharing = 1 if self._is_free("learner.sequence_parallel") else self.settings.learner.sequence_parallel
             settings = self.settings.replace("learner", ranks=max(sharing, split.ranks // sharing * sharing))
             if settings.traits.needs_replicas:
@@ -112,12 +112,12 @@ class Search:
                 problems.append(str(error))
         return options, next(iter(problems), "No settings are left to choose from.")
 
-    def _wish(self) -> Wish:
+    def _constraints(self) -> SplitConstraints:
         shape = self.shapes["policy"]
         ranks, replicas = (self._values(name, None)[0] for name in ("learner.ranks", "rollout.replicas"))
         possible = [size for size in _PARALLEL_SIZES if shape.allows_tensor_parallel(size) and shape.inner % size == 0]
         sizes = self._values("rollout.tensor_parallel_size", *possible)
-        return Wish(ranks, replicas, sizes, next(filter(self._is_large_enough, sizes), sizes[-1]))
+        return SplitConstraints(ranks, replicas, sizes, next(filter(self._is_large_enough, sizes), sizes[-1]))
 
     def _is_large_enough(self, size: int) -> bool:
         """Whether a replica on `size` dedicated GPUs has a useful KV cache, or about the largest that it can have."""

@@ -9,6 +9,7 @@ from oarlock.plan import ranks, services
 from oarlock.plan.hardware import Placement
 from oarlock.plan.ranks import Shapes
 from oarlock.plan.usage import BATCH, Parts, Usage, added, gigabytes, largest
+from oarlock_common.config.auxiliary_models import AUXILIARY_MODELS
 from oarlock_common.config.settings import JobSettings
 from oarlock_protos.v1.orchestrator_pb2 import Device
 
@@ -254,7 +255,7 @@ def _host_loads(processes: list[_Process]) -> list[Load]:
 
 def _roles(processes: list[_Process]) -> list[Role]:
     roles = []
-    for name in ("learner", "critic", "reference", "rollout", "reward", "orchestrator"):
+    for name in ("learner", *AUXILIARY_MODELS, "rollout", "reward", "orchestrator"):
         if own := [process for process in processes if process.role == name]:
             gpus = [added(*(each.usage.device for each in here)) for here in _by_gpu(own)]
             hosts = [added(*map(_in_host, here)) for here in _by_host(own)]

@@ -46,7 +46,7 @@ class Split(NamedTuple):
     replica_size: int
 
 
-class Wish(NamedTuple):
+class SplitConstraints(NamedTuple):
     """The constraints on a `Split`: the counts that the user has set, with None for those to be chosen."""
 
     ranks: int | None
@@ -61,7 +61,7 @@ class Hardware(Protocol):
     def devices(self) -> Sequence[Device]:
         """All the devices. The first is the learner's."""
 
-    def splits(self, settings: JobSettings, wish: Wish) -> Iterator[Split]:
+    def splits(self, settings: JobSettings, constraints: SplitConstraints) -> Iterator[Split]:
         """Yields the splits that are worth trying, the preferred first."""
 
     def place(self, settings: JobSettings) -> Placement:
@@ -104,40 +104,40 @@ class FreeDevices:
         enough = (count for count, node in enumerate(self._nodes, start=1) if count * len(node) >= ranks)
         return min(ranks, self.learner_nodes or next(enough, math.ceil(ranks / len(self._nodes[0]))))
 
-    def splits(self, settings: JobSettings, wish: Wish) -> Iterator[Split]:
+    def splits(self, settings: JobSettings, constraints: SplitConstraints) -> Iterator[Split]:
         if self.devices[0].kind == "cpu":
-            yield Split(wish.ranks or 1, wish.replicas or 1, wish.sizes[0])
+            yield Split(constraints.ranks or 1, constraints.replicas or 1, constraints.sizes[0])
             return
         count = len(self.devices) - sum(settings.auxiliary_ranks.values())
         if reward_device(settings) and (count > 2 or not self.can_share):
             for_reward = 1 if self.can_share else settings.services_needed()["reward"]
-            yield from self._splits_of(count - for_reward, settings, wish)
+            yield from self._splits_of(count - for_reward, settings, constraints)
             if not self.can_share:
                 return
-        yield from self._splits_of(count, settings, wish)
+        yield from self._splits_of(count, settings, constraints)
 
-    def _splits_of(self, count: int, settings: JobSettings, wish: Wish) -> Iterator[Split]:
+    def _splits_of(self, count: int, settings: JobSettings, constraints: SplitConstraints) -> Iterator[Split]:
         count = max(1, count)
         node = len(self._nodes[0])
         if not settings.traits.needs_replicas:
             even = (min(count, nodes * len(least)) for nodes, least in enumerate(self._nodes, start=1))
-            yield from (Split(wish.ranks or ranks, 1, 1) for ranks in (count, max(even)))
+            yield from (Split(constraints.ranks or ranks, 1, 1) for ranks in (count, max(even)))
             return
 
         def sizes(most: int, preferred_most: int) -> list[int]:
-            possible = [size for size in wish.sizes if size <= min(most, node)] or [wish.sizes[0]]
-            preferred = [size for size in possible if size <= min(wish.enough, preferred_most)] or possible[:1]
+            possible = [size for size in constraints.sizes if size <= min(most, node)] or [constraints.sizes[0]]
+            preferred = [size for size in possible if size <= min(constraints.enough, preferred_most)] or possible[:1]
             return list(dict.fromkeys([preferred[-1], possible[-1]]))
 
         shares = (7 / 8, 3 / 4, *_SAMPLING_SHARES) if settings.train.steps == 0 else _SAMPLING_SHARES
-        left = count - (wish.ranks or 1)
-        for size in sizes(left, left if wish.ranks else count // 2):
+        left = count - (constraints.ranks or 1)
+        for size in sizes(left, left if constraints.ranks else count // 2):
             unit = node if count >= 4 * node else size
-            wanted = [left] if wish.ranks else [max(unit, count * share // unit * unit) for share in shares]
-            for replicas in (wish.replicas or max(1, int(gpus) // size) for gpus in wanted):
-                yield Split(wish.ranks or max(1, count - replicas * size), replicas, size)
+            wanted = [left] if constraints.ranks else [max(unit, count * share // unit * unit) for share in shares]
+            for replicas in (constraints.replicas or max(1, int(gpus) // size) for gpus in wanted):
+                yield Split(constraints.ranks or max(1, count - replicas * size), replicas, size)
         for size in sizes(count, count) if self.can_share else ():
-            yield Split(wish.ranks or count, wish.replicas or max(1, count // size), size)
+            yield Split(constraints.ranks or count, constraints.replicas or max(1, count // size), size)
 
     def place(self, settings: JobSettings) -> Placement:
         needed = settings.services_needed()
@@ -205,17 +205,17 @@ class RunningServices:
     def devices(self) -> Sequence[Device]:
         return [*self._services[0], *(device for replica in self.replicas for device in replica.devices)]
 
-    def splits(self, settings: JobSettings, wish: Wish) -> Iterator[Split]:
+    def splits(self, settings: JobSettings, constraints: SplitConstraints) -> Iterator[Split]:
         training = self._services[0]
         ranks = 1 if training[0].kind == "cpu" else len(training)
         most = min((len(replica.devices) for replica in self.replicas), default=1)
-        size = max((size for size in wish.sizes if size <= most), default=wish.sizes[0])
-        yield Split(wish.ranks or ranks, settings.rollout.replicas, size)
+        size = max((size for size in constraints.sizes if size <= most), default=constraints.sizes[0])
+        yield Split(constraints.ranks or ranks, settings.rollout.replicas, size)
 
     def place(self, settings: JobSettings) -> Placement:
-        training, companions = self._services
+        training, auxiliary_devices = self._services
         learners = {"learner": _first(training, settings.learner.ranks, "learner.ranks", "the learner")}
-        for (name, count), devices in zip(settings.auxiliary_ranks.items(), companions, strict=False):
+        for (name, count), devices in zip(settings.auxiliary_ranks.items(), auxiliary_devices, strict=False):
             learners[name] = [devices[rank % len(devices)] for rank in range(count)]
         size = settings.rollout.tensor_parallel_size
         on_cpus = [each for each in self.replicas if each.devices[0].kind == "cpu"][: settings.rollout.replicas]

@@ -101,7 +101,7 @@ def read_shapes(settings: JobSettings, model_dir: Path | None = None) -> tuple[J
         str(model_dir or settings.model), settings.hub, weights=False, overrides=settings.model_overrides
     )
     settings = defaults.for_model(settings, policy)
-    others = {name: companion.model for name, companion in settings.auxiliary_models.items()}
+    others = {name: section.model for name, section in settings.auxiliary_models.items()}
     others |= {name: name for name in services.reward_models(settings)}
     models = {name: resolve_model(own, settings.hub, weights=False) if own else policy for name, own in others.items()}
     try:

@@ -6,6 +6,7 @@ from oarlock.plan import activations
 from oarlock.plan.activations import item_bytes
 from oarlock.plan.shape import Shape
 from oarlock.plan.usage import BATCH, Parts, Usage, added, largest
+from oarlock_common.config.auxiliary_models import AUXILIARY_MODELS, is_frozen
 from oarlock_common.config.settings import JobSettings
 
 # By "policy", "critic" and "reference", and by its folder for each reward model.
@@ -43,8 +44,8 @@ def step_tokens(settings: JobSettings) -> int:
 
 def parameters(settings: JobSettings, shape: Shape, name: str) -> int:
     """Returns a model's parameter count. A critic or other scoring model has no LM head."""
-    gives_scores = name == "critic" or (name == "policy" and settings.traits.head == "score")
-    return shape.parameters - (shape.table if gives_scores and not shape.tied else 0)
+    heads = {"policy": settings.traits.head} | {each: model.head for each, model in AUXILIARY_MODELS.items()}
+    return shape.parameters - (shape.table if heads.get(name) == "score" and not shape.tied else 0)
 
 
 def trained_parameters(settings: JobSettings, shape: Shape, name: str = "policy") -> int:
@@ -134,9 +135,12 @@ def held_by(settings: JobSettings, service: str) -> list[str]:
     """Returns the names of the models on a service's ranks. `service` is "learner" or an auxiliary model's name."""
     if service != "learner":
         return [service]
-    here = [name for name, companion in settings.auxiliary_models.items() if not companion.ranks]
-    is_the_policy = settings.lora and not settings.reference.model  # With its adapter off.
-    return ["policy", *(name for name in here if not (name == "reference" and is_the_policy))]
+    held = ["policy"]
+    for name, section in settings.auxiliary_models.items():
+        is_the_policy = is_frozen(name) and settings.lora and not section.model  # With its adapter off.
+        if not (section.ranks or is_the_policy):
+            held.append(name)
+    return held
 
 
 def rank_usage(settings: JobSettings, shapes: Shapes, service: str, node_ranks: int, on_cpu: bool) -> Usage:
@@ -160,11 +164,11 @@ def rank_usage(settings: JobSettings, shapes: Shapes, service: str, node_ranks: 
     for name in held_by(settings, service):
         shape = shapes[name]
         whole = weight_bytes(settings, shape, name)
-        is_sharded = learner.stage == 3 and (learner.ranks > 1 or name != "reference")
+        is_sharded = learner.stage == 3 and (learner.ranks > 1 or not is_frozen(name))
         loading = max(loading, 0 if on_cpu or is_sharded else whole)
-        if name == "reference":
+        if is_frozen(name):
             held = {name: whole / learner.ranks if is_sharded else whole}
-            is_offloaded = (settings.reference.offload or takes_turns) and not on_cpu
+            is_offloaded = (settings.auxiliary_models[name].offload or takes_turns) and not on_cpu
             visiting = held if is_offloaded and not is_sharded else {}
             work.append(added(visiting, _scoring(settings, shape, on_cpu)))
             (host if is_offloaded else device).append(held)
@@ -200,7 +204,7 @@ def first_rank_bytes(settings: JobSettings, shape: Shape, on_cpu: bool, keeps_la
 def disk_bytes(settings: JobSettings, shapes: Shapes) -> float:
     """Returns the disk space needed for the checkpoints that are kept, one more being written, and the export."""
     item = item_bytes(settings.learner.dtype)
-    names = ["policy", "critic"] if "critic" in settings.auxiliary_models else ["policy"]
+    names = ["policy", *(name for name in settings.auxiliary_models if not is_frozen(name))]
     trained = sum(trained_parameters(settings, shapes[name], name) for name in names)
     checkpoints = settings.checkpoint.keep + settings.checkpoint.keep_best + 1 if settings.train.steps != 0 else 0
     each = item * trained + optimizer_bytes(settings, trained)

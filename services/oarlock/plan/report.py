@@ -10,13 +10,14 @@ from oarlock.plan.advice import shown
 from oarlock.plan.choose import CHOSEN
 from oarlock.plan.job import Plan
 from oarlock.plan.usage import Parts, gigabytes
+from oarlock_common.config.auxiliary_models import AUXILIARY_MODELS
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError
 
 
 def _chosen(settings: JobSettings) -> list[str]:
     """The names of the plan's choices that apply to this job."""
-    unused = {*settings.unused_sections, *({"reference"} - settings.auxiliary_models.keys())}
+    unused = {*settings.unused_sections, *(AUXILIARY_MODELS.keys() - settings.auxiliary_models.keys())}
     return [name for name in CHOSEN if name in settings.unset and name.partition(".")[0] not in unused]
 
 

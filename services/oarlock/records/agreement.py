@@ -60,7 +60,7 @@ class Agreement:
         b = mean("b")
         spreads = mean("aa") - a * a, mean("bb") - b * b
         varies = spreads[0] > 1e-12 * mean("aa") and spreads[1] > 1e-12 * mean("bb")  # Beyond rounding.
-        figures = {
+        numbers = {
             "reward_mean": a,
             "candidate_mean": b,
             "agreement": mean("equal"),
@@ -71,7 +71,7 @@ class Agreement:
         }
         return {
             **{name: int(self.sums.get(name, 0)) for name in ("samples", "no_verdict")},
-            **{name: value if math.isfinite(value) else None for name, value in figures.items()},
+            **{name: value if math.isfinite(value) else None for name, value in numbers.items()},
             "first_error": self.first_error or None,
             "largest": self.largest,
         }

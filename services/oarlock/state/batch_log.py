@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,7 +12,7 @@ import pyarrow.parquet as pq
 from oarlock.records.run_folder import step_name, step_of
 from oarlock_common.errors import OarlockError
 from oarlock_common.fault_points import fault_point
-from oarlock_common.files import hash_file, written_aside
+from oarlock_common.files import atomic_write, hash_file
 from oarlock_protos.v1.learner_pb2 import Example
 
 
@@ -26,6 +27,7 @@ class Sample:
     completion_ids: list[int]
     cut_off: bool  # Truncated by the length limit.
     trained: list[bool] = field(default_factory=list)  # The loss mask over the completion. Empty means all of it.
+    media: list[dict[str, Any]] = field(default_factory=list)  # See `ModelInput.as_prompt`.
     side: str = ""
     margin: float = 0.0
     targets: list[int] = field(default_factory=list)
@@ -86,6 +88,7 @@ SCHEMA = pa.schema(
         "sampler_logprobs": pa.large_list(pa.float32()),
         "versions": pa.large_list(pa.int64()),
         "weights": pa.large_list(pa.string()),
+        "media": pa.large_list(pa.struct({"hash": pa.string(), "start": pa.int32(), "length": pa.int32()})),
     },
     metadata={"oarlock.format": "1"},
 )
@@ -101,7 +104,7 @@ class BatchLog:
 
     def write(self, step: int, samples: Sequence[Sample]) -> str:
         """Writes a step's batch, and returns the file's hash once it is on disk."""
-        with written_aside(self.path(step)) as aside:
+        with atomic_write(self.path(step)) as aside:
             pq.write_table(
                 pa.Table.from_pylist([vars(sample) for sample in samples], SCHEMA), aside, compression="zstd"
             )
@@ -119,11 +122,12 @@ class BatchLog:
                 f"The logged batch of step {step} is missing or damaged, so the run cannot be resumed exactly. "
                 f"Restore {path}; in RL, a committed step has a copy under samples/."
             )
-        table = pq.ParquetFile(path).read(columns=FOR_THE_LEARNER)
+        file = pq.ParquetFile(path)  # One that an earlier release wrote lacks the newer columns.
+        table = file.read(columns=[name for name in FOR_THE_LEARNER if name in file.schema_arrow.names])
         return [Example(**row) for part in table.to_batches(max_chunksize=256) for row in part.to_pylist()]
 
     def copy(self, step: int, target: Path, with_tokens: bool) -> None:
-        with written_aside(target) as aside:
+        with atomic_write(target) as aside:
             if with_tokens:
                 shutil.copyfile(self.path(step), aside)
             else:

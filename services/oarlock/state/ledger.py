@@ -13,6 +13,7 @@ from oarlock.records import reward_history
 from oarlock.records.run_folder import LEDGER_FORMAT
 from oarlock_common.errors import InputError
 from oarlock_common.fault_points import fault_point
+from oarlock_common.formats.step_result import StepResult
 from oarlock_protos.v1.reward_pb2 import Scorer
 
 _SCHEMA = f"""
@@ -65,12 +66,9 @@ class Intent:
     metrics: Metrics
 
     @property
-    def micro_batch_tokens(self) -> int | None:
-        return self.metrics.get("micro_batch_tokens")
-
-    @property
-    def skipped_updates(self) -> list[int]:
-        return [int(name.partition("/")[2]) for name in self.metrics if name.startswith("skipped_update/")]
+    def result(self) -> StepResult:
+        """What the learner made of the step. Empty until it is committed."""
+        return StepResult.from_flat(self.metrics)
 
 
 class Ledger:

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from oarlock_common.errors import InputError
-from oarlock_common.files import written_aside
+from oarlock_common.files import atomic_write
 from oarlock_common.serving.trust import SERVER_NAME, Level, token_hash
 
 FORMAT = 1
@@ -35,7 +35,7 @@ def make_credentials(folder: Path, days: int = 1825) -> None:
     files |= {"service/accepted.json": json.dumps(accepted, indent=1).encode()}
     files |= {"service/cert.pem": certificate, "service/key.pem": key}
     files["service/weights.public"], files["service/weights.secret"] = zmq.curve_keypair()
-    with written_aside(folder) as aside:
+    with atomic_write(folder) as aside:
         aside.mkdir(mode=0o700)
         for name, content in files.items():
             (aside / name).parent.mkdir(mode=0o700, exist_ok=True)

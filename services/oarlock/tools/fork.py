@@ -13,7 +13,7 @@ from oarlock.state.resume import read_stored
 from oarlock.state.store import RunStore, write_job_file
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError, OarlockError
-from oarlock_common.files import written_aside
+from oarlock_common.files import atomic_write
 from oarlock_common.formats import checkpoints
 
 
@@ -21,7 +21,7 @@ def fork_run(source: RunFolder, target: Path, step: int | None) -> int:
     """Creates the run folder `target` from a checkpoint of `source` (by default the newest), and returns its step."""
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise InputError(f"{target} already exists. Choose a new folder.")
-    with open_ledger(source) as original, written_aside(target) as aside:
+    with open_ledger(source) as original, atomic_write(target) as aside:
         steps = [saved for (saved,) in original.execute("SELECT step FROM checkpoints ORDER BY step")]
         if not steps or (step is not None and step not in steps):
             has = f"It has those of steps {', '.join(map(str, steps))}." if steps else "It has none yet."

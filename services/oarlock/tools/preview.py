@@ -40,13 +40,13 @@ class Preview:
         if self._rows < self._reader.count:
             self._reader.check_later_sources()
         if self._stats.dropped.total() == self._rows:
-            raise InputError(f"data.train has no usable row: {' '.join(self._stats.losses())}")
+            raise InputError(f"data.train has no usable row: {' '.join(self._stats.describe_unused())}")
 
     def print_json(self) -> None:
         for record, sequence in self._examples():
             shown = {"row": record.row, "input_ids": sequence.ids, "trained": sequence.trained}
             print(json.dumps(shown | _labels(sequence)))
-        for line in self._stats.losses():
+        for line in self._stats.describe_unused():
             print(line, file=sys.stderr)
 
     def print_text(self, shown: int) -> None:
@@ -58,7 +58,7 @@ class Preview:
                 labels = "".join(f", {k}: {v}" for k, v in _labels(sequence).items() if k != "targets")
                 console.print(self._reader.rows.where(record.row) + labels, style="bold")
                 console.print(
-                    self._coloured(sequence, brackets=not console.color_system or console.no_color), end="\n\n"
+                    self._colored(sequence, brackets=not console.color_system or console.no_color), end="\n\n"
                 )
             lengths.append(len(sequence.ids))
             trained.append(sum(sequence.trained))
@@ -71,9 +71,9 @@ class Preview:
             if self._settings.traits.needs_replicas
             else f"trained tokens: {_spread(trained)}"
         )
-        console.print("\n".join(self._stats.losses()) or "No row is cut or dropped.")
+        console.print("\n".join(self._stats.describe_unused()) or "No row is cut or dropped.")
 
-    def _coloured(self, sequence: Tokenized, brackets: bool) -> Text:
+    def _colored(self, sequence: Tokenized, brackets: bool) -> Text:
         text = Text()
         for trained, run in itertools.groupby(zip(sequence.ids, sequence.trained, strict=True), lambda pair: pair[1]):
             words = self._tokens.spell([token for token, _ in run]).translate(_VISIBLE)

@@ -15,7 +15,7 @@ KlEstimator = Literal["k1", "k2", "k3", "abs", "k1+", "k3+"]
 _BUILT_IN: dict[str, Mapping[str, Estimator | PolicyLoss]] = {"advantage": ESTIMATORS, "policy": POLICY_LOSSES}
 
 
-def is_own_function(spec: str) -> bool:
+def is_custom_function(spec: str) -> bool:
     return spec.rpartition(":")[0].endswith(".py")
 
 
@@ -73,7 +73,7 @@ class LossSettings(Section):
     @field_validator("advantage", "policy")
     @classmethod
     def _known(cls, value: str, info: Any) -> str:
-        if value not in _BUILT_IN[info.field_name] and not is_own_function(value):
+        if value not in _BUILT_IN[info.field_name] and not is_custom_function(value):
             raise ValueError(f"should be {', '.join(_BUILT_IN[info.field_name])} or file.py:function; got {value!r}")
         return value
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import Field, field_serializer, model_validator
 from pydantic.fields import FieldInfo
 
+from oarlock_common.config.auxiliary_models import AUXILIARY_MODELS
 from oarlock_common.config.data_settings import DataSettings
 from oarlock_common.config.kinds import KINDS, OPTIONAL_SECTIONS, Kind, KindName
 from oarlock_common.config.learner_settings import LearnerSettings, LoraSettings
@@ -149,9 +150,9 @@ class JobSettings(Section):
 
     @property
     def auxiliary_models(self) -> dict[str, AuxiliarySettings]:
-        """The auxiliary models (critic, reference) that the job needs beside the trained one, by name."""
-        needed = {"critic": self.train.steps != 0, "reference": not self.traits.rl_loss or self.kl.coef > 0}
-        return {name: getattr(self, name) for name in needed if name in self.traits.sections and needed[name]}
+        """The section of each auxiliary model that the job needs beside the policy, by name."""
+        needed = (name for name, model in AUXILIARY_MODELS.items() if model.is_needed(self))
+        return {name: getattr(self, name) for name in needed if name in self.traits.sections}
 
     @property
     def models(self) -> list[str]:

@@ -165,7 +165,7 @@ def test_a_real_template_gives_its_own_tokens_and_keeps_a_leading_newline(read):
 def test_cut_and_dropped_rows_are_counted_and_a_cut_answer_has_no_end_token(read):
     rows = [{"prompt": p, "response": r} for p, r in [("a", "b"), ("a", "x" * 50), ("x" * 50, "b"), ("a", " ")]]
     found = read(rows, "sft", max_length=32)
-    assert [line.partition(". The first")[0] for line in found.stats.losses()] == [
+    assert [line.partition(". The first")[0] for line in found.stats.describe_unused()] == [
         "1 of 4 rows cut",
         "1 of 4 rows dropped (prompt too long)",
         "1 of 4 rows dropped (empty response)",

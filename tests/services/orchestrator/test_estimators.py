@@ -2,7 +2,7 @@
 
 import pytest
 
-from oarlock.jobs.own_code import with_own_code
+from oarlock.jobs.custom_code import with_custom_code
 from oarlock.orchestrator.rl.advantages import advantages
 from oarlock.orchestrator.rl.kl_control import adapted
 from oarlock_common.config.objective_settings import KlSettings, LossSettings
@@ -30,7 +30,7 @@ def wants_more(rewards, answers): pass
         ("reinforce++", [1, 0, 0, 5]),
     ],
 )
-def test_each_estimator_leaves_out_an_answer_with_no_verdict(name, expected):
+def test_each_estimator_leaves_out_an_unscored_completion(name, expected):
     assert advantages([1, None, 0, 5], [3] * 4, LossSettings(advantage=name)) == pytest.approx(expected)
 
 
@@ -38,7 +38,9 @@ def test_an_advantage_of_the_users_own(tmp_path):
     (tmp_path / "own.py").write_text(OWN)
 
     def found(name):
-        return advantages([1, None, 0], [2, 4, 6], with_own_code(LossSettings(advantage=f"{tmp_path}/own.py:{name}")))
+        return advantages(
+            [1, None, 0], [2, 4, 6], with_custom_code(LossSettings(advantage=f"{tmp_path}/own.py:{name}"))
+        )
 
     assert found("shorter") == pytest.approx([0.8, 0, -0.6])
     for name, message in {

@@ -72,7 +72,7 @@ def test_the_next_batch_is_sampled_while_a_checkpoint_is_written(job):
 
 @pytest.mark.long
 @pytest.mark.slow
-def test_evaluations_made_differently_are_not_compared_and_unscored_answers_show(job):
+def test_evaluations_made_differently_are_not_compared_and_unscored_completions_show(job):
     (job.folder / "reward.py").write_text("def score(prompt): return None if prompt == 'What is 0 + 3?' else 1")
     assert "step 3: 1.000 (3 rows, 33% of the completions not scored)" in job.run("data.eval=test.jsonl").stdout
     assert job.evaluations()[-1]["accuracy"] == pytest.approx(2 / 3)
@@ -120,7 +120,7 @@ def test_g5_generation_overlaps_training_within_the_staleness_limit(job, limit):
 
 
 @pytest.mark.slow
-def test_answers_stop_at_max_length(job):
+def test_completions_stop_at_max_length(job):
     job.run("train.steps=1", "data.max_length=24")
     assert {len(call["prompt"]) + call["limit"] for call in job.journal("generate")} == {24}
 

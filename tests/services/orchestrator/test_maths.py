@@ -31,7 +31,7 @@ def test_a_tied_group_has_advantages_of_exactly_zero(reward, normalize):
     assert is_tied([reward] * 7) and group_advantages([reward] * 7, normalize) == [0.0] * 7
 
 
-def test_no_verdict_is_not_a_zero_reward():
+def test_unscored_is_not_a_zero_reward():
     assert group_advantages([1, None, 3], False) == [-1, 0, 1]
     assert group_advantages([1, None, 1], True) == group_advantages([None, 5, None], True) == [0, 0, 0]
     assert group_advantages([None], True) == [0]

@@ -13,6 +13,7 @@ from oarlock.orchestrator.workers.learner import Learner, LearnerFailure
 from oarlock.orchestrator.workers.rewards import RewardPool
 from oarlock.orchestrator.workers.rollout_meter import RolloutMeter
 from oarlock_common.errors import UnavailableError
+from oarlock_common.formats.step_result import StepResult
 from oarlock_common.tasks import all_of, first_of, in_background
 from oarlock_protos.v1 import reward_pb2
 from oarlock_protos.v1.common_pb2 import Job, WeightsVersion
@@ -151,7 +152,9 @@ def score(judge, groups):
         settings, activity = job_settings(recovery={"attempts": 1}), SimpleNamespace(job_id="job")
         pool = RewardPool(None, settings, activity, None, reward_pb2.Scorer(version="judge"))
         requests = (reward_pb2.ScoreRequest(samples=[reward_pb2.ScoreSample()] * 16) for _ in range(groups))
-        scored = await first_of(all_of(pool.score(pool.active, request) for request in requests), pool.employ(remote))
+        scored = await first_of(
+            all_of(pool.score(pool.active, request) for request in requests), pool.serve_with(remote)
+        )
         return [verdict for group in scored for verdict in group], (time.monotonic() - started) / MINUTE
 
     return virtual_time.run(main())
@@ -177,7 +180,7 @@ def test_an_nccl_sync_waits_for_the_step_under_way_and_holds_back_the_next():
         started = time.monotonic()
 
         async def step(number):
-            known = {"batch_hash": "", "lr": 0, "batch_metrics": {}, "micro_batch_tokens": 1, "skipped_updates": []}
+            known = {"batch_hash": "", "lr": 0, "batch_metrics": {}, "result": StepResult(micro_batch_tokens=1)}
             await learner.step(SimpleNamespace(step=number, settings_json=settings.model_dump_json(), **known), [])
             return (time.monotonic() - started) / MINUTE
 

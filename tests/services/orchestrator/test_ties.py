@@ -48,7 +48,7 @@ def test_at_the_bound_a_step_trains_on_what_it_has(job):
 
 
 @pytest.mark.slow
-def test_a_swap_to_a_reward_that_lacks_the_figure_is_refused(job):
+def test_a_swap_to_a_reward_that_lacks_the_metric_is_refused(job):
     command = job.start(*DAPO, "rollout.replace_tied=3", "train.steps=100000", script={"step_s": 0.1})
     command.wait_for(job.step)
     assert "no such metric" in job.command("reward", "swap", "reward.py:score", "--cluster", "run").finish(2).stderr

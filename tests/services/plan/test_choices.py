@@ -89,7 +89,7 @@ def test_on_one_gpu_the_shares_leave_room_for_both_and_a_useful_cache(example):
     assert role(plan, "rollout").device["attention cache"] > 128 * 1024 * (2 * 28 * 8 * 128 * 2)
 
 
-def test_a_model_that_leaves_no_cache_beside_it_takes_turns(example):
+def test_a_model_that_leaves_no_cache_beside_it_sleeps(example):
     plan = make_plan(example("usual"), gpus(1))
     assert plan.fits and values(plan, "rollout.take_turns", "learner.memory_share") == (True, None)
     assert role(plan, "rollout").host["sleeping weights"] == pytest.approx(15.2 * GB, rel=0.01)
@@ -101,7 +101,7 @@ def test_an_on_policy_job_is_colocated_on_all_the_gpus(example):
 
 
 @pytest.mark.parametrize("overlap", ["rollout.max_staleness=1", "rollout.weight_transfer=nccl"])
-def test_turns_are_not_chosen_where_the_job_rules_them_out(example, overlap):
+def test_sleep_is_not_chosen_where_the_job_rules_it_out(example, overlap):
     for count in (1, 2, 4):
         assert not make_plan(example("usual", overlap), gpus(count)).settings.rollout.take_turns
 
@@ -123,7 +123,7 @@ def test_turns_are_not_chosen_where_the_job_rules_them_out(example, overlap):
         "reference.ranks=2",
     ],
 )
-def test_only_unset_settings_that_leave_the_maths_alone_are_changed(example, given):
+def test_only_unset_settings_that_leave_the_math_alone_are_changed(example, given):
     settings = example("usual", given, "learner.dtype=bf16", "rollout.dtype=bf16")
     plan = make_plan(settings, gpus(8))
     assert plan.fits and all(map(is_free, CHOSEN))

@@ -48,7 +48,7 @@ def takes_head_size(key_size: int, value_size: int) -> bool:
     return key_size == value_size and key_size % 8 == 0 and key_size <= 256
 
 
-def edges_of(lengths: Iterable[int], device: torch.device) -> Tensor:
+def cu_seqlens_of(lengths: Iterable[int], device: torch.device) -> Tensor:
     """Returns `cu_seqlens`: where each segment starts, and where the last one ends."""
     return to_device(torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)), device)
 
@@ -58,7 +58,7 @@ def segments_of(layout: tuple[Node, ...], device: torch.device) -> Segments:
     keys = np.array([node.length for node in layout])
     depth = 1 + max(len(node.ancestors) for node in layout)
     if depth == 1:
-        both = edges_of(keys, device)
+        both = cu_seqlens_of(keys, device)
         return Segments(both, both, int(keys.max()), None)
 
     queries = keys.copy()
@@ -74,7 +74,9 @@ def segments_of(layout: tuple[Node, ...], device: torch.device) -> Segments:
     present = rows >= 0
     tables = (np.concatenate(positions)[::-1].copy(), np.where(present, rows, rows[0]), present[..., None].astype("f"))
     sharing = Sharing(*(to_device(torch.from_numpy(table), device) for table in tables))
-    return Segments(edges_of(queries[::-1], device), edges_of(keys[::-1], device), int(queries.max()), sharing)
+    return Segments(
+        cu_seqlens_of(queries[::-1], device), cu_seqlens_of(keys[::-1], device), int(queries.max()), sharing
+    )
 
 
 def _weighted_sum(parts: Tensor, rows: Tensor, weights: Tensor) -> Tensor:

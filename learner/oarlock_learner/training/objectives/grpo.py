@@ -50,18 +50,18 @@ def token_losses(
     lengths: Tensor,
     loss: LossSettings,
     kl: KlSettings,
-    own_loss: Callable[..., Tensor] | None = None,
+    custom_loss: Callable[..., Tensor] | None = None,
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Returns each token's total loss (policy, entropy and KL terms), and per-token metrics to be averaged."""
 
     def sequence_mean(values: Tensor) -> Tensor:
         return for_each_token(sequence_sums(values, lengths) / lengths, lengths, len(values))
 
-    built_in = POLICY_LOSSES["clip" if own_loss else loss.policy]  # A custom loss gets its clip fractions too.
+    built_in = POLICY_LOSSES["clip" if custom_loss else loss.policy]  # A custom loss gets its clip fractions too.
     inputs = PolicyInputs(logprobs, old_logprobs, advantages, sequence_mean)
     policy_loss, clipped, capped = built_in.function(inputs, loss)
-    if own_loss:
-        policy_loss = own_loss(logprobs=logprobs, old_logprobs=old_logprobs, advantages=advantages, lengths=lengths)
+    if custom_loss:
+        policy_loss = custom_loss(logprobs=logprobs, old_logprobs=old_logprobs, advantages=advantages, lengths=lengths)
     weights = importance_weights(old_logprobs, sampler_logprobs, lengths, loss)
     total = weights * policy_loss - loss.entropy_coef * entropy
     metrics = {

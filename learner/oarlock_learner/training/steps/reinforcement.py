@@ -7,39 +7,43 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oarlock_common.config.custom_functions import custom_function
 from oarlock_common.config.objective_settings import LossSettings
-from oarlock_common.config.own_functions import own_function
+from oarlock_common.config.sampling import sampling_params
 from oarlock_common.errors import InputError
+from oarlock_common.formats.step_result import StepResult
 from oarlock_learner.batching.micro_batch import MicroBatch
 from oarlock_learner.distributed.metrics import Masked, Metric
 from oarlock_learner.model.policy import TokenScores
 from oarlock_learner.training.objectives import grpo
 from oarlock_learner.training.per_token import PerToken
 from oarlock_learner.training.steps.step import Models, Step
-from oarlock_learner.training.steps.token_advantages import judged, token_advantages
+from oarlock_learner.training.steps.token_advantages import scored_examples, token_advantages
 from oarlock_learner.training.updates import Objective, Update, plan_updates, run_updates
 from oarlock_protos.v1.learner_pb2 import Example
 
 
-def train_step(models: Models, step: Step) -> dict[str, float]:
+def train_step(models: Models, step: Step) -> StepResult:
     settings = step.settings
     trainer = models.actor.trainer
-    metrics = dict[str, float]()
+    result = StepResult()
     kl = settings.kl
-    temperature = settings.rollout.temperature
+    sampling = sampling_params(settings.rollout)
     by_token = settings.has_token_advantages
-    own_loss = _own_loss(settings.loss)
-    other_terms = bool(by_token or own_loss or kl.coef or settings.loss.entropy_coef or settings.loss.moe_aux_coef)
-    examples = judged(step.examples) if by_token else step.examples
+    custom_loss = _custom_loss(settings.loss)
+    other_terms = bool(by_token or custom_loss or kl.coef or settings.loss.entropy_coef or settings.loss.moe_aux_coef)
+    examples = scored_examples(step.examples) if by_token else step.examples
     updates = plan_updates(trainer, step.number, settings, examples, lambda each: other_terms or each.advantage != 0)
 
-    reference = models.reference.logprobs(settings, _examples(updates), updates) if kl.coef and updates else None
+    reference = None
+    if kl.coef and updates:
+        reference = models.frozen["reference"].outputs(settings, _examples(updates), updates)
     # The first update runs on the old weights, so its forward pass gives its old log-probabilities, unless the rewards
     # need them earlier.
     early = updates if kl.in_reward and kl.coef else updates[1:]
     batches = [batch for update in early for batch in update.batches]
     old = PerToken.given(_examples(early), "logprobs") or PerToken.computed(
-        _examples(early), batches, lambda batch: trainer.forward(batch, temperature)
+        _examples(early), batches, lambda batch: trainer.forward(batch, sampling)
     )
     first_logprobs: dict[int, Tensor] = {}  # By the id of a pass's first example, for the epochs after the first.
 
@@ -50,11 +54,11 @@ def train_step(models: Models, step: Step) -> dict[str, float]:
 
     estimates = None
     if by_token and updates:
-        values = models.critic.values(settings, examples) if models.critic else PerToken.given(examples, "values")
+        values = models.critic.outputs(settings, examples) if models.critic else PerToken.given(examples, "values")
         estimates = token_advantages(settings, examples, old, reference, values)
-        metrics |= estimates.metrics
+        result |= StepResult(estimates.metrics)
         if models.critic and values:
-            metrics |= models.critic.train(
+            result |= models.critic.train(
                 step.number, step.lr, step.skip, settings, examples, values, estimates.returns
             )
 
@@ -70,7 +74,7 @@ def train_step(models: Models, step: Step) -> dict[str, float]:
             lengths=batch.lengths,
             loss=settings.loss,
             kl=kl,
-            own_loss=own_loss,
+            custom_loss=custom_loss,
         )
         gap = (before - batch.sampler_logprobs).abs()
         gaps: dict[str, Metric] = {
@@ -83,15 +87,15 @@ def train_step(models: Models, step: Step) -> dict[str, float]:
         return functools.partial(objective, update)
 
     applied = [] if step.number <= settings.critic.warmup_steps else updates
-    return metrics | run_updates(trainer, settings, applied, objective_of, temperature, settings.loss.entropy_coef != 0)
+    return result | run_updates(trainer, settings, applied, objective_of, sampling, settings.loss.entropy_coef != 0)
 
 
 def _examples(updates: Sequence[Update]) -> list[Example]:
     return [example for update in updates for example in update.examples]
 
 
-def _own_loss(loss: LossSettings) -> Callable[..., Tensor] | None:
-    if not (function := own_function(loss, "policy")):
+def _custom_loss(loss: LossSettings) -> Callable[..., Tensor] | None:
+    if not (function := custom_function(loss, "policy")):
         return None
 
     def checked(logprobs: Tensor, **others: Any) -> Tensor:

@@ -1,10 +1,10 @@
 """The inputs of a training step: its batch and settings, and the models."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from oarlock_common.config.settings import JobSettings
-from oarlock_learner.training.auxiliary_models import Critic, Reference
+from oarlock_learner.training.auxiliary_models import Critic, FrozenModel
 from oarlock_learner.training.trainable_model import TrainableModel
 from oarlock_protos.v1.learner_pb2 import Example
 
@@ -21,5 +21,5 @@ class Step:
 @dataclass(frozen=True)
 class Models:
     actor: TrainableModel
-    reference: Reference
+    frozen: Mapping[str, FrozenModel]  # By name, every frozen auxiliary model. Each loads when it is first run.
     critic: Critic | None  # Also None if the critic runs as a separate service.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from oarlock_common.config.settings import JobSettings
+from oarlock_common.formats.step_result import StepResult
 from oarlock_learner.batching.micro_batch import MicroBatch
 from oarlock_learner.batching.packing import trained_count
 from oarlock_learner.distributed.metrics import Metric, from_all_ranks
@@ -28,7 +29,7 @@ class _LossFunctions:
         self._reference = PerToken([], [])
         self._mismatched = [example for example in examples if example.side == "mismatched"]
         if "reference" in settings.auxiliary_models and examples:
-            self._reference = models.reference.logprobs(settings, examples)
+            self._reference = models.frozen["reference"].outputs(settings, examples)
 
     def of(self, examples: Sequence[Example]) -> LossFunction:
         """Returns the loss function for some of the rows, under the current weights. A collective."""
@@ -39,7 +40,7 @@ class _LossFunctions:
         )
 
 
-def train_step(models: Models, step: Step) -> dict[str, float]:
+def train_step(models: Models, step: Step) -> StepResult:
     settings = step.settings
     trainer = models.actor.trainer
     loss_functions = _LossFunctions(models, settings, step.examples)

@@ -19,7 +19,7 @@ class TokenAdvantages(NamedTuple):
     metrics: dict[str, float]
 
 
-def judged(examples: Sequence[Example]) -> list[Example]:
+def scored_examples(examples: Sequence[Example]) -> list[Example]:
     """Returns the examples that have trained tokens and a score. `no_verdict` marks an unscored one."""
     return [example for example in examples if trained_count(example) and not example.no_verdict]
 

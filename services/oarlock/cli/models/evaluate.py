@@ -82,7 +82,7 @@ def _table(result: dict[str, Any]) -> str:
         name for name in result if name in ("rows", "loss", "perplexity", "reward") or "accuracy" in name or "@" in name
     ]
     cells = [["source", *names]]
-    cells += [[source, *(_number(figures.get(name)) for name in names)] for source, figures in rows.items()]
+    cells += [[source, *(_number(numbers.get(name)) for name in names)] for source, numbers in rows.items()]
     return table(cells)
 
 

@@ -57,8 +57,8 @@ def likelihood(
     print(f"{len(rows)} line(s), {count} token(s), perplexity {_number(_perplexity(total, count))}", file=sys.stderr)
     if not n_best:
         for row in rows:
-            figures = [_number(row["log_likelihood"]), str(row["tokens"]), _number(row["perplexity"])]
-            cells = [*([row["id"]] if ids else []), *figures, row["text"]]
+            numbers = [_number(row["log_likelihood"]), str(row["tokens"]), _number(row["perplexity"])]
+            cells = [*([row["id"]] if ids else []), *numbers, row["text"]]
             print(json.dumps(row) if as_json else "\t".join(map(one_line, cells)))
         return
 

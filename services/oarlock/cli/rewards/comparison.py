@@ -12,7 +12,7 @@ def describe_comparison(found: Mapping[str, Any]) -> str:
 
     failure = f" (the first: {one_line(found['first_error'])})" if found["first_error"] else ""
     rows = [
-        ["answers", str(found["samples"])],
+        ["completions", str(found["samples"])],
         ["no score from the candidate", f"{found['no_verdict']}{failure}"],
         ["mean, reward and candidate", f"{shown('reward_mean', '.4g')} and {shown('candidate_mean', '.4g')}"],
         ["agreement (equal scores)", shown("agreement", ".1%")],

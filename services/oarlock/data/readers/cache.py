@@ -11,7 +11,7 @@ import xxhash
 from oarlock.data.readers.base import changed
 from oarlock.hub.hubs import cache_folder
 from oarlock_common.errors import OarlockError
-from oarlock_common.files import hash_file, written_aside
+from oarlock_common.files import atomic_write, hash_file
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def cached(source: str, key: str, write: Callable[[BinaryIO], None]) -> Path:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if target.exists():  # Another job wrote it while this one waited.
                 return target
-            with written_aside(target) as aside, aside.open("wb") as output:
+            with atomic_write(target) as aside, aside.open("wb") as output:
                 write(output)
     except (OSError, OarlockError) as error:
         cause = error if isinstance(error, OSError) else error.__cause__

@@ -17,13 +17,12 @@ from oarlock_common.config.run_settings import CheckpointSettings
 from oarlock_common.config.settings import EvalSettings
 from oarlock_common.errors import OarlockError
 from oarlock_common.fault_points import fault_point
+from oarlock_common.formats.step_result import StepResult, UpdateCounts
 from oarlock_common.tasks import to_the_end
 from oarlock_protos.v1.common_pb2 import WeightsManifest
 from oarlock_protos.v1.learner_pb2 import LoadLearnerReply, StepReply
 
 log = logging.getLogger(__name__)
-
-_COUNTS = ("updates", "skipped_updates", "critic_updates", "critic_skipped_updates", "micro_batch_tokens")
 
 
 class StepLoop:
@@ -139,11 +138,12 @@ class StepLoop:
         now = time.monotonic()
         seconds = now - self._last_commit
         self._last_commit = now
+        result = StepResult.from_flat(reply.metrics)
         metrics: Metrics = {
             "step": intent.step,
             "lr": intent.lr,
             **intent.batch_metrics,
-            **{name: int(value) if name in _COUNTS else value for name, value in sorted(reply.metrics.items())},
+            **dict(sorted(result.flat().items())),
             "seconds": seconds,
             "learner_seconds": self._activity.seconds["learner"],
             "tokens_per_second": intent.batch_metrics["tokens"] / seconds,
@@ -153,16 +153,16 @@ class StepLoop:
             metrics["loss"] = None
         self._progress.step(self._store.commit(intent.step, reply.weights.version.hash, metrics))
         self._activity.note_commit(metrics, overlapped=bool(self._settings.rollout.max_staleness))
-        self._check_skips(metrics)
+        self._check_skips(intent.step, result.updates["policy"])
         self._source.check_step(metrics)
 
-    def _check_skips(self, metrics: Metrics) -> None:
-        if skipped := metrics["skipped_updates"]:
-            log.warning("Step %d skipped %d update(s), whose gradient was not finite.", metrics["step"], skipped)
-        self._skipped_in_a_row = self._skipped_in_a_row + 1 if skipped and not metrics["updates"] else 0
+    def _check_skips(self, step: int, updates: UpdateCounts) -> None:
+        if updates.skipped:
+            log.warning("Step %d skipped %d update(s), whose gradient was not finite.", step, updates.skipped)
+        self._skipped_in_a_row = self._skipped_in_a_row + 1 if updates.skipped and not updates.applied else 0
         if self._skipped_in_a_row >= self._settings.train.max_skipped_steps:
             raise OarlockError(
-                f"The gradient was not finite in {self._skipped_in_a_row} steps in a row, to step {metrics['step']}. "
+                f"The gradient was not finite in {self._skipped_in_a_row} steps in a row, to step {step}. "
                 "The weights are unchanged by them. Lower train.lr, use fp32, or in RL look for huge rewards."
             )
 

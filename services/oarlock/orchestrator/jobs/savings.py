@@ -65,7 +65,7 @@ class Savings:
         self._chosen: dict[str, Any] = {}
         last = ledger.intent(ledger.last_committed())
         if last and JobSettings.model_validate_json(last.settings_json).learner == settings.learner:
-            learner.micro_batch_tokens = last.micro_batch_tokens or learner.micro_batch_tokens
+            learner.micro_batch_tokens = last.result.micro_batch_tokens or learner.micro_batch_tokens
         if stored := json.loads(ledger.last_event(EVENT) or "{}"):
             self._resume(stored["given"], stored["chosen"])
 

@@ -19,10 +19,10 @@ log = logging.getLogger(__name__)
 
 
 class Progress:
-    def __init__(self, done: int, last_step: int, figure: str, metrics: JobMetrics, trackers: Trackers) -> None:
-        """Sets up the progress bar, which shows the metric named by `figure`."""
+    def __init__(self, done: int, last_step: int, headline: str, metrics: JobMetrics, trackers: Trackers) -> None:
+        """Sets up the progress bar, which shows the metric named by `headline`."""
         self._last_step = last_step
-        self._figure = figure
+        self._headline = headline
         self._metrics = metrics
         self._trackers = trackers
         self._recent_seconds: deque[float] = deque(maxlen=20)
@@ -47,12 +47,12 @@ class Progress:
         self._trackers.record("train", metrics)
         self._recent_seconds.append(metrics["seconds"])
         left_s = round(statistics.fmean(self._recent_seconds) * (self._last_step - metrics["step"]))
-        figures = (
-            f"{self._figure} {_number(metrics[self._figure])}  {metrics['tokens_per_second']:,.0f} tokens/s  "
+        line = (
+            f"{self._headline} {_number(metrics[self._headline])}  {metrics['tokens_per_second']:,.0f} tokens/s  "
             f"{datetime.timedelta(seconds=left_s)} left"
         )
-        self._bar.update(self._task, completed=metrics["step"], description=figures, refresh=self._on_terminal)
-        log.info("step %d/%d  %s", metrics["step"], self._last_step, figures, extra={"shown_by_bar": self._on_terminal})
+        self._bar.update(self._task, completed=metrics["step"], description=line, refresh=self._on_terminal)
+        log.info("step %d/%d  %s", metrics["step"], self._last_step, line, extra={"shown_by_bar": self._on_terminal})
 
     def evaluation(self, metrics: Metrics) -> None:
         self._metrics.record_evaluation(metrics)
@@ -61,9 +61,10 @@ class Progress:
 
 
 def describe_evaluation(metrics: Metrics) -> str:
-    figure = "reward" if "reward" in metrics else "loss"
+    headline = "reward" if "reward" in metrics else "loss"
     unscored = f", {metrics['no_verdict']:.0%} of the completions not scored" if metrics.get("no_verdict") else ""
-    return f"held-out {figure} at step {metrics['step']}: {_number(metrics[figure])} ({metrics['rows']} rows{unscored})"
+    value = _number(metrics[headline])
+    return f"held-out {headline} at step {metrics['step']}: {value} ({metrics['rows']} rows{unscored})"
 
 
 def _number(value: float | None) -> str:

@@ -18,8 +18,8 @@ def _scalars(prefix: str, metrics: Metrics) -> Iterator[tuple[str, float]]:
     for name, value in metrics.items():
         if name == "by_source" and len(value) > 1:
             shared = os.path.commonpath(value) if all(map(os.path.isabs, value)) else ""
-            for source, figures in value.items():
-                yield from _scalars(f"{prefix}/{source.removeprefix(shared).strip('/')}", figures)
+            for source, nested in value.items():
+                yield from _scalars(f"{prefix}/{source.removeprefix(shared).strip('/')}", nested)
         elif isinstance(value, int | float) and name != "step":
             yield f"{prefix}/{name}", value
 

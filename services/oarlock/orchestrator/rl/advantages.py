@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from oarlock_common.algorithms.estimators import ESTIMATORS
+from oarlock_common.config.custom_functions import custom_function
 from oarlock_common.config.objective_settings import LossSettings
-from oarlock_common.config.own_functions import own_function
 from oarlock_common.errors import InputError
 
 
@@ -25,7 +25,7 @@ def advantages(rewards: Sequence[float | None], lengths: Sequence[int], loss: Lo
 
 def _own(loss: LossSettings, rewards: list[float], lengths: list[int]) -> list[float]:
     """Calls the custom advantage function, and checks its result."""
-    function = own_function(loss, "advantage")
+    function = custom_function(loss, "advantage")
     assert function
     found = function(rewards=rewards, lengths=lengths)
     try:

@@ -9,7 +9,7 @@ from oarlock_common.errors import InputError, OarlockError
 from oarlock_protos.v1.reward_pb2 import Verdict
 
 
-def require_figure(rollout: RolloutSettings, verdicts: Iterable[Verdict]) -> None:
+def require_metric(rollout: RolloutSettings, verdicts: Iterable[Verdict]) -> None:
     """Raises if no score has the metric that `rollout.tied_by` names. Some scores may lack it, but not all."""
     scored = [verdict for verdict in verdicts if verdict.HasField("score")]
     names = {name for verdict in scored for name in verdict.extras}
@@ -18,10 +18,10 @@ def require_figure(rollout: RolloutSettings, verdicts: Iterable[Verdict]) -> Non
         raise InputError(f"rollout.tied_by is `{rollout.tied_by}`, but the reward gave no such metric. It gave: {has}.")
 
 
-class Ties:
+class DynamicSampling:
     def __init__(self, rollout: RolloutSettings) -> None:
         self._rollout = rollout
-        self._only_ties: set[int] = set()  # Recent steps in which every group had zero variance.
+        self._zero_variance_steps: set[int] = set()  # Recent steps in which every group had zero variance.
 
     def is_replaced(self, group: Group | None) -> bool:
         """Whether dynamic sampling filters a group out for having zero variance.
@@ -36,7 +36,7 @@ class Ties:
             return len(scored) > 1 and len({verdict.extras[name] for verdict in scored}) == 1
         return len(scored) > 1 and len({verdict.score for verdict in scored}) == 1
 
-    def rows_needed(self, outcomes: Sequence[Outcome], batch_size: int) -> int:
+    def prompts_needed(self, outcomes: Sequence[Outcome], batch_size: int) -> int:
         """Returns `batch_size` plus one for each zero-variance group in `outcomes`, up to the resampling limit."""
         needed = batch_size
         for position, outcome in enumerate(outcomes):
@@ -46,10 +46,10 @@ class Ties:
     def check(self, step: int, trained: int, replaced: int) -> None:
         """Raises after `rollout.max_tied_steps` steps in a row with only zero-variance groups."""
         limit = self._rollout.max_tied_steps
-        self._only_ties = {earlier for earlier in self._only_ties if step - limit < earlier < step}
+        self._zero_variance_steps = {earlier for earlier in self._zero_variance_steps if step - limit < earlier < step}
         if replaced and not trained:
-            self._only_ties.add(step)
-        if len(self._only_ties) >= limit:
+            self._zero_variance_steps.add(step)
+        if len(self._zero_variance_steps) >= limit:
             raise OarlockError(
                 f"Every group had equal rewards in {limit} step(s) in a row, to step {step}, "
                 "so there is nothing to learn from. "

@@ -8,11 +8,12 @@ import uuid
 
 from oarlock.data.dataset import Record
 from oarlock.data.feedback import feedback_ids, new_prompt_ids
-from oarlock.orchestrator.rl.groups import FROM_ENVIRONMENT, Completion, SamplingParams
+from oarlock.orchestrator.rl.groups import FROM_ENVIRONMENT, Completion, GroupRequest
 from oarlock.orchestrator.rl.sampler import Sampler
 from oarlock.orchestrator.sources.base import Context
-from oarlock.orchestrator.workers.rewards import RewardPool, Seat
+from oarlock.orchestrator.workers.rewards import EpisodeRoute, RewardPool
 from oarlock_common.errors import InputError
+from oarlock_common.formats.model_input import ModelInput
 from oarlock_common.seeds import derive_seed
 from oarlock_common.tasks import all_of
 from oarlock_protos.v1.reward_pb2 import Action, PlayReply, PlayRequest, ScoreSample, Turn, Verdict
@@ -30,65 +31,65 @@ class Episodes:
         self._sampler = sampler
         self._rewards = rewards
 
-    async def completions(self, params: SamplingParams, record: Record, seeds: list[int]) -> list[Completion]:
-        return await all_of(self._episode(params, record, seed) for seed in seeds)
+    async def completions(self, request: GroupRequest, record: Record, seeds: list[int]) -> list[Completion]:
+        return await all_of(self._episode(request, record, seed) for seed in seeds)
 
-    async def _episode(self, params: SamplingParams, record: Record, seed: int) -> Completion:
-        completion = Completion(seed, record.encoded.sequences[0].ids)
+    async def _episode(self, request: GroupRequest, record: Record, seed: int) -> Completion:
+        completion = Completion(seed, record.encoded.sequences[0])
         start = ScoreSample(
             arguments_json=record.encoded.arguments_json,
             data_source=record.source,
-            rendered_prompt=self._tokens.spell(completion.prompt_ids),
+            rendered_prompt=self._tokens.spell(completion.prompt.ids),
         )
         history = PlayRequest(episode=uuid.uuid4().hex, start=start)
-        async with self._rewards.seat() as seat:
+        async with self._rewards.route() as route:
             try:
-                await self._take_turns(params, record, completion, seat, history)
+                await self._take_turns(request, record, completion, route, history)
                 completion.environment = _total(list(history.replies))
             except _Failed as failure:
                 completion.environment = Verdict(error=str(failure))
             if history.replies and not history.replies[-1].done:
-                await self._rewards.play(seat, PlayRequest(episode=history.episode, close=True))
+                await self._rewards.play(route, PlayRequest(episode=history.episode, close=True))
         return completion
 
     async def _take_turns(
-        self, params: SamplingParams, record: Record, completion: Completion, seat: Seat, history: PlayRequest
+        self, request: GroupRequest, record: Record, completion: Completion, route: EpisodeRoute, history: PlayRequest
     ) -> None:
-        completion.prompt_ids = self._prompt_ids(record, await self._play(seat, history))
+        completion.prompt = self._prompt(record, await self._play(route, history))
         feedback = Turn()
         between = list[int]()
         for turn in range(self._max_turns):
             seed = derive_seed(completion.seed, "turn", turn) if turn else completion.seed
             [reply] = await self._sampler.continue_from(
-                params, completion.prompt_ids + completion.token_ids + between, [seed]
+                request, completion.prompt.followed_by(completion.token_ids + between), [seed]
             )
             _append(completion, feedback, between, reply)
             history.actions.append(Action(text=reply.text, spelled=self._tokens.spell(reply.token_ids)))
-            played = await self._play(seat, history)
+            played = await self._play(route, history)
             if played.done or reply.cut_off or turn + 1 == self._max_turns:
                 return
             feedback = played.feedback
             between = self._feedback_ids(record, played, reply)
-            if self._sampler.room_after(len(completion.prompt_ids) + len(completion.token_ids) + len(between)) < 1:
+            if self._sampler.room_after(len(completion.prompt.ids) + len(completion.token_ids) + len(between)) < 1:
                 completion.cut_off = True
                 return
 
-    async def _play(self, seat: Seat, history: PlayRequest) -> PlayReply:
-        if (reply := await self._rewards.play(seat, history)).error:
+    async def _play(self, route: EpisodeRoute, history: PlayRequest) -> PlayReply:
+        if (reply := await self._rewards.play(route, history)).error:
             raise _Failed(reply.error)
         history.replies.append(reply)
         return reply
 
-    def _prompt_ids(self, record: Record, opening: PlayReply) -> list[int]:
+    def _prompt(self, record: Record, opening: PlayReply) -> ModelInput:
         if not opening.prompt_json:
-            return record.encoded.sequences[0].ids
+            return record.encoded.sequences[0]
         try:
             ids = new_prompt_ids(self._tokens, record.encoded, json.loads(opening.prompt_json), opening.rendered)
         except InputError as error:
             raise _Failed(f"the environment's prompt cannot be used: {error}") from None
         if self._sampler.room_after(len(ids)) < 1:
             raise _Failed(f"the environment's prompt has {len(ids)} tokens, which leaves no room in data.max_length")
-        return ids
+        return ModelInput(ids)
 
     def _feedback_ids(self, record: Record, played: PlayReply, reply: Completion) -> list[int]:
         if played.rendered:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from oarlock.data.dataset import Record
 from oarlock.orchestrator.rl.episodes import Episodes
-from oarlock.orchestrator.rl.groups import Group, SamplingParams
+from oarlock.orchestrator.rl.groups import Group, GroupRequest
 from oarlock.orchestrator.rl.sampler import Sampler
 from oarlock.orchestrator.rl.scoring import Scoring
 from oarlock.orchestrator.sources.base import Context
@@ -35,23 +35,23 @@ class GroupMaker:
         self._source = Episodes(context, sampler, rewards) if context.settings.environment else sampler
         self.scoring = Scoring(context, rewards, self._replay)
 
-    async def make(self, params: SamplingParams, record: Record, seeds: list[int]) -> Outcome:
+    async def make(self, request: GroupRequest, record: Record, seeds: list[int]) -> Outcome:
         """Samples a row's group and scores it at once, while other groups are still being sampled."""
         if record.dropped:
             return Outcome(record)
         try:
-            group = Group(record, params, await self._source.completions(params, record, seeds))
+            group = Group(record, request, await self._source.completions(request, record, seeds))
         except UnsampledError as error:
             log.warning("%s It is skipped.", reason := f"Row {record.row} (from 0) {error}")
             return Outcome(record, given_up=reason)
         await self.scoring.score(group)
-        fault_point("group_stored", step=params.needed_until, row=record.row)
+        fault_point("group_stored", step=request.needed_until, row=record.row)
         return Outcome(record, group)
 
     async def _replay(self, group: Group) -> None:
         if failed := [index for index, completion in enumerate(group.completions) if completion.failure]:
             completions = await self._source.completions(
-                group.params, group.record, [group.completions[i].seed for i in failed]
+                group.request, group.record, [group.completions[i].seed for i in failed]
             )
             for index, completion in zip(failed, completions, strict=True):
                 group.completions[index] = completion

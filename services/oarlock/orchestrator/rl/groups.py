@@ -1,22 +1,23 @@
-"""Data types of a rollout: sampling parameters, a completion, and a prompt's group of scored completions."""
+"""Data types of a rollout: the request for a group, a completion, and a prompt's group of scored completions."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from oarlock.data.dataset import Record
-from oarlock_protos.v1.common_pb2 import WeightsVersion
+from oarlock_common.formats.model_input import ModelInput
+from oarlock_protos.v1.common_pb2 import SamplingParams, WeightsVersion
 from oarlock_protos.v1.reward_pb2 import Turn, Verdict
 
 FROM_ENVIRONMENT = -1  # The weights version of a token that came from the environment, not the model.
 
 
 @dataclass(frozen=True)
-class SamplingParams:
-    """How a group is to be sampled."""
+class GroupRequest:
+    """How a group is to be sampled, and with which weights."""
 
     needed_until: int  # The step whose commit ends the need for it.
-    temperature: float
+    sampling: SamplingParams
     min_version: int
 
 
@@ -25,7 +26,7 @@ class Completion:
     """One sampled completion: a single turn, or a multi-turn episode with the environment's feedback in between."""
 
     seed: int
-    prompt_ids: list[int]
+    prompt: ModelInput
     # An entry for each token after the prompt.
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -63,7 +64,7 @@ class Group:
     """The completions sampled for one prompt, with their scores."""
 
     record: Record
-    params: SamplingParams
+    request: GroupRequest
     completions: list[Completion]
     verdicts: list[Verdict] = field(default_factory=list)  # The score of each completion.
     reward_version: str = ""  # The version of the reward that gave all the scores.

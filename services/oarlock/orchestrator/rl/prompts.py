@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from oarlock.data.dataset import Record
 from oarlock.data.order import Cursor
 from oarlock.orchestrator.rl.group_maker import GroupMaker, Outcome
-from oarlock.orchestrator.rl.groups import SamplingParams
+from oarlock.orchestrator.rl.groups import GroupRequest
 from oarlock.orchestrator.sources.base import Context
+from oarlock_common.config.sampling import sampling_params
 from oarlock_common.seeds import derive_seed
 from oarlock_common.tasks import in_background
 
@@ -40,13 +41,13 @@ class Prompts:
         indices, end = self._context.order.take(start, count)
         places = {(start.epoch, start.offset + number): index for number, index in enumerate(indices)}
         if new := [place for place in places if place not in self._drawn or self._drawn[place].step < step]:
-            params = SamplingParams(step, self._rollout.temperature, min_version=max(0, step - 1 - self._ahead))
+            request = GroupRequest(step, sampling_params(self._rollout), min_version=max(0, step - 1 - self._ahead))
             records = in_background(
                 asyncio.to_thread(self._context.inputs.train.take, [places[place] for place in new])
             )
             for number, place in enumerate(new):
                 self._forget(place)
-                self._drawn[place] = _Drawn(step, in_background(self._make(params, start.epoch, records, number)))
+                self._drawn[place] = _Drawn(step, in_background(self._make(request, start.epoch, records, number)))
         return [self._drawn[place].outcome for place in places], end
 
     def draw_ahead(self, step: int, end: Cursor) -> None:
@@ -55,12 +56,12 @@ class Prompts:
             _, end = self.draw(upcoming, end)
 
     async def _make(
-        self, params: SamplingParams, epoch: int, records: asyncio.Task[list[Record]], number: int
+        self, request: GroupRequest, epoch: int, records: asyncio.Task[list[Record]], number: int
     ) -> Outcome:
         record = (await asyncio.shield(records))[number]
         seed = self._context.settings.seed
         seeds = [derive_seed(seed, "sample", epoch, record.row, i) for i in range(self._rollout.group_size)]
-        return await self._maker.make(params, record, seeds)
+        return await self._maker.make(request, record, seeds)
 
     def forget_before(self, cursor: Cursor) -> None:
         for place in [place for place in self._drawn if place < (cursor.epoch, cursor.offset)]:

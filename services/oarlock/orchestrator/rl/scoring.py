@@ -37,7 +37,7 @@ class Scoring:
             await first_of(reward.loaded.wait(), reward.retired.wait())
         request = ScoreRequest(
             samples=self._samples(group, reward.traits.needs_query),
-            step=group.params.needed_until - 1,
+            step=group.request.needed_until - 1,
             last_step=self._context.last_step,
             max_new_tokens=self._context.settings.max_sampled_tokens,
         )
@@ -47,7 +47,9 @@ class Scoring:
         elif not request.samples:
             given = []
         elif (given := await self._pool.score(reward, request)) and all(each.HasField("score") for each in given):
-            self._context.groups.put(key, group.params.needed_until, "", ScoreReply(verdicts=given).SerializeToString())
+            self._context.groups.put(
+                key, group.request.needed_until, "", ScoreReply(verdicts=given).SerializeToString()
+            )
         if given is None:
             return None
         in_order = iter(given)
@@ -67,8 +69,8 @@ class Scoring:
                 data_source=group.record.source,
                 completion_ids=completion.sampled_ids,
                 cut_off=completion.cut_off,
-                rendered_prompt=spell(completion.prompt_ids) if with_query else "",
-                query=spell(completion.prompt_ids + completion.token_ids) if with_query else "",
+                rendered_prompt=spell(completion.prompt.ids) if with_query else "",
+                query=spell(completion.prompt.ids + completion.token_ids) if with_query else "",
                 turns=completion.turns,
                 environment=completion.environment,
             )

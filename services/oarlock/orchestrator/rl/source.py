@@ -8,9 +8,9 @@ import statistics
 from oarlock.data.order import Cursor
 from oarlock.jobs.scorers import load_request
 from oarlock.orchestrator.rl.advantages import advantages
-from oarlock.orchestrator.rl.dynamic_sampling import Ties, require_figure
+from oarlock.orchestrator.rl.dynamic_sampling import DynamicSampling, require_metric
 from oarlock.orchestrator.rl.group_maker import GroupMaker, Outcome, collect
-from oarlock.orchestrator.rl.groups import FROM_ENVIRONMENT, Group, SamplingParams, score_of
+from oarlock.orchestrator.rl.groups import FROM_ENVIRONMENT, Group, GroupRequest, score_of
 from oarlock.orchestrator.rl.kl_control import kl_coef
 from oarlock.orchestrator.rl.logprob_gap import GapLimits, check_gaps
 from oarlock.orchestrator.rl.prompts import Prompts
@@ -25,6 +25,7 @@ from oarlock.orchestrator.workers.verification import Verifications
 from oarlock.state.batch_log import Sample
 from oarlock.state.ledger import Metrics
 from oarlock_common.algorithms.estimators import is_tied
+from oarlock_common.config.sampling import sampling_params
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.seeds import derive_seed
 from oarlock_common.tasks import all_of
@@ -58,7 +59,7 @@ class SampledSource(BatchSource):
         self._rewards = RewardPool(registry, settings, activity, load, context.reward)
         self._maker = GroupMaker(context, self._replicas, self._rewards)
         self._prompts = Prompts(context, self._maker)
-        self._ties = Ties(settings.rollout)
+        self._dynamic_sampling = DynamicSampling(settings.rollout)
         self._scoring = self._maker.scoring
         self._swaps, self._shadow = Swaps(context, self._rewards, self._scoring), Shadow(context, self._scoring)
         self._may_load = asyncio.Event()
@@ -110,10 +111,10 @@ class SampledSource(BatchSource):
         outcomes, end, version = await self._fill(step, start)
         self._ends = {step - 1: start, step: end}
         groups = [outcome.group for outcome in outcomes if outcome.group]
-        trained = [group for group in groups if not self._ties.is_replaced(group)]
+        trained = [group for group in groups if not self._dynamic_sampling.is_replaced(group)]
         if step == 1:
-            require_figure(self._settings.rollout, (verdict for group in groups for verdict in group.verdicts))
-        self._ties.check(step, len(trained), len(groups) - len(trained))
+            require_metric(self._settings.rollout, (verdict for group in groups for verdict in group.verdicts))
+        self._dynamic_sampling.check(step, len(trained), len(groups) - len(trained))
         self._swaps.seal(step, groups)
         self._shadow.offer(step, self._swaps.shadow, version, groups)
         if missing := describe_missing(groups):
@@ -131,7 +132,7 @@ class SampledSource(BatchSource):
             outcomes = await collect(map(asyncio.shield, pending), out_of=rows)
             groups = [outcome.group for outcome in outcomes if outcome.group]
             version = await self._scoring.settle(groups, out_of=rows * self._settings.rollout.group_size)
-            needed = self._ties.rows_needed(outcomes, batch_size)
+            needed = self._dynamic_sampling.prompts_needed(outcomes, batch_size)
             if needed == wanted or (needed > len(outcomes) and end.epoch > start.epoch):
                 return outcomes, end, version
             wanted = needed
@@ -176,7 +177,7 @@ class SampledSource(BatchSource):
                 row=group.record.row,
                 epoch=epoch,
                 group=number,
-                prompt_ids=completion.prompt_ids,
+                **completion.prompt.as_prompt(),
                 completion_ids=completion.token_ids,
                 cut_off=completion.cut_off,
                 trained=completion.trained,
@@ -212,15 +213,15 @@ class SampledSource(BatchSource):
         records = self.usable(
             await asyncio.to_thread(held_out.take, range(len(held_out))), held_out.name, held_out.stats
         )
-        params = SamplingParams(step + 1, options.temperature, min_version=step)
+        request = GroupRequest(step + 1, sampling_params(options), min_version=step)
         each = range(options.samples)
-        pending = (self._maker.make(params, r, [derive_seed(seed, "eval", r.row, i) for i in each]) for r in records)
+        pending = (self._maker.make(request, r, [derive_seed(seed, "eval", r.row, i) for i in each]) for r in records)
         groups = [outcome.group for outcome in await collect(pending, out_of=len(records) - 1) if outcome.group]
         version = await self._scoring.settle(groups, out_of=len(groups) * options.samples)
         if missing := describe_missing(groups):
             log.warning("%s", missing)
 
-        def figures(chosen: list[Group]) -> Metrics:
+        def metrics_of(chosen: list[Group]) -> Metrics:
             return {
                 "rows": len(chosen),
                 **summarize(chosen),
@@ -229,8 +230,8 @@ class SampledSource(BatchSource):
             }
 
         sources = dict.fromkeys(group.record.source for group in groups)
-        by_source = {source: figures([g for g in groups if g.record.source == source]) for source in sources}
-        return {**figures(groups), "by_source": by_source, "reward_version": version}
+        by_source = {source: metrics_of([g for g in groups if g.record.source == source]) for source in sources}
+        return {**metrics_of(groups), "by_source": by_source, "reward_version": version}
 
 
 def describe_step(settings: JobSettings, prompts: int) -> str:

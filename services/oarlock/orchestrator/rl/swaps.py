@@ -5,11 +5,12 @@ import logging
 from collections.abc import Sequence
 
 from oarlock.jobs.scorers import pinned
-from oarlock.orchestrator.rl.dynamic_sampling import require_figure
-from oarlock.orchestrator.rl.groups import Completion, Group, SamplingParams
+from oarlock.orchestrator.rl.dynamic_sampling import require_metric
+from oarlock.orchestrator.rl.groups import Completion, Group, GroupRequest
 from oarlock.orchestrator.rl.scoring import Scoring
 from oarlock.orchestrator.sources.base import Context
 from oarlock.orchestrator.workers.rewards import Reward, RewardPool
+from oarlock_common.config.sampling import UNSCALED
 from oarlock_common.errors import InputError
 from oarlock_common.fault_points import fault_point
 from oarlock_common.tasks import all_of, first_of
@@ -75,7 +76,7 @@ class Swaps:
             if new:
                 verdicts = await self._try_out(new)
                 if action != "shadow":
-                    require_figure(self._context.settings.rollout, verdicts)
+                    require_metric(self._context.settings.rollout, verdicts)
             if self._ended.is_set():
                 await self._until_ended()
             self._commit(action, new)
@@ -130,8 +131,6 @@ class Swaps:
             if not record.dropped:
                 text = str(record.encoded.arguments.get("answer", "Yes."))
                 ids = tokens.encode(text, rendered=True).ids
-                completion = Completion(
-                    0, record.encoded.sequences[0].ids, ids, text=text, environment=Verdict(score=0)
-                )
-                groups.append(Group(record, SamplingParams(self._sealed + 1, 0, 0), [completion]))
+                completion = Completion(0, record.encoded.sequences[0], ids, text=text, environment=Verdict(score=0))
+                groups.append(Group(record, GroupRequest(self._sealed + 1, UNSCALED, 0), [completion]))
         return groups

@@ -15,7 +15,7 @@ from oarlock.jobs.scorers import digest, pinned
 from oarlock.records.run_folder import RunFolder
 from oarlock.state.beginning import stored_revisions
 from oarlock.state.eval_setup import eval_setup, hash_of
-from oarlock_common.config.own_functions import own_function
+from oarlock_common.config.custom_functions import custom_function
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError
 from oarlock_common.formats.model_files import weights_fingerprint
@@ -63,8 +63,8 @@ def _read(settings: JobSettings, scorer: Scorer, started: datetime.datetime) -> 
     model = resolve_model(settings.model, settings.hub, overrides=settings.model_overrides)
     settings = defaults.for_model(settings, model)
     tokens = Tokens(model, settings.data, started)
-    settings, companions = _with_auxiliaries(settings, tokens)
-    own_function(settings.loss, "advantage")
+    settings, auxiliary_fingerprints = _with_auxiliaries(settings, tokens)
+    custom_function(settings.loss, "advantage")
 
     environment = scorer.environment if settings.environment else None
     scorer = pinned(scorer, settings.hub)
@@ -79,7 +79,7 @@ def _read(settings: JobSettings, scorer: Scorer, started: datetime.datetime) -> 
     environment_digest = digest(environment) if environment else None
     fingerprints = {
         "model": weights_fingerprint(model.path),
-        **companions,
+        **auxiliary_fingerprints,
         "data": train.fingerprint,
         "reward": scorer.version,
         "environment": environment_digest or "",
@@ -94,9 +94,9 @@ def _read(settings: JobSettings, scorer: Scorer, started: datetime.datetime) -> 
 def _with_auxiliaries(settings: JobSettings, tokens: Tokens) -> tuple[JobSettings, dict[str, str]]:
     """Resolves `critic.model` and `reference.model` to folders. Returns the settings and the models' fingerprints."""
     fingerprints = {}
-    for name, companion in settings.auxiliary_models.items():
-        if companion.model:
-            model = resolve_model(companion.model, settings.hub)
+    for name, section in settings.auxiliary_models.items():
+        if section.model:
+            model = resolve_model(section.model, settings.hub)
             defaults.for_model(settings, model)
             if not tokens.tokenizer.get_vocab().items() <= Tokens(model, settings.data).tokenizer.get_vocab().items():
                 raise InputError(f"{name}.model has other tokens than `model` has. Choose one of the same family.")
@@ -111,7 +111,7 @@ def _reported(dataset: Dataset, settings: JobSettings) -> Dataset:
     layouts = " or ".join(dict.fromkeys(map(str, reader.layouts.values())))
     later = f"; the first {dataset.stats.rows} are checked now" if dataset.stats.rows < reader.count else ""
     log.info("%s: %d rows, reading %s%s", name, reader.count, layouts, later)
-    for line in dataset.stats.losses():
+    for line in dataset.stats.describe_unused():
         log.warning("%s: %s", name, line)
     longest = (settings.data.max_length or 0) - settings.rollout.max_new_tokens
     if settings.traits.needs_replicas and (squeezed := sum(length > longest for length in dataset.prompt_lengths)):

@@ -14,6 +14,7 @@ from oarlock.orchestrator.sources.base import Batch, BatchSource, Context, count
 from oarlock.state.batch_log import Sample
 from oarlock.state.ledger import Metrics
 from oarlock_common.config.kinds import Kind
+from oarlock_common.formats.model_input import ModelInput
 from oarlock_protos.v1.learner_pb2 import GroupLoss
 
 _BATCHES_AHEAD = 2
@@ -95,6 +96,7 @@ def _for_the_learner(sequence: Tokenized, siblings: list[Tokenized]) -> dict[str
     fields = dict(vars(sequence))
     ids = fields.pop("ids")
     trained = fields.pop("trained")
+    media = fields.pop("media")
     if fields.pop("in_place", False):  # See `Example.targets`. A row's shared prefix is its prompt.
         ids = [*ids, 0]
         trained = [False, *trained]
@@ -105,7 +107,8 @@ def _for_the_learner(sequence: Tokenized, siblings: list[Tokenized]) -> dict[str
         start = trained.index(True)
         end = len(ids) - trained[::-1].index(True)
     mask = trained[start:end]
-    return {"prompt_ids": ids[:start], "completion_ids": ids[start:end], "trained": [] if all(mask) else mask, **fields}
+    prompt = ModelInput(ids[:start], media=media).as_prompt()
+    return {**prompt, "completion_ids": ids[start:end], "trained": [] if all(mask) else mask, **fields}
 
 
 @dataclass

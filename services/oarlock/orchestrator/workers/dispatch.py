@@ -21,7 +21,7 @@ SLOW_FACTOR = 3
 _USUAL_MAX_SEQUENCES = 1024  # For a replica that does not say.
 _LEAST_RUNNING_SHARE = 0.25
 _NEWEST_WEIGHT = 0.05  # Weight of the newest group in the moving average of demand.
-_LONGEST_BENCH_S = 1800
+_LONGEST_BACKOFF_S = 1800
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,10 @@ class Work:
     sequences: int = field(default=1, kw_only=True)
     prompt_tokens: int = field(default=0, kw_only=True)
     failures: int = 0
-    company: int = MAX_GROUPS_A_REPLICA  # Limit on the groups on its replica, itself included.
-    crowd: int = 0  # Groups on its replica when the last try ended, itself included.
+    max_groups: int = MAX_GROUPS_A_REPLICA  # Limit on the groups on its replica, itself included.
+    groups_at_end: int = 0  # Groups on its replica when the last try ended, itself included.
     started: float = 0
-    patience: asyncio.Timeout | None = None
+    deadline: asyncio.Timeout | None = None
     was_moved: bool = False
 
 
@@ -72,8 +72,8 @@ class Replica:
     works: set[Work] = field(default_factory=set)
     expected_until: float = 0  # When its weight sync should end. Until then its share of the work is kept for it.
     token_s: float = math.inf  # Its recent worst time for a group, per token of the longest completion.
-    strikes: int = 0
-    benched_until: float = 0
+    backoffs: int = 0
+    backoff_until: float = 0
     room: int = MAX_GROUPS_A_REPLICA
     sequences: int = 0  # In its `works`.
     prompt_tokens: int = 0  # In its `works`.
@@ -85,14 +85,14 @@ class Replica:
         self.works.add(work)
         self.sequences += work.sequences
         self.prompt_tokens += work.prompt_tokens
-        self.room = min(self.room, work.company)
+        self.room = min(self.room, work.max_groups)
 
     def remove(self, work: Work) -> None:
         self.works.remove(work)
         self.sequences -= work.sequences
         self.prompt_tokens -= work.prompt_tokens
-        if work.company == self.room < MAX_GROUPS_A_REPLICA:
-            self.room = min((other.company for other in self.works), default=MAX_GROUPS_A_REPLICA)
+        if work.max_groups == self.room < MAX_GROUPS_A_REPLICA:
+            self.room = min((other.max_groups for other in self.works), default=MAX_GROUPS_A_REPLICA)
 
     def load(self, demand: Demand) -> float:
         """Returns the replica's assigned work as a fraction of what it can run at once."""
@@ -120,30 +120,30 @@ class Dispatcher:
         return len(self._queue) + sum(len(replica.works) for replica in self.replicas)
 
     async def acquire(self, work: Work) -> Replica:
-        turn: asyncio.Future[Replica] = asyncio.get_running_loop().create_future()
-        heapq.heappush(self._queue, (work.min_version, next(self._order), work, turn))
+        assigned: asyncio.Future[Replica] = asyncio.get_running_loop().create_future()
+        heapq.heappush(self._queue, (work.min_version, next(self._order), work, assigned))
         self.dispatch()
         try:
-            return await turn
+            return await assigned
         except asyncio.CancelledError:
-            if not turn.cancelled():
-                self.release(turn.result(), work)
+            if not assigned.cancelled():
+                self.release(assigned.result(), work)
             raise
 
     def release(self, replica: Replica, work: Work) -> None:
-        work.crowd = len(replica.works)
+        work.groups_at_end = len(replica.works)
         replica.remove(work)
         self.dispatch()
 
     def dispatch(self) -> None:
         while self._queue:
-            *_, work, turn = self._queue[0]
-            if not turn.cancelled():
+            *_, work, assigned = self._queue[0]
+            if not assigned.cancelled():
                 if not (replica := self._choose(work)):
                     return
                 replica.add(work)
                 work.started = self.clock()
-                turn.set_result(replica)
+                assigned.set_result(replica)
             heapq.heappop(self._queue)
 
     def _choose(self, work: Work) -> Replica | None:
@@ -155,7 +155,7 @@ class Dispatcher:
         serving = self._serving()
         counted = [r for r in serving if r.version >= work.min_version or r.expected_until > now]
         total = len(self._queue) + sum(len(replica.works) for replica in counted)
-        limit = min(work.company, math.ceil(total / max(1, len(counted))))
+        limit = min(work.max_groups, math.ceil(total / max(1, len(counted))))
         demand = self._demand or Demand.of([work.max_tokens])
         able = [r for r in counted if r.version >= work.min_version and len(r.works) < limit and r.has_room(demand)]
         return min(able, key=lambda replica: len(replica.works), default=None)
@@ -163,7 +163,7 @@ class Dispatcher:
     def _serving(self) -> list[Replica]:
         now = self.clock()
         staying = [r for r in self.replicas if r.remote.is_staying]
-        fit = [replica for replica in staying if replica.benched_until <= now]
+        fit = [replica for replica in staying if replica.backoff_until <= now]
         return fit if any(replica.version >= 0 for replica in fit) else staying
 
     def note_done(self, replica: Replica, work: Work, lengths: Sequence[int]) -> None:
@@ -171,17 +171,17 @@ class Dispatcher:
         token_s = (self.clock() - work.started) / max(1, *lengths)
         replica.token_s = token_s if math.isinf(replica.token_s) else max(token_s, 0.9 * replica.token_s)
         replica.timed_peak = replica.peak
-        replica.strikes = 0
+        replica.backoffs = 0
         self._demand = (self._demand or Demand.of([work.max_tokens])).moved_towards(Demand.of(lengths))
 
-    def bench(self, replica: Replica, least_s: float) -> None:
+    def back_off(self, replica: Replica, least_s: float) -> None:
         """Backs off from a slow replica: it gets no work for a while, unless there is no other.
 
         The backoff doubles until the replica finishes a group.
         """
-        if replica.benched_until <= self.clock():
-            replica.benched_until = self.clock() + min(_LONGEST_BENCH_S, least_s * 2 ** min(replica.strikes + 1, 20))
-            replica.strikes += 1
+        if replica.backoff_until <= self.clock():
+            replica.backoff_until = self.clock() + min(_LONGEST_BACKOFF_S, least_s * 2 ** min(replica.backoffs + 1, 20))
+            replica.backoffs += 1
 
     def move_slow_work(self, least_s: float) -> None:
         """Interrupts straggler groups so that an idle replica can take them. Each group is moved at most once.
@@ -198,6 +198,6 @@ class Dispatcher:
             for work in replica.works:
                 overdue = now - work.started > max(least_s, SLOW_FACTOR * token_s * work.max_tokens)
                 movable = not work.was_moved and fastest.version >= work.min_version
-                if overdue and movable and work.patience and not work.patience.expired():
+                if overdue and movable and work.deadline and not work.deadline.expired():
                     work.was_moved = True
-                    work.patience.reschedule(0)
+                    work.deadline.reschedule(0)

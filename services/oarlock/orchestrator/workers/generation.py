@@ -60,7 +60,7 @@ class Generation:
             except InputError:
                 raise
             except TimeoutError:
-                self._dispatcher.bench(replica, self._timeouts.slow_s)
+                self._dispatcher.back_off(replica, self._timeouts.slow_s)
                 if may_move and work.was_moved:
                     log.warning("%s is slow, so one of its groups goes to another replica.", replica.remote.name)
                     continue
@@ -73,12 +73,12 @@ class Generation:
 
     async def _try(self, replica: Replica, work: Work, request: pb.GenerateRequest) -> pb.GenerateReply:
         try:
-            async with self._colocation.replica(), asyncio.timeout(self._timeouts.generate_s) as work.patience:
+            async with self._colocation.replica(), asyncio.timeout(self._timeouts.generate_s) as work.deadline:
                 work.started = self._dispatcher.clock()  # It may have waited a whole step for a colocated learner.
                 with self._meter.generating():
                     reply = await replica.remote.call("Generate", request, None)
         finally:
-            work.patience = None
+            work.deadline = None
         if len(reply.completions) != len(request.seeds):
             raise OarlockError(
                 f"{replica.remote.name} gave {len(reply.completions)} completions of {len(request.seeds)}."
@@ -92,7 +92,7 @@ class Generation:
         A crash takes every group on the replica with it, so a prompt is given up only when it has failed alone.
         """
         work.failures += 1
-        if work.company == 1 and work.failures >= self._attempts:
+        if work.max_groups == 1 and work.failures >= self._attempts:
             raise UnsampledError(f"failed in {work.failures} tries, the last of them alone on a replica: {error}")
         if work.failures >= 2:
-            work.company = max(1, min(work.company, work.crowd) // 8)
+            work.max_groups = max(1, min(work.max_groups, work.groups_at_end) // 8)

@@ -48,7 +48,7 @@ class Learner:
         self.savings: dict[str, Any] = {}  # Memory settings that replace the job's, by dotted name.
         self.replays_as_logged = True
         # The colocation lock: entered for work on the learner's devices, which replicas may have to vacate first.
-        self.turn: Callable[[], contextlib.AbstractAsyncContextManager[None]] = contextlib.nullcontext
+        self.device_lock: Callable[[], contextlib.AbstractAsyncContextManager[None]] = contextlib.nullcontext
         self._engine = asyncio.Lock()  # Keeps NCCL weight syncs and the ranks' work apart, in order of asking.
 
     @property
@@ -56,9 +56,9 @@ class Learner:
         return self.settings.timeouts
 
     @contextlib.asynccontextmanager
-    async def _at_work(self) -> AsyncIterator[None]:
+    async def _busy(self) -> AsyncIterator[None]:
         await asyncio.sleep(0)  # So that the syncs of weights that were just published ask first.
-        async with self._engine, self.turn():
+        async with self._engine, self.device_lock():
             yield
 
     @contextlib.asynccontextmanager
@@ -120,7 +120,7 @@ class Learner:
         if self.savings:
             request.job.settings_json = self.settings.with_values(self.savings).model_dump_json()
         remote = await self.acquire()
-        async with self.turn(), self._registry.turn_to_load(remote):
+        async with self.device_lock(), self._registry.load_lock(remote):
             reply = await self._call("Load", request, self._timeouts.load_s, "loading")
         self.step_reached = reply.weights.version.step
         self.incarnation = reply.incarnation
@@ -131,7 +131,7 @@ class Learner:
         logged = JobSettings.model_validate_json(intent.settings_json)
         memory = self.settings.learner
         as_logged = self.replays_as_logged and logged.learner == memory
-        tokens = (as_logged and intent.micro_batch_tokens) or self.micro_batch_tokens
+        tokens = (as_logged and intent.result.micro_batch_tokens) or self.micro_batch_tokens
         settings = logged.model_copy(update={"learner": memory}).replace("learner", micro_batch_tokens=tokens)
         settings = settings.replace("kl", coef=intent.batch_metrics.get("kl_coef", logged.kl.coef))
         header = pb.StepHeader(
@@ -141,10 +141,10 @@ class Learner:
             lr=intent.lr,
             settings_json=settings.with_values(self.savings).model_dump_json(),
             example_count=len(examples),
-            skip_updates=intent.skipped_updates,
+            skip_updates=intent.result.skip_updates,
         )
         work = (f"step {intent.step}", intent.step, examples, tokens)
-        async with self._at_work():
+        async with self._busy():
             if self.step_began is None:
                 self.step_began = time.monotonic()
             reply = await self._call("Step", step_chunks(header, examples), self._timeouts.step_s, *work)
@@ -167,11 +167,11 @@ class Learner:
         return await self._call("OpenNccl", NcclGroup(replica=replica), self._timeouts.push_s, "a weight sync")
 
     async def save(self, step: int, folder: Path) -> None:
-        async with self._at_work():
+        async with self._busy():
             await self._write("Save", step, folder)
 
     async def export(self, step: int, folder: Path) -> None:
-        async with self._at_work():
+        async with self._busy():
             await self._write("Export", step, folder)
 
     async def _write(self, method: str, step: int, folder: Path) -> None:

@@ -170,7 +170,7 @@ class Registry:
         entry.holder = Remote(entry.info, job_id, next(self._claims), self._credentials)
         return entry.holder
 
-    async def give_back(self, remote: Remote, rest_s: float = 0) -> None:
+    async def give_back(self, remote: Remote, backoff_s: float = 0) -> None:
         failed = remote.lost.is_set()
         try:
             await remote.close()
@@ -179,12 +179,12 @@ class Registry:
                 entry.holder = None
                 entry.note = str(remote.error) if failed else ""
                 if failed:
-                    entry.rests_until = self.clock() + rest_s
+                    entry.rests_until = self.clock() + backoff_s
                 else:
                     entry.info.job = ""
 
     @contextlib.asynccontextmanager
-    async def turn_to_load(self, remote: Remote) -> AsyncIterator[None]:
+    async def load_lock(self, remote: Remote) -> AsyncIterator[None]:
         """Serializes loading among services on one GPU, since vLLM sizes its KV cache by how free memory falls."""
         async with contextlib.AsyncExitStack() as held:
             for device in sorted({device.id for device in remote.info.devices if device.kind != "cpu"}):

@@ -59,7 +59,7 @@ class ReplicaPool(Pool):
         self._verifications = verifications
         self._colocation = Colocation(settings.rollout.take_turns, self._sleep)
         self._generation = Generation(dispatcher, self._colocation, self.meter, settings, self._sync_weights)
-        learner.turn = self._colocation.learner
+        learner.device_lock = self._colocation.learner
         metrics.queue_depth.set_function(dispatcher.depth)
         metrics.replicas.set_function(lambda: sum(replica.version >= 0 for replica in dispatcher.replicas))
 
@@ -80,7 +80,7 @@ class ReplicaPool(Pool):
 
         await all_of(one(replica.remote) for replica in self._dispatcher.replicas)
 
-    async def employ(self, remote: Remote) -> None:
+    async def serve_with(self, remote: Remote) -> None:
         try:
             await first_of(self._drained(remote), self._load_and_follow(remote))
         except OarlockError as error:
@@ -98,9 +98,9 @@ class ReplicaPool(Pool):
     def failures(self, name: str) -> int:
         return max(super().failures(name), self._verifications.failures(name, self._step))
 
-    def hopeless(self, error: OarlockError) -> OarlockError:
+    def fatal_error(self, error: OarlockError) -> OarlockError:
         if not isinstance(error, VerificationError):
-            return super().hopeless(error)
+            return super().fatal_error(error)
         times = self._settings.recovery.attempts
         return VerificationError(f"The job's replicas keep failing verification ({times} time(s) each). {error}")
 
@@ -111,7 +111,7 @@ class ReplicaPool(Pool):
 
     async def _load_and_follow(self, remote: Remote) -> NoReturn:
         request = pb.LoadRolloutRequest(job=self.job, restart=remote.name in self._to_restart)
-        async with self._colocation.replica(), self._registry.turn_to_load(remote):
+        async with self._colocation.replica(), self._registry.load_lock(remote):
             loaded = await remote.call("Load", request, self._timeouts.start_s)
         self._to_restart.discard(remote.name)
         log.info("%s: %s", remote.name, loaded.description)
@@ -157,7 +157,7 @@ class ReplicaPool(Pool):
                 failures = 0
                 held = weights.version
                 replica.version = weights.version.step
-                self.prove(replica.remote)
+                self.mark_healthy(replica.remote)
                 self._dispatcher.dispatch()
 
     async def _update(self, replica: Replica, syncer: WeightSyncer, weights: WeightsManifest) -> None:

@@ -37,7 +37,7 @@ class Reward:
 
 
 @dataclass(eq=False)
-class Seat:
+class EpisodeRoute:
     """The reward service to which an episode is pinned, since it holds the episode's environment."""
 
     remote: Remote | None = None
@@ -78,7 +78,7 @@ class RewardPool(Pool):
         for news in self._news.values():
             news.set()
 
-    async def employ(self, remote: Remote) -> None:
+    async def serve_with(self, remote: Remote) -> None:
         await remote.call("Load", self._load, self._settings.timeouts.start_s)
         self._news[remote] = asyncio.Event()
         try:
@@ -101,7 +101,7 @@ class RewardPool(Pool):
             if refusal := tried.get(self.active):
                 raise refusal
             if self.active in tried:
-                self.prove(remote)
+                self.mark_healthy(remote)
             if new := next((reward for reward in self._wanted if reward not in tried), None):
                 tried[new] = await first_of(self._add(remote, new), _when(new.retired))
                 continue
@@ -171,21 +171,21 @@ class RewardPool(Pool):
         return reply
 
     @contextlib.asynccontextmanager
-    async def seat(self) -> AsyncIterator[Seat]:
-        seat = Seat()
+    async def route(self) -> AsyncIterator[EpisodeRoute]:
+        route = EpisodeRoute()
         try:
-            yield seat
+            yield route
         finally:
-            self._release(seat.remote)
+            self._release(route.remote)
 
-    async def play(self, seat: Seat, request: pb.PlayRequest) -> pb.PlayReply:
+    async def play(self, route: EpisodeRoute, request: pb.PlayRequest) -> pb.PlayReply:
         """Runs one turn of an episode's environment. If its service is lost, another replays the episode to here."""
         request.job_id = self._activity.job_id
         for _ in range(self._settings.recovery.attempts):
-            while not (remote := seat.remote) or remote.lost.is_set():
+            while not (remote := route.remote) or remote.lost.is_set():
                 if request.close:
                     return pb.PlayReply()
-                await self._move(seat)
+                await self._move(route)
             try:
                 async with self._playing:
                     return await self._ask(remote, "Play", request)
@@ -194,12 +194,12 @@ class RewardPool(Pool):
                 problem = str(error)
         return pb.PlayReply(error=problem)
 
-    async def _move(self, seat: Seat) -> None:
+    async def _move(self, route: EpisodeRoute) -> None:
         while not (staying := [remote for remote in self._news if remote.is_staying]):
             await asyncio.sleep(TICK_S)
-        self._release(seat.remote)
-        seat.remote = min(staying, key=lambda remote: self._busy[remote])
-        self._busy[seat.remote] += 1
+        self._release(route.remote)
+        route.remote = min(staying, key=lambda remote: self._busy[remote])
+        self._busy[route.remote] += 1
 
     def _release(self, remote: Remote | None) -> None:
         if remote:

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from oarlock.records.run_folder import RunFolder
 from oarlock.tools.audit.records import Breach, Records, Step
-from oarlock_common.config.objective_settings import is_own_function
+from oarlock_common.config.objective_settings import is_custom_function
 from oarlock_common.files import hash_file
 
 Sample = dict[str, Any]
@@ -81,7 +81,7 @@ def _check_advantages(step: Step, group: list[Sample]) -> None:
     scale = 1.0
     estimator = loss.get("advantage", "grpo")
     is_relative = estimator not in ("gae", "reinforce++")
-    if is_own_function(estimator):
+    if is_custom_function(estimator):
         return
     if len(scores) > 1 and is_relative:
         mean = math.fsum(scores) / len(scores)

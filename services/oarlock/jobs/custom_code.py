@@ -6,19 +6,19 @@ from importlib.util import decode_source
 from pathlib import Path
 
 from oarlock.jobs.python_files import read_python
-from oarlock_common.config.objective_settings import LossSettings, is_own_function
-from oarlock_common.config.own_functions import ARGUMENTS
+from oarlock_common.config.custom_functions import ARGUMENTS
+from oarlock_common.config.objective_settings import LossSettings, is_custom_function
 from oarlock_common.errors import InputError
 
 
-def with_own_code(loss: LossSettings) -> LossSettings:
+def with_custom_code(loss: LossSettings) -> LossSettings:
     """Returns the loss settings with the source of each custom function in `code`.
 
     A run's resolved job file already holds that source, which is used if the Python file has gone.
     """
     specs = {}
     code = {}
-    for setting in (name for name in ARGUMENTS if is_own_function(getattr(loss, name))):
+    for setting in (name for name in ARGUMENTS if is_custom_function(getattr(loss, name))):
         written, _, name = getattr(loss, setting).rpartition(":")
         path = Path(os.path.expanduser(written)).absolute()
         try:

@@ -11,22 +11,22 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from oarlock_common.config.objective_settings import LossSettings, is_own_function
+from oarlock_common.config.objective_settings import LossSettings, is_custom_function
 from oarlock_common.errors import InputError
 
 # The arguments that each kind of custom function may take, by name.
 ARGUMENTS = {"advantage": ("rewards", "lengths"), "policy": ("logprobs", "old_logprobs", "advantages", "lengths")}
 
 
-def own_function(loss: LossSettings, setting: str) -> Callable[..., Any] | None:
+def custom_function(loss: LossSettings, setting: str) -> Callable[..., Any] | None:
     """Returns the custom function that `loss.<setting>` names, or None for a built-in.
 
     The function takes all of its ARGUMENTS by keyword. Its errors become InputError, except for running out of memory.
     """
     spec = getattr(loss, setting)
-    if is_own_function(spec) and setting not in loss.code:
+    if is_custom_function(spec) and setting not in loss.code:
         raise InputError(f"loss.code lacks the file of loss.{setting}. Submit the job with Oarlock's own client.")
-    return _load(setting, spec, loss.code[setting]) if is_own_function(spec) else None
+    return _load(setting, spec, loss.code[setting]) if is_custom_function(spec) else None
 
 
 @functools.lru_cache(16)
