@@ -11,6 +11,7 @@ from oarlock.jobs.job_file import ALIASES, fields
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FOLDERS = ("learner", "reward", "rollout", "scripts", "services", "tests")
 SETTINGS = {name for name, _ in fields()} | ALIASES.keys()
 SECTIONS = {name.partition(".")[0] for name in SETTINGS if "." in name}
 pytestmark = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -49,3 +50,11 @@ def test_its_links_lead_somewhere(page):
         assert target.exists(), path
         headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_the_source_and_test_files_that_it_names_exist(page):
+    files = [f"/{path.relative_to(ROOT)}" for top in FOLDERS for path in (ROOT / top).rglob("*.py")]
+    for name in code_in(page):
+        is_ours = page.name in ("developing.md", "extending.md", "guarantees.md") or name.startswith("tests/")
+        if is_ours and re.fullmatch(r"[\w/]+\.py", name):
+            assert any(file.endswith(f"/{name}") for file in files), name

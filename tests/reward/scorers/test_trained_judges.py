@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from oarlock_common.formats.judging import FORMAT_KEY, JudgeFormat
 from oarlock_protos.v1.reward_pb2 import ScoreReply, ScoreRequest, ScoreSample
 from oarlock_reward.workers.__main__ import open_handler
-from tests.reward.test_classifier import part_of
+from tests.reward.scorers.test_classifier import part_of
 from tests.support import kinds
 from tests.support.settings import make_settings
 

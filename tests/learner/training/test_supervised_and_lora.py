@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from oarlock_common.errors import InputError
 from oarlock_learner.convert import convert
 from oarlock_protos.v1.learner_pb2 import Example
-from tests.learner.test_deepspeed_engine import LR, TRAIN, flat, name, oracle_weights, relative_error
+from tests.learner.engines.test_deepspeed_engine import LR, TRAIN, flat, name, oracle_weights, relative_error
 from tests.support import oracle
 from tests.support.models import MOE
 from tests.support.ranks import PROBE

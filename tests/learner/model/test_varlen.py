@@ -15,7 +15,7 @@ from oarlock_learner.model import attention, attention_check
 from oarlock_learner.model.attention_check import LIMITS, HeadShape, dense_attention, kernel_error
 from oarlock_learner.model.fused import varlen
 from oarlock_learner.model.loading import load_policy
-from tests.learner.test_fused import TREES, make_pack, with_gradients
+from tests.learner.model.test_fused import TREES, make_pack, with_gradients
 from tests.support import flash_kernel, oracle
 from tests.support.ranks import PROBE
 from tests.support.settings import make_settings

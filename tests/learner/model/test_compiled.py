@@ -7,7 +7,7 @@ import torch
 
 from oarlock_learner.model.fused import blocked_head, compiled, layers
 from oarlock_learner.model.fused.compiled import Compiled, relative_error
-from tests.learner.test_blocked_head import make_head, plain
+from tests.learner.model.test_blocked_head import make_head, plain
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ import torch
 from pydantic import ValidationError
 from safetensors.torch import load_file
 
-from tests.learner.test_deepspeed_engine import TRAIN, assert_step_matches, flat
+from tests.learner.engines.test_deepspeed_engine import TRAIN, assert_step_matches, flat
 from tests.support import oracle
 from tests.support.models import MOE
 from tests.support.ranks import PROBE

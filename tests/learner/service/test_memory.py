@@ -12,7 +12,7 @@ from oarlock_learner.service.server import LearnerService
 from oarlock_protos.v1 import learner_pb2 as pb
 from oarlock_protos.v1.common_pb2 import Job
 from oarlock_protos.v1.learner_pb2_grpc import LearnerStub
-from tests.learner.test_server import SETTINGS, step
+from tests.learner.service.test_server import SETTINGS, step
 from tests.support.processes import FAKE_ENGINES, ROOT
 
 LIBC = ctypes.CDLL(None)

@@ -4,7 +4,7 @@ import pytest
 
 from oarlock.compat import common, importing
 from oarlock_protos.v1.orchestrator_pb2 import Device
-from tests.services.test_import import GRPO, SFT, TRL_GRPO, TRL_SFT, translate  # noqa: F401
+from tests.services.compat.test_import import GRPO, SFT, TRL_GRPO, TRL_SFT, translate  # noqa: F401
 from tests.support.tutorials import OPENRLHF_PPO
 
 MEMORY = {
