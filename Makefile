@@ -5,6 +5,10 @@ SEED ?= 0
 GSM8K ?= ../shared/data/gsm8k
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+# One more worker than two cores, since tests also wait. Starting processes is most of their time, hence the bytecode.
+WORKERS ?= 3
+PYTEST := $(BIN)/python -m compileall -q learner protos reward rollout services tests && $(BIN)/pytest
+IN_PARALLEL := -n $(WORKERS) --dist loadgroup
 
 .PHONY: setup demo test test-quick test-long test-faults test-ray test-gpu check-gpu test-install bench bench-learning bench-push bench-overlap bench-likelihood bench-sequence bench-plan bench-data bench-chaos bench-simulation bench-scale bench-soak bench-reward lint protos docs
 
@@ -20,16 +24,18 @@ demo: $(READY)
 	$(BIN)/python examples/demo/check.py runs/demo-$(SEED)
 
 test: lint
-	$(BIN)/pytest -rs
+	$(PYTEST) $(IN_PARALLEL) -rsfE
 
 test-quick: lint
-	$(BIN)/pytest -m "not slow and not long and not install and not faults and not ray and not gpu"
+	$(PYTEST) -n 2 --dist loadgroup -m "not slow and not long and not install and not faults and not ray and not gpu"
 
 test-long: $(READY)
-	$(BIN)/pytest -rsP -m long
+	$(PYTEST) $(IN_PARALLEL) -rsfE -m "long and not alone"
+	$(PYTEST) -rsfEP -m "long and alone"
 
 test-faults: $(READY)
-	$(BIN)/pytest -rs -m faults
+	$(PYTEST) $(IN_PARALLEL) -rsfE -m "faults and not alone"
+	$(PYTEST) -rsfE -m "faults and alone"
 
 $(VENV)/.bench: $(READY)
 	$(BIN)/pip --disable-pip-version-check --quiet install --editable ".[bench]"

@@ -12,6 +12,7 @@ os.environ.update(NO_TELEMETRY, GRPC_VERBOSITY="ERROR", GRPC_ENABLE_FORK_SUPPORT
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["tests.support.scheduling"]
 
 
 @pytest.fixture(scope="session", autouse=True)

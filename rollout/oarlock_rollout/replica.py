@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import DeadlineError, InputError, RefusedError, VerificationError
+from oarlock_common.process.imports import large_imports
 from oarlock_common.serving import rpc
 from oarlock_common.serving.engine_process import engine_class, serve_parent
 from oarlock_common.serving.service import run_process
@@ -237,3 +238,6 @@ def _as_fault(summary: str) -> Iterator[None]:
 
 if __name__ == "__main__":
     run_process(lambda: serve_parent("Rollout", Replica()))
+elif __name__ == "__mp_main__":  # In a process that vLLM has spawned, which is about to import this anyway.
+    with large_imports():
+        import vllm.v1.engine.core  # noqa: F401

@@ -12,6 +12,7 @@ from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import OarlockError
 from oarlock_common.formats.model_input import ModelInput
 from oarlock_common.process import devices
+from oarlock_common.process.imports import large_imports
 from oarlock_common.serving.engine_process import SCRATCH
 from oarlock_common.tasks import all_of
 from oarlock_common.weight_sync.shared_file import path_of
@@ -27,10 +28,11 @@ from oarlock_rollout.vllm_inspector import VllmInspector
 class VllmEngine:
     def __init__(self, settings: JobSettings, model_dir: str) -> None:
         rollout = settings.rollout
-        on_cpu = environment.prepare(devices.cpu_cores() // (rollout.replicas * rollout.tensor_parallel_size))
-        from vllm.platforms import current_platform
-        from vllm.usage.usage_lib import UsageContext
-        from vllm.v1.engine.async_llm import AsyncLLM
+        with large_imports():
+            on_cpu = environment.prepare(devices.cpu_cores() // (rollout.replicas * rollout.tensor_parallel_size))
+            from vllm.platforms import current_platform
+            from vllm.usage.usage_lib import UsageContext
+            from vllm.v1.engine.async_llm import AsyncLLM
 
         config = self._config(settings, model_dir, on_cpu)
         self._merges = bool(settings.lora) and not config.lora_config

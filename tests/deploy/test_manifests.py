@@ -150,6 +150,7 @@ def probe(port, path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["compose", "kubernetes"])
+@pytest.mark.long
 def test_the_services_command_lines_complete_a_job(job, source):
     lines = {role: COMPOSE[role]["command"] if source == "compose" else CONTAINERS[role]["args"] for role in ROLES}
     given = COMPOSE["learner"]["environment"] if source == "compose" else OBJECTS[0]["data"]

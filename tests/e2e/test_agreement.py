@@ -37,8 +37,15 @@ def gap_from(model, samples, temperature):
     "tied, temperature, more",
     [
         (True, 0.6, []),
-        (True, 1.4, ["learner.ranks=2", "learner.zero_stage=3", "learner.micro_batch_tokens=150"]),
-        (False, 0.6, ["learner.zero_stage=2", "kl.coef=0.05", "rollout.shared_memory=false"]),
+        pytest.param(
+            True,
+            1.4,
+            ["learner.ranks=2", "learner.zero_stage=3", "learner.micro_batch_tokens=150"],
+            marks=pytest.mark.long,
+        ),
+        pytest.param(
+            False, 0.6, ["learner.zero_stage=2", "kl.coef=0.05", "rollout.shared_memory=false"], marks=pytest.mark.long
+        ),
         pytest.param(False, 1.4, ["rollout.tensor_parallel_size=2"], marks=pytest.mark.long),
     ],
 )

@@ -53,6 +53,7 @@ def test_three_steps_on_two_replicas_while_prometheus_scrapes(real_job, processe
         assert highest(f"oarlock_{name}")["orchestrator"] > 0
 
 
+@pytest.mark.alone
 def test_ten_steps_in_bf16_with_a_kl_term_on_two_zero_3_ranks(real_job):
     job = real_job("HuggingFaceTB/SmolLM2-360M-Instruct")
     command = job.start(

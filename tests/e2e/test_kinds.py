@@ -33,6 +33,7 @@ def weights(job, output):
     return load_file(job.folder / output / "model" / "model.safetensors")
 
 
+@pytest.mark.long
 def test_sft_then_a_reward_model_then_ppo_against_it_on_one_cluster(real_job, tiny_model):
     job = real_job(tiny_model())
     write_jsonl(job.folder / "pairs.jsonl", kinds.PAIRS)
@@ -104,6 +105,7 @@ def test_dpo_with_its_reference_in_a_service_of_its_own(real_job, tiny_model):
     assert again["loss"] == pytest.approx(job.evaluations("apart")[-1]["loss"], 1e-3)
 
 
+@pytest.mark.long
 def test_two_word_rows_one_at_a_time_stay_finite_and_the_result_scores_lines(real_job, tiny_model):
     job = real_job(model := tiny_model("roberta"))
     (job.folder / "train.txt").write_text("twelve miles\nthe river\n\nA boat\n")

@@ -20,7 +20,7 @@ def cases(always, *more):
     return [pytest.param(*pair, marks=[] if pair in always else pytest.mark.long) for pair in (*pairs, *more)]
 
 
-@pytest.mark.parametrize("architecture, method", cases([("qwen3_moe", "full")], ("qwen3_moe", "full")))
+@pytest.mark.parametrize("architecture, method", cases([], ("qwen3_moe", "full")))
 def test_sft(real_job, tiny_model, architecture, method):
     moe = "moe" in architecture
     job = real_job(tiny_model(architecture, **(MOE if moe else {}))).as_sft()

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from tests.support.processes import FAKE_ENGINES, wait_until
 from tests.support.soundness import assert_records_sound, has_unbroken_weights
 
-pytestmark = [pytest.mark.slow, pytest.mark.faults]
+pytestmark = pytest.mark.slow
 
 TRAINING = ("train.lr=0.003", "train.warmup_steps=3", "train.mini_batch_size=2")
 # Where the replicas play no part, they are fakes, which start at once.
@@ -47,6 +47,7 @@ def test_a_kill_between_two_updates_and_another_in_the_replay(real_job, tiny_mod
     assert has_unbroken_weights(processes, job.output)
 
 
+@pytest.mark.faults
 def test_a_replay_draws_the_same_dropout(real_job, tiny_model):
     job, settings = (
         real_job(tiny_model()).as_sft(),
@@ -82,6 +83,7 @@ def test_two_ranks_under_zero_3_die_freeze_and_lose_a_checkpoint(real_job, tiny_
     assert has_unbroken_weights(processes, job.output)
 
 
+@pytest.mark.faults
 def test_out_of_memory_shrinks_the_micro_batches_and_a_replay_uses_each_steps_own(real_job, tiny_model, processes):
     job = real_job(tiny_model())
     arms = [during_step(job, 3, ("backward", "no memory", {})), during_step(job, 5, ("backward", "kill", {}))]
@@ -94,6 +96,7 @@ def test_out_of_memory_shrinks_the_micro_batches_and_a_replay_uses_each_steps_ow
     assert has_unbroken_weights(processes, job.output)
 
 
+@pytest.mark.faults
 def test_a_run_goes_on_with_another_number_of_ranks(real_job, tiny_model):
     job, settings = real_job(tiny_model()).as_sft(), ("train.lr=0.003", "train.eps=0.01")
     job.run(*settings, "train.steps=6", "output_dir=unbroken")
@@ -104,11 +107,12 @@ def test_a_run_goes_on_with_another_number_of_ranks(real_job, tiny_model):
     torch.testing.assert_close(weights(job), weights(job, "unbroken"), atol=2e-6, rtol=0)
 
 
-def test_real_replicas_follow_a_replay_that_differs_and_a_push_that_breaks_off(real_job, tiny_model):
+def test_real_replicas_follow_a_replay_that_differs_and_a_weight_sync_that_breaks_off(real_job, tiny_model):
     job = real_job(tiny_model())
     nudged = during_step(job, 4, ("updated", "kill service", {}), ("updated", "nudge weights", {}))
     cut = during_step(job, 6, ("bucket_sent", "kill", {}))
-    command = job.start(*TRAINING, "train.steps=8", "rollout.max_staleness=1", "rollout.shared_memory=false")
+    settings = ("rollout.max_staleness=1", "rollout.shared_memory=false", "recovery.strict_replay=false")
+    command = job.start(*TRAINING, "train.steps=8", *settings)
     nudged()
     cut()
     assert "differ in rounding" in command.finish().stderr
@@ -116,6 +120,7 @@ def test_real_replicas_follow_a_replay_that_differs_and_a_push_that_breaks_off(r
     assert (job.output / "logs" / "orchestrator.log").read_text().count("rollout-0: vLLM") == 1
 
 
+@pytest.mark.faults
 def test_scaling_real_replicas_from_one_to_three_to_one_fails_no_step(real_job, tiny_model):
     job = real_job(tiny_model())
     command = job.start("train.steps=100000", "train.lr=0.001", "train.batch_size=6", "data.limit=6")

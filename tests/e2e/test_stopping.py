@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from tests.support.jobs import REWARD
 from tests.support.processes import wait_until
 
-pytestmark = pytest.mark.faults
+pytestmark = [pytest.mark.faults, pytest.mark.alone]
 
 SETTINGS = (
     *("train.steps=null", "train.epochs=3", "train.lr=0.003", "train.warmup_steps=2", "train.schedule=linear"),

@@ -20,10 +20,11 @@ O_PROJ = "model.layers.1.self_attn.o_proj"
     [
         ("load nothing", ["recovery.attempts=1"], "differs from the learner's in vLLM's"),
         # A new engine's first sync is sound, so each restart is let in, and must still count against the replica.
-        pytest.param(f"zero {O_PROJ}", ["train.steps=9"], f"{O_PROJ}.weight differs", marks=pytest.mark.long),
-        pytest.param("send no adapter", ["lora.rank=4", "train.steps=9"], "does not apply it", marks=pytest.mark.long),
+        (f"zero {O_PROJ}", ["train.steps=9"], f"{O_PROJ}.weight differs"),
+        ("send no adapter", ["lora.rank=4", "train.steps=9"], "does not apply it"),
     ],
 )
+@pytest.mark.long
 def test_g6_a_faulty_sync_fails_the_job_by_name(real_job, tiny_model, fault, more, named):
     job = real_job(tiny_model())
     command = job.run("learner.dtype=bf16", "train.lr=1e-6", *more, env=FAULTY | {"STANDING_FAULT": fault}, status=1)

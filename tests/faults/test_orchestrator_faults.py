@@ -20,6 +20,7 @@ def times_generated(job):
     return Counter(seed for call in job.journal("generate") for seed in call["seeds"])
 
 
+@pytest.mark.faults
 def test_a_step_is_applied_once_wherever_the_orchestrator_dies(job):
     for step, point in enumerate(["writing_batch", "logged", "trained", "committed"], start=2):
         job.faults.at(point, "kill", step=step)

@@ -34,6 +34,7 @@ def wait_for_weights(job, version, *names):
     wait_until(lambda: all((job.service(name) or {}).get("version") == str(version) for name in names))
 
 
+@pytest.mark.faults
 def test_replicas_die_and_return_and_with_none_left_the_job_waits(job, by_hand):
     port, (first, second, third) = free_port(), hold_at(job, 1, 2, 4)
     by_hand.start_all("learner-0", "reward-0")

@@ -60,6 +60,7 @@ def test_the_default_zero_stage_stays_that_of_the_checkpoints(job, first, then, 
         assert yaml.safe_load((job.output / "job.yaml").read_text())["learner"]["zero_stage"] == stage
 
 
+@pytest.mark.faults
 def test_changes_to_the_math_are_shown_and_refused_without_the_flag(job, tiny_model):
     stop_during(job, 3, "checkpoint.every=1")
     (job.folder / "reward.py").write_text(REWARD + "# edited")
@@ -90,6 +91,7 @@ def test_mended_rows_keep_the_cursor_and_a_new_order_says_that_it_does_not(job):
     assert "epoch 0 starts again" in job.run("train.steps=3", "seed=1", "--allow-changes").stderr
 
 
+@pytest.mark.faults
 def test_g8_a_damaged_checkpoint_gives_way_to_an_older_one_but_never_to_a_fresh_start(job):
     job.run("checkpoint.every=2", "train.steps=4", "output_dir=unbroken")
     job.run("checkpoint.every=2")

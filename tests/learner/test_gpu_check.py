@@ -38,6 +38,7 @@ def check_small(folder, *options, hidden=(), first=""):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_learners_checks_pass_on_a_machine_without_vllm_or_grpc(tmp_path):
     done, found = check_small(tmp_path, hidden=("vllm", "grpc", "cryptography", "bitsandbytes"))
     assert done.returncode == 0, done.stderr

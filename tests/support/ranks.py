@@ -13,6 +13,7 @@ from unittest import mock
 from oarlock_common.errors import OarlockError
 from oarlock_common.formats.model_files import weights_fingerprint
 from oarlock_common.process.environment import mismatched_packages
+from oarlock_common.process.imports import large_imports
 
 PROBE = list(range(5, 29))
 _M_MMAP_THRESHOLD = -3
@@ -221,7 +222,9 @@ def _serve(pipe, rank, size, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_SIZE=str(size))
     os.environ.update(OARLOCK_GANG_STORE=f"file://{folder}/store", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
     os.environ.update(DS_ACCELERATOR="cpu", HF_HUB_DISABLE_PROGRESS_BARS="1")
-    from oarlock_learner.model.fused import head
+    with large_imports():
+        import oarlock_learner.engines.deepspeed_engine  # noqa: F401
+        from oarlock_learner.model.fused import head
 
     head.CHUNK_LOGITS = 384 * 16  # Several chunks, even for a tiny model.
     state = _Rank()

@@ -18,6 +18,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from oarlock_common.errors import DeadlineError, OarlockError, UnavailableError
 from oarlock_common.process.children import Child
 from oarlock_common.process.environment import python_module
+from oarlock_common.process.imports import large_imports
 from oarlock_common.serving import rpc
 from oarlock_common.tasks import StopSignals, first_of
 
@@ -90,7 +91,8 @@ def _address(scratch: str) -> str:
 
 def engine_class(variable: str, default: str) -> Any:
     """The class named `module:Class` by an environment variable, through which tests supply their own engines."""
-    return pkgutil.resolve_name(os.environ.get(variable, default))
+    with large_imports():
+        return pkgutil.resolve_name(os.environ.get(variable, default))
 
 
 async def serve_parent(service: str, servicer: object, outlasts_warnings: bool = False) -> int:

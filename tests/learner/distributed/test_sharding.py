@@ -51,11 +51,12 @@ def sizes(folder):
     "dtype, lora, shard_bytes",
     [
         ("bf16", None, 12),
-        pytest.param("fp32", None, 12, marks=pytest.mark.long),
-        pytest.param("fp32", {"rank": 1}, 8, marks=pytest.mark.long),
+        ("fp32", None, 12),
+        ("fp32", {"rank": 1}, 8),
     ],
     ids=str,
 )
+@pytest.mark.long
 def test_four_ranks_load_hash_and_export_within_their_shards_and_two_layers(
     rank_group, tiny_model, tmp_path, dtype, lora, shard_bytes
 ):

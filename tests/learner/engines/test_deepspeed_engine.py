@@ -12,6 +12,7 @@ from oarlock_common.config.objective_settings import Aggregation
 from oarlock_learner.batching.packing import mini_batches
 from oarlock_protos.v1.learner_pb2 import Example
 from tests.support import oracle
+from tests.support.pairwise import pairwise
 from tests.support.ranks import PROBE
 from tests.support.settings import make_settings
 
@@ -57,7 +58,7 @@ def assert_step_matches(ranks, plain, step, settings, lr=LR, **batch):
     return metrics
 
 
-@pytest.mark.parametrize("learner", FP32, ids=name)
+@pytest.mark.parametrize("learner", pairwise(FP32), ids=name)
 def test_updates_match_plain_pytorch_at_any_micro_batch_size(rank_group, tiny_model, learner):
     model = tiny_model(tie_word_embeddings=learner["ranks"] == 2)
     ranks, plain = rank_group(learner["ranks"]), oracle.Oracle(model)
@@ -108,7 +109,7 @@ def test_mini_batches_and_epochs_clip_against_the_steps_first_weights(rank_group
     assert metrics["clip_fraction"] > 0.05 and metrics["dual_clip_fraction"] > 0
 
 
-@pytest.mark.parametrize("learner", BF16, ids=name)
+@pytest.mark.parametrize("learner", pairwise(BF16), ids=name)
 def test_bf16_follows_fp32_and_keeps_updates_too_small_for_it(rank_group, tiny_model, learner):
     learner = learner | {"micro_batch_tokens": 30}
     settings = make_settings(learner=learner, train=TRAIN)
@@ -149,7 +150,7 @@ def test_in_bf16_many_micro_batches_add_up_as_in_fp32(rank_group, tiny_model, le
     assert together["grad_norm"] == pytest.approx(alone["grad_norm"], rel=1e-3)
 
 
-@pytest.mark.parametrize("learner", [each for each in FP32 + BF16 if each["ranks"] == 2], ids=name)
+@pytest.mark.parametrize("learner", pairwise([each for each in FP32 + BF16 if each["ranks"] == 2]), ids=name)
 def test_neither_a_nan_on_one_rank_nor_a_checkpoint_changes_what_follows(rank_group, tiny_model, learner, tmp_path):
     settings, ranks = make_settings(learner=learner | {"micro_batch_tokens": 30}, kl={"coef": 0.1}), rank_group(2)
     model = oracle.load(tiny_model())

@@ -79,6 +79,7 @@ def test_a_fault_at_late_positions_is_not_averaged_away():
 
 
 @pytest.mark.slow
+@pytest.mark.faults
 def test_g6_a_logprob_gap_out_of_range_stops_the_job_until_the_user_accepts_it(job):
     script = {"gaps": {"1": 0.001, "2": 0.9, "3": 0.9}}
     stopped = job.run("learner.dtype=bf16", script=script, status=1)

@@ -1,0 +1,20 @@
+"""Keeps a matrix of cases quick: CI runs enough of them to cover every pair of values, and `make test-long` the rest."""
+
+import itertools
+
+import pytest
+
+
+def pairwise(cases):
+    """Returns the cases, which are dicts or tuples, with `long` on those that add no new pair of values."""
+    named = [case if isinstance(case, dict) else dict(enumerate(case)) for case in cases]
+    keys = list(dict.fromkeys(key for case in named for key in case))
+    pairs = [set(itertools.combinations([(key, repr(case.get(key))) for key in keys], 2)) for case in named]
+    left, chosen = set().union(*pairs), set()
+    while left:
+        chosen.add(best := max(range(len(cases)), key=lambda index: len(pairs[index] & left)))
+        left -= pairs[best]
+    return [
+        pytest.param(*([case] if isinstance(case, dict) else case), marks=() if index in chosen else pytest.mark.long)
+        for index, case in enumerate(cases)
+    ]
