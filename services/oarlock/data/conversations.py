@@ -1,83 +1,111 @@
-"""Finds the assistant turns in a rendered conversation, for the loss mask, without `{% generation %}` markers.
+"""Lays a conversation's assistant turns out as texts with loss masks, each turn after the prompt that it would get."""
 
-A turn's text is what the template adds to the prompt that the model would be given at that point. So the model learns
-each turn in just the context in which it would write it.
-"""
+import itertools
+from collections.abc import Iterator
 
-from typing import Any
-
-from oarlock.data.messages import Messages
 from oarlock.data.tokens import Span, Tokens
-from oarlock_common.errors import InputError
+from oarlock_common.chat.probes import Messages, Tools
+from oarlock_common.chat.reasoning import field_reasoning
+from oarlock_common.chat.template import ChatTemplate, Turn
 
-_OPEN = "<think>"
-_CLOSE = "</think>"
+TrainedText = tuple[str, list[Span]]
+_FEW_TURNS = 8  # For so few, rendering the chat up to each is as quick as anything.
 
 
-def trained_texts(
-    tokens: Tokens, messages: Messages, first: int, tools: list[Any] | None
-) -> list[tuple[str, list[Span]]]:
-    """Renders a conversation as (text, loss-mask spans) pairs, for the assistant turns from index `first` on.
+class Conversation:
+    """A chat whose assistant turns from index `first` on are trained."""
 
-    Turns share a text for as long as each leaves the earlier ones as they were. A template that rewrites history, as
-    Qwen3's drops old reasoning, gives several texts.
-    """
-    texts: list[tuple[str, list[Span]]] = []
-    for index in range(max(first, 1), len(messages)):
-        message = messages[index]
-        says_something = message["content"].strip() or message.get("tool_calls")
-        if message["role"] == "assistant" and says_something and message.get("weight") != 0:
-            text, span = _turn(tokens, messages[: index + 1], tools)
-            if texts and text.startswith(texts[-1][0][: texts[-1][1][-1][1]]):
-                texts[-1] = (text, [*texts[-1][1], span])
+    def __init__(self, template: ChatTemplate, messages: Messages, first: int, tools: Tools) -> None:
+        self._template = template
+        self._messages = messages
+        self._tools = tools
+        replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        self._opening = messages[: replies[0]] if replies else messages
+        self._reply_before = dict(zip(replies, replies[:1] + replies, strict=False))
+        self._trained = [index for index in replies if index >= max(first, 1) and _is_trained(messages, index)]
+
+    def check(self) -> set[str]:
+        """Returns what the template leaves out on purpose, and raises InputError if it loses anything else."""
+        if not self._trained:
+            return set()
+        omitted = self._template.check_prompt(self._messages[: self._trained[-1]], self._tools, set(self._trained))
+        for index in self._trained:
+            omitted |= self._template.check_turn(self._excerpt(self._reply_before[index], index), self._tools, index)
+        return omitted
+
+    def texts(self) -> Iterator[TrainedText]:
+        """Yields texts with the spans of their trained turns.
+
+        Turns share a text for as long as each leaves the earlier ones as they were. A template that rewrites history,
+        as Qwen3's drops old reasoning, gives several.
+        """
+        if len(self._trained) <= _FEW_TURNS:
+            yield from self._turn_by_turn(self._trained)
+            return
+        for indices, expected, spans in self._runs_by_excerpts():
+            if (turn := self._turn(indices[-1])).text.endswith(expected):
+                shift = len(turn.text) - len(expected)
+                if len(indices) == 1 or _through_end(self._turn(indices[0])) == turn.text[: shift + spans[0][1]]:
+                    yield turn.text, [(start + shift, end + shift) for start, end in spans]
+                    continue
+            yield from self._turn_by_turn(indices)
+
+    def _turn_by_turn(self, indices: list[int]) -> Iterator[TrainedText]:
+        text = ""
+        spans: list[Span] = []
+        for turn in map(self._turn, indices):
+            if spans and not turn.text.startswith(text[: spans[-1][1]]):
+                yield text, spans
+                spans = []
+            text = turn.text
+            spans.append((len(turn.prompt), len(_through_end(turn))))
+        if spans:
+            yield text, spans
+
+    def _runs_by_excerpts(self) -> list[tuple[list[int], str, list[Span]]]:
+        """Returns runs of turns that seem to share a text: their indices, that text from the first on, and their spans.
+
+        Each turn is rendered only with the one before it, so the cost is linear in the chat's length.
+        """
+        runs: list[tuple[list[int], list[str], list[Span]]] = []
+        for before, index in itertools.pairwise([0, *self._trained]):
+            start = before or self._reply_before[index]
+            turn = self._template.turn(self._excerpt(start, index), self._tools)
+            earlier = before and _through_end(self._template.turn(self._excerpt(before, before), self._tools))
+            if earlier and turn.prompt.startswith(earlier):
+                indices, parts, spans = runs[-1]
+                parts[-1] = turn.prompt[len(earlier) :]
+                begin = spans[-1][1] + len(parts[-1])
             else:
-                texts.append((text, [span]))
-    return texts
+                runs.append(([], [], []))
+                indices, parts, spans = runs[-1]
+                begin = 0
+            indices.append(index)
+            parts += [turn.said, turn.after]
+            spans.append((begin, begin + len(turn.said)))
+        return [(indices, "".join(parts), spans) for indices, parts, spans in runs]
+
+    def _excerpt(self, start: int, last: int) -> Messages:
+        """Returns the messages before the first assistant's turn, followed by those from `start` to `last`."""
+        return self._opening + self._messages[start : last + 1]
+
+    def _turn(self, index: int) -> Turn:
+        excerpt = self._excerpt(self._reply_before[index], index)
+        return self._template.turn(self._messages[: index + 1], self._tools, excerpt)
+
+
+def _is_trained(messages: Messages, index: int) -> bool:
+    message = messages[index]
+    says_something = message["content"].strip() or message.get("tool_calls") or field_reasoning(message)
+    return bool(says_something) and message.get("weight") != 0
+
+
+def _through_end(turn: Turn) -> str:
+    return turn.prompt + turn.said
 
 
 def without_end(tokens: Tokens, text: str) -> str:
     """Strips trailing end tokens from the text, so that a response does not end up with two."""
-    marker = next((marker for marker in tokens.end_markers if text.rstrip().endswith(marker)), None)
-    return without_end(tokens, text.rstrip().removesuffix(marker)) if marker else text
-
-
-def _turn(tokens: Tokens, messages: Messages, tools: list[Any] | None) -> tuple[str, Span]:
-    """Returns the rendered conversation, and the character span of its last message."""
-    prompt = tokens.render(messages[:-1], True, tools)
-    text = tokens.render(messages, False, tools)
-    start = len(prompt)
-    if not text.startswith(prompt):  # Find the start by comparing with a turn that says something else.
-        other = tokens.render([*messages[:-1], {"role": "assistant", "content": "\N{SNOWMAN}"}], False, tools)
-        start = next((index for index, (a, b) in enumerate(zip(text, other, strict=False)) if a != b), len(text))
-    before = text[:start]
-    said, after = _through_end_token(tokens, text[start:], messages)
-    said = _with_reasoning(before, said, messages[-1]["content"])
-
-    if not prompt.startswith(before.rstrip()):  # As with Mistral's, which moves the system message to the last turn.
-        before, said = prompt, ("" if prompt[-1:].isspace() else before[len(before.rstrip()) :]) + said
-    elif prompt.rstrip().endswith(_OPEN) and said.lstrip().startswith(_OPEN):  # The prompt opens the reasoning.
-        before = prompt
-        said = said.lstrip().removeprefix(_OPEN).lstrip()
-    return before + said + after, (len(before), len(before + said))
-
-
-def _through_end_token(tokens: Tokens, turn: str, messages: Messages) -> tuple[str, str]:
-    """Cuts a rendered turn after the first end token that follows its words."""
-    # The last words, because templates trim a message, and move its reasoning about. They are looked for
-    # before the end tokens, in whose spelling a short response such as "end" might also be found.
-    tail = messages[-1]["content"].rpartition(_CLOSE)[2].strip()[-40:]
-    position = without_end(tokens, turn).rfind(tail) if tail else 0
-    if position < 0:
-        raise InputError(f"the chat template does not write message {len(messages)}, an assistant's turn, as given.")
-    if any(call["function"]["name"] not in turn for call in messages[-1].get("tool_calls", ())):
-        raise InputError(f"the chat template leaves out message {len(messages)}'s tool call. Use a model with tools.")
-    if ends := [found + len(m) for m in tokens.end_markers if (found := turn.find(m, position + len(tail))) >= 0]:
-        return turn[: min(ends)], turn[min(ends) :]
-    return turn.rstrip("\n") + tokens.end_token(), ""  # The template ends a turn with plain text only.
-
-
-def _with_reasoning(before: str, said: str, content: str) -> str:
-    """Puts back reasoning that the template took out of the very turn being trained, as DeepSeek-R1's does."""
-    reasoning, closed, _ = content.rpartition(_CLOSE)
-    words = reasoning.rpartition(_OPEN)[2].strip()
-    return reasoning + closed + said if words and _CLOSE not in said and not before.rstrip().endswith(_CLOSE) else said
+    while marker := next((marker for marker in tokens.end_markers if text.rstrip().endswith(marker)), None):
+        text = text.rstrip().removesuffix(marker)
+    return text

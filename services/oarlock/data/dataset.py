@@ -12,6 +12,7 @@ import xxhash
 from oarlock.data.columns import Columns
 from oarlock.data.encoders import Dropped, Encoded, Encoder
 from oarlock.data.fingerprint import row_text
+from oarlock.data.messages import refuse_media
 from oarlock.data.rows import Row, Rows
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError
@@ -19,6 +20,7 @@ from oarlock_common.errors import InputError
 # The check at the start ends at whichever of these comes first, so that a large corpus starts training at once.
 CHECKED_ROWS = 10_000
 CHECKED_TOKENS = 2_000_000
+_TOTALS = ("total", "totals", "grand total")
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Record:
     encoded: Encoded  # Has no sequences if the row is dropped.
     dropped: str = ""  # Why the row is dropped, in a few words. Empty if it is kept.
     note: str = ""  # The location and the problem of a dropped or truncated row.
+    omitted: dict[str, str] = field(default_factory=dict)  # The row's location, by what the chat template left out.
 
 
 @dataclass
@@ -39,7 +42,8 @@ class DatasetStats:
     rows: int = 0
     cut: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
-    examples: dict[str, str] = field(default_factory=dict)  # The first note for each reason, and for "cut".
+    omitted: Counter[str] = field(default_factory=Counter)
+    examples: dict[str, str] = field(default_factory=dict)  # The first note for each reason, omission and "cut".
 
     def add(self, record: Record) -> None:
         self.rows += 1
@@ -48,13 +52,18 @@ class DatasetStats:
             self.dropped[record.dropped] += 1
         if record.note:
             self.examples.setdefault(record.dropped or "cut", record.note)
+        self.omitted.update(list(record.omitted))
+        self.examples = record.omitted | self.examples
 
     def describe_unused(self) -> Iterator[str]:
-        """Yields a line on the truncated rows, and one for each reason that rows were dropped."""
+        """Yields a line on the truncated rows, and one for each reason that rows, or parts of them, are unused."""
         if self.cut:
             yield f"{self.cut} of {self.rows} rows cut. The first: {self.examples['cut']}"
         for reason, count in self.dropped.items():
             yield f"{count} of {self.rows} rows dropped ({reason}). The first: {self.examples[reason]}"
+        for what, count in self.omitted.items():
+            first = self.examples[what]
+            yield f"{count} of {self.rows} rows have {what}, which the chat template leaves out. The first: {first}."
 
 
 class RowReader:
@@ -82,7 +91,8 @@ class RowReader:
                 return Record(index, source, Encoded([]), "unreadable", str(error))
             note = f"{self.rows.where(index)} is longer than data.max_length." if encoded.cut else ""
             named = row.get("data_source")
-            return Record(index, named if isinstance(named, str) else source, encoded, note=note)
+            omitted = {what: self.rows.where(index) for what in sorted(self.encoder.omitted)}
+            return Record(index, named if isinstance(named, str) else source, encoded, note=note, omitted=omitted)
 
     def check_later_sources(self) -> None:
         """Reads the first row of each source not yet met, so that a list's later file cannot fail in mid-run."""
@@ -92,12 +102,23 @@ class RowReader:
                 self._encode(index, self.rows[index], self.rows.source(index))
 
     def _encode(self, index: int, row: Row, source: str) -> Encoded:
+        self.encoder.omitted.clear()
         try:
             if source not in self.layouts:
                 self.layouts[source] = self.encoder.detect(row)
+            refuse_media(row)
+            if _is_total(row) and (index + 1 == len(self.rows) or self.rows.source(index + 1) != source):
+                raise Dropped("a total", "is a spreadsheet's row of totals")
             return self.encoder.encode(row, self.layouts[source])
         except InputError as error:
             raise InputError(f"{self.rows.where(index)}: {error}") from None
+
+
+def _is_total(row: Row) -> bool:
+    """Returns whether a row has the word "Total" in its first cell with a value, and only numbers in the others."""
+    cells = (str(value).strip() for value in row.values() if value not in (None, ""))
+    is_named = next(cells, "").rstrip(":").lower() in _TOTALS
+    return is_named and bool(others := "".join(cells)) and not any(map(str.isalpha, others))
 
 
 class Dataset:

@@ -1,19 +1,30 @@
 """Encoders, which turn a dataset row into token sequences: the base class, and those for RL, SFT and pretraining."""
 
+import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from oarlock.data.columns import Columns
-from oarlock.data.conversations import trained_texts, without_end
-from oarlock.data.messages import Messages, as_history, as_tools
+from oarlock.data.conversations import Conversation, without_end
+from oarlock.data.messages import Messages, as_history, as_tools, without_undeclared_nulls
 from oarlock.data.rows import Row
-from oarlock.data.tokens import Tokenized, Tokens
+from oarlock.data.tokens import Span, Tokenized, Tokens
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.config.template import Template, lookup
 from oarlock_common.errors import InputError
 from oarlock_common.formats.judging import JudgeFormat
+
+# A text of more characters than both of these allow is tokenized only as far as `data.max_length` needs.
+_SHORT_TEXT = 100_000
+_CHARACTERS_A_TOKEN = 8
+_SPARE_TOKENS = 64  # Those near a cut in the text may differ from the whole text's.
+
+
+@dataclass(frozen=True)
+class _Beginning(Tokenized):
+    """The first tokens of a text that is far longer than `data.max_length`."""
 
 
 class Dropped(Exception):
@@ -46,6 +57,7 @@ class Encoder:
         assert data.max_length
         self._tokens = tokens
         self._max_length = data.max_length
+        self.omitted: set[str] = set()  # What the chat template has left out on purpose, since this was last cleared.
         self._template = Template(data.template or "{}")
         self._chat = JudgeFormat.of(settings).is_chat(tokens.has_chat)
         if data.system_prompt and not self._chat:
@@ -71,21 +83,43 @@ class Encoder:
             raise InputError("its response holds messages, which need the chat template. Set data.chat to true.")
         return response
 
-    def _conversation(self, context: Messages, response: str | Messages | None) -> Messages:
+    def _conversation(self, context: Messages, response: str | Messages | None, row: Row) -> Messages:
         reply = [{"role": "assistant", "content": response}] if isinstance(response, str) else response or []
         return [
             {**message, "content": without_end(self._tokens, message["content"])}
             if message["role"] == "assistant"
             else message
-            for message in context + reply
+            for message in without_undeclared_nulls(context + reply, _tools(row))
         ]
 
-    def _whole(self, context: str | Messages, response: str | Messages | None, row: Row) -> list[int]:
+    def _encode(self, text: str, spans: Sequence[Span] = (), *, rendered: bool = False) -> Tokenized:
+        """Tokenizes a text, or only its beginning if the rest is far beyond `data.max_length`."""
+        size = max(_SHORT_TEXT, _CHARACTERS_A_TOKEN * self._max_length)
+        while size < len(text):
+            head = self._tokens.encode(text[:size], [span for span in spans if span[0] < size], rendered=rendered)
+            if len(head.ids) > self._max_length + _SPARE_TOKENS:
+                return _Beginning(head.ids, [*head.trained[:-1], any(end >= size for _, end in spans)])
+            size *= 2
+        return self._tokens.encode(text, spans, rendered=rendered)
+
+    def _whole(
+        self, context: str | Messages, response: str | Messages | None, row: Row, end: bool = False
+    ) -> Tokenized:
+        """Tokenizes a context and its response as one text. With `end`, a chat too is sure to have its end token."""
         tokens = self._tokens
         if isinstance(context, str):
-            return tokens.encode(context + without_end(tokens, self._as_text(response)) + tokens.end_token()).ids
-        text = tokens.render(self._conversation(context, response), False, as_tools(lookup(row, "tools")))
-        return tokens.encode(text, rendered=True).ids
+            return self._encode(context + without_end(tokens, self._as_text(response)) + tokens.end_token())
+        chat = tokens.chat
+        messages = self._conversation(context, response, row)
+        tools = _tools(row)
+        if len(messages) < 2 or messages[-1]["role"] != "assistant":
+            self.omitted |= chat.check_prompt(messages, tools)
+            return self._encode(chat.render(messages, False, tools), rendered=True)
+        self.omitted |= chat.check_prompt(messages[:-1], tools) | chat.check_turn(messages, tools, len(messages) - 1)
+        text = chat.whole(messages, tools)
+        if end and not (turn := chat.turn(messages, tools)).after and not chat.end_in(text[-len(turn.said) :]):
+            text = turn.text
+        return self._encode(text, rendered=True)
 
     def _answered(
         self, context: str | Messages, response: str | Messages | None, first: int, row: Row
@@ -98,9 +132,15 @@ class Encoder:
         if isinstance(context, str):
             answer = without_end(tokens, self._as_text(response))
             text = context + answer + tokens.end_token()
-            return [tokens.encode(text, [(len(context), len(text))])] if answer.strip() else []
-        texts = trained_texts(tokens, self._conversation(context, response), first, as_tools(lookup(row, "tools")))
-        return [tokens.encode(text, spans, rendered=True) for text, spans in texts]
+            return [self._encode(text, [(len(context), len(text))])] if answer.strip() else []
+        conversation = Conversation(tokens.chat, self._conversation(context, response, row), first, _tools(row))
+        self.omitted |= conversation.check()
+        sequences = []
+        for text, spans in conversation.texts():
+            sequences.append(self._encode(text, spans, rendered=True))
+            if not any(sequences[-1].trained[: self._max_length]):
+                break  # Later turns come after this one's prompt, which is already too long.
+        return sequences
 
     def _context(self, prompt: str | Messages, row: Row, layout: Columns) -> str | Messages:
         """Builds the prompt as plain text, or as messages for the chat template."""
@@ -128,14 +168,20 @@ class Encoder:
         cut = any(any(sequence.trained[limit:]) for sequence in sequences)
         kept = [Tokenized(s.ids[:limit], s.trained[:limit]) for s in sequences if any(s.trained[:limit])]
         if cut and (self._data.overlong != "cut" or not kept):
-            raise self._too_long(max(len(s.ids) for s in sequences), "too long" if kept else "prompt too long")
+            raise self._too_long(sequences, "too long" if kept else "prompt too long")
         return Encoded(kept, cut)
 
-    def _too_long(self, length: int, reason: str, setting: str = "max_length") -> Exception:
+    def _too_long(self, sequences: Sequence[Tokenized], reason: str, setting: str = "max_length") -> Exception:
+        longest = max(sequences, key=lambda sequence: len(sequence.ids))
+        length = f"over {self._max_length}" if isinstance(longest, _Beginning) else len(longest.ids)
         detail = f"has {length} tokens, and data.{setting} is {getattr(self._data, setting)}"
         if self._data.overlong == "error":
             return InputError(f"it {detail}. Raise that, or change data.overlong.")
         return Dropped(reason, detail)
+
+
+def _tools(row: Row) -> list[Any] | None:
+    return as_tools(lookup(row, "tools"))
 
 
 class PromptEncoder(Encoder):
@@ -151,15 +197,15 @@ class PromptEncoder(Encoder):
             prompt, answer = prompt[:-1], prompt[-1]["content"] if answer is None else answer
         context = self._context(prompt, row, layout)
         if isinstance(context, str):
-            sequence = self._tokens.encode(context)
+            sequence = self._encode(context)
         else:
-            sequence = self._tokens.encode(
-                self._tokens.render(context, True, as_tools(lookup(row, "tools"))), rendered=True
-            )
+            messages = without_undeclared_nulls(context, tools := _tools(row))
+            self.omitted |= self._tokens.chat.check_prompt(messages, tools)
+            sequence = self._encode(self._tokens.chat.render(messages, True, tools), rendered=True)
         if len(sequence.ids) >= self._max_length:
-            raise self._too_long(len(sequence.ids), "prompt too long")
+            raise self._too_long([sequence], "prompt too long")
         if len(sequence.ids) > (self._data.max_prompt_length or self._max_length):
-            raise self._too_long(len(sequence.ids), "prompt too long", "max_prompt_length")
+            raise self._too_long([sequence], "prompt too long", "max_prompt_length")
         arguments = {**row, "prompt": prompt, **({} if answer is None else {"answer": answer})}
         return Encoded([sequence], arguments=arguments, context=context)
 
@@ -178,8 +224,8 @@ class DemonstrationEncoder(Encoder):
         context = self._context(prompt, row, layout)
         sequences = self._answered(context, response, self._first_trained(context, prompt, response), row)
         if self._data.trained == "all" and sequences:
-            ids = self._whole(context, response, row)
-            sequences = [Tokenized(ids, [False] + [True] * (len(ids) - 1))]
+            whole = self._whole(context, response, row, end=True)
+            sequences = [dataclasses.replace(whole, trained=[False] + [True] * (len(whole.ids) - 1))]
         return self._fitted(sequences)
 
     def _first_trained(self, context: str | Messages, prompt: str | Messages, response: Any) -> int:

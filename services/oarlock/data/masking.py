@@ -53,7 +53,7 @@ class MaskEncoder(Encoder):
         if len(ids := self._tokenizer.encode(text if text.strip() else "", verbose=False)) <= self._max_length:
             return ids, False
         if self._data.overlong != "cut":
-            raise self._too_long(len(ids), "too long")
+            raise self._too_long([Tokenized(ids, [])], "too long")
         return self._tokenizer.encode(text, truncation=True, max_length=self._max_length), True
 
     def shown(self, row: int, encoded: Encoded) -> list[Tokenized]:

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 import operator
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,9 +14,14 @@ from oarlock.data.encoders import DemonstrationEncoder, Dropped, Encoded, Encode
 from oarlock.data.messages import Messages, as_messages
 from oarlock.data.rows import Row
 from oarlock.data.tokens import Labeled, Tokenized
+from oarlock_common.chat.probes import shared_start
 from oarlock_common.errors import InputError
 
 _SIDES = ("chosen", "rejected")
+_DESCRIBES_A_ROW = re.compile(r"(^|[_ -])(u?u?id|source|split|subset|category|model|lang|language|license)($|[_ -])")
+_NUMBER = re.compile(r"-?[\d.,]*")
+# Two responses may begin with the same few words, but a prompt is a whole sentence or line, or is longer.
+_ENDS_A_PROMPT = re.compile(r"[?:\n\uff1f\uff1a]|\w\s\w+[.\u3002]|.{40}")
 _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
@@ -48,6 +54,7 @@ class _PairEncoder(Encoder):
                 raise InputError("with no prompt, both sides must be whole texts or whole chats. Set data.prompt_key.")
             if self._data.template or self._data.system_prompt:
                 raise InputError("it has no prompt for data.template or data.system_prompt. Set data.prompt_key.")
+            _refuse_unread_prompt(row, keys, values)
             return [("", value) for value in values]
         prompt = layout.prompt(row, self._template.names)
         context = self._context(prompt, row, layout)
@@ -61,13 +68,35 @@ class _PairEncoder(Encoder):
         )
 
 
+def _is_text(name: str, value: Any) -> bool:
+    """Returns whether a cell could be a prompt: it is not empty, a number, or a name such as a row's id."""
+    if not isinstance(value, str):
+        return isinstance(value, list) and any(isinstance(each, dict | str) for each in value)
+    is_a_name = _DESCRIBES_A_ROW.search(name.strip().lower()) and len(value.split()) == 1
+    return not (is_a_name or _NUMBER.fullmatch(value.strip()))
+
+
+def _refuse_unread_prompt(row: Row, keys: list[str], sides: list[str]) -> None:
+    """Raises InputError if two texts that should each hold the prompt do not begin alike, and a column may hold it."""
+    read = {key.lower() for key in keys}
+    texts = {name: value for name, value in row.items() if name.strip().lower() not in read and _is_text(name, value)}
+    shared = shared_start(*(side.strip() for side in sides))
+    unread = [name for name, value in texts.items() if str(value).strip() not in shared]
+    if unread and not _ENDS_A_PROMPT.search(shared):
+        name = find(row, PROMPT_KEYS) or max(unread, key=lambda name: len(str(texts[name])))
+        raise InputError(
+            f"its two sides share no prompt at their beginning, and the column `{name}` is not read. If that is the "
+            f"prompt, set data.prompt_key={name}. If there is no prompt, remove that column."
+        )
+
+
 class RewardPairEncoder(_PairEncoder):
     def encode(self, row: Row, layout: Columns) -> Encoded:
         wholes = [self._whole(context, response, row) for context, response in self._sides(row, layout)]
-        if (cut := (longest := max(map(len, wholes))) > self._max_length) and self._data.overlong != "cut":
-            raise self._too_long(longest, "too long")
+        if (cut := any(len(whole.ids) > self._max_length for whole in wholes)) and self._data.overlong != "cut":
+            raise self._too_long(wholes, "too long")
         sequences = []
-        for ids in (whole[: self._max_length] for whole in wholes):
+        for ids in (whole.ids[: self._max_length] for whole in wholes):
             while len(ids) > 1 and ids[-1] == self._tokens.pad_id:  # transformers reads the last that is not padding.
                 ids.pop()
             sequences.append(Tokenized(ids, [False] * (len(ids) - 1) + [True]))

@@ -6,7 +6,7 @@ from oarlock.data.columns import PROMPT_KEYS, Columns, find, require, value_of
 from oarlock.data.encoders import Dropped, Encoded, Encoder
 from oarlock.data.messages import parsed
 from oarlock.data.rows import Row
-from oarlock.data.tokens import Labeled, Tokens, check_text
+from oarlock.data.tokens import Labeled, Tokenized, Tokens, check_text
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.config.template import lookup
 from oarlock_common.errors import InputError
@@ -60,7 +60,7 @@ class StepsEncoder(Encoder):
             raise Dropped("no steps", "has no steps")
         kept = [place for place in places if place < self._max_length]
         if (cut := kept != places) and (self._data.overlong != "cut" or not kept):
-            raise self._too_long(len(ids), "too long")
+            raise self._too_long([Tokenized(ids, [])], "too long")
         trained = [place in kept for place in range(kept[-1] + 1)]
         return Encoded([Labeled(ids[: len(trained)], trained, in_place=True, labels=labels[: len(kept)])], cut)
 

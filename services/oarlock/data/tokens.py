@@ -3,21 +3,24 @@
 Sampled ids are decoded for scoring, and never encoded again.
 """
 
+import bisect
+import contextlib
 import datetime
 import itertools
 import re
+import sys
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import xxhash
 
-from oarlock.data.messages import Messages
 from oarlock.hub.models import ModelFolder
-from oarlock_common.config.data_settings import DataSettings
+from oarlock_common.chat.template import ChatTemplate
+from oarlock_common.config.data_settings import DataSettings, is_jinja
 from oarlock_common.errors import InputError, describe
 from oarlock_common.formats.model_input import ModelInput
+from oarlock_common.process.imports import large_imports
 
 # A cluster's jobs start on threads, and a thread that imports transformers while another does finds it empty.
 _IMPORTING = threading.Lock()
@@ -59,7 +62,7 @@ class Tokens:
 
         `now` is the date for chat templates that print one. A run keeps its first, or its prompts would change daily.
         """
-        with _IMPORTING:
+        with _IMPORTING, contextlib.nullcontext() if "transformers" in sys.modules else large_imports():
             from transformers import AutoTokenizer
 
         try:
@@ -71,20 +74,20 @@ class Tokens:
             raise InputError(f"{model.path} has no tokenizer. Save the model's tokenizer there too.")
         if not tokenizer.is_fast:
             raise InputError(f"The tokenizer in {model.path} cannot map tokens to text. It needs a tokenizer.json.")
-        self._template_arguments = {
-            "strftime_now": (now or datetime.datetime.now()).strftime,
-            **data.chat_template_kwargs,
-        }
-        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self._special = re.compile(f"(?={'|'.join(map(re.escape, special)) or '(?!)'})")
+        tokenizer.chat_template = _chosen_template(tokenizer.chat_template, data.chat_template)
+        special = {number: token.content for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._special_ids = frozenset(special)
+        self._special = re.compile("|".join(map(re.escape, special.values())) or "(?!)")
         self.pad_id = (model.config.get("text_config") or model.config).get("pad_token_id")
         self.has_chat = bool(tokenizer.chat_template)
         self._start = [tokenizer.bos_token_id] if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id] else []
         self.stop_ids = sorted(model.stop_token_ids | ({tokenizer.eos_token_id} - {None}))
-        # The token that ends an assistant's turn. A base model's files often do not list it as an end token.
-        self.turn_end = self._find_turn_end()
-        if self.turn_end and data.chat is not False:
-            self.stop_ids = sorted({*self.stop_ids, tokenizer.convert_tokens_to_ids(self.turn_end)})
+        arguments = {"strftime_now": (now or datetime.datetime.now()).strftime, **data.chat_template_kwargs}
+        self.chat = ChatTemplate(tokenizer, arguments, [text for text in map(self.spell, self.stop_ids) if text])
+        self.turn_end = self.chat.ends.reply
+        if data.chat is not False:
+            ends = tokenizer.convert_tokens_to_ids(list(filter(None, self.chat.ends)))
+            self.stop_ids = sorted({*self.stop_ids, *ends})
         self.end_markers = [text for text in map(self.spell, self.stop_ids) if text]
 
     @property
@@ -96,23 +99,6 @@ class Tokens:
             raise InputError("the tokenizer has no end token, so the model could not learn to stop.")
         return self.tokenizer.eos_token
 
-    def render(self, messages: Messages, generation_prompt: bool, tools: list[Any] | None = None) -> str:
-        """Applies the chat template, and returns the text."""
-        if not self.has_chat:
-            raise InputError(
-                "the model has no chat template. Use an instruct model, or text prompts with data.chat off."
-            )
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages,
-                tools=tools,
-                tokenize=False,
-                add_generation_prompt=generation_prompt,
-                **self._template_arguments,
-            )
-        except Exception as error:
-            raise InputError(f"the model's chat template refused the messages: {describe(error)}") from None
-
     def encode(self, text: str, spans: Sequence[Span] = (), *, rendered: bool = False) -> Tokenized:
         """Tokenizes the text as a whole, with the loss mask set on the tokens that overlap `spans`.
 
@@ -122,11 +108,19 @@ class Tokens:
         ids, offsets = self._whole(text)
         # A token across a span's edge is trained, so that no part of the response is lost. If it would bring more
         # than white space along with it, the text is tokenized in parts, cut at that edge.
-        seams = {start for start, _ in spans for a, b in offsets if a < start < b and text[a:start].strip()}
-        seams |= {end for _, end in spans for a, b in offsets if a < end < b and text[end:b].strip()}
+        seams = set()
+        for start, end in spans:
+            touched = _overlapping(offsets, start, end)
+            if touched and text[offsets[touched[0]][0] : start].strip():
+                seams.add(start)
+            if touched and text[end : offsets[touched[-1]][1]].strip():
+                seams.add(end)
         if seams:
             ids, offsets = self._in_parts(text, sorted(seams))
-        trained = [any(a < end and b > start for start, end in spans) for a, b in offsets]
+        trained = [False] * len(ids)
+        for span in spans:
+            touched = _overlapping(offsets, *span)
+            trained[touched.start : touched.stop] = [True] * len(touched)
         if self._start and not rendered and ids[:1] != self._start:
             ids = self._start + ids
             trained = [False, *trained]
@@ -155,30 +149,50 @@ class Tokens:
         """
         # Prefix a token and then drop it, or SentencePiece would begin the text with a space.
         lead = self.tokenizer.eos_token or ""
-        cuts = [] if special else [found.start() + 1 for found in self._special.finditer(text)]
+        cuts = [] if special else [found.start() + 1 for found in re.finditer(f"(?={self._special.pattern})", text)]
         pieces = (text[a:b] for a, b in itertools.pairwise([0, *cuts, len(text)]))
         return [token for piece in pieces for token in self._whole(lead + piece)[0][bool(lead) :]]
 
     def has_special(self, text: str) -> bool:
         return bool(self._special.search(text))
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Decodes a completion, without its stop token or other special tokens.
+    def without_special(self, text: str) -> str:
+        return self._special.sub("", text)
+
+    def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+        """Decodes a completion without its stop token and, unless `keep_special`, without other special tokens.
 
         An output layer may have more rows than the tokenizer has tokens. Such ids are skipped.
         """
-        ids = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
-        return self.tokenizer.decode([token for token in ids if token < self._size], skip_special_tokens=True)
+        known = [token for token in self._without_stop(ids) if token < self._size]
+        return self.tokenizer.decode(known, skip_special_tokens=not keep_special)
+
+    def special_in(self, ids: Sequence[int]) -> list[str]:
+        """Returns the special tokens in a completion, apart from its stop token."""
+        return [self.spell(token) for token in sorted(self._special_ids.intersection(self._without_stop(ids)))]
+
+    def _without_stop(self, ids: Sequence[int]) -> Sequence[int]:
+        return ids[:-1] if ids and ids[-1] in self.stop_ids else ids
 
     def spell(self, ids: int | Sequence[int]) -> str:
         """Decodes token ids, keeping special tokens."""
         return self.tokenizer.decode([t for t in ([ids] if isinstance(ids, int) else ids) if t < self._size])
 
-    def _find_turn_end(self) -> str:
-        try:
-            chat = self.render([{"role": "user", "content": "a"}, {"role": "assistant", "content": "ZZZ"}], False)
-        except InputError:
-            return ""
-        after = chat.rpartition("ZZZ")[2].lstrip()
-        special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
-        return max((text for text in special if after.startswith(text)), key=len, default="")
+
+def _overlapping(offsets: Sequence[Span], start: int, end: int) -> range:
+    """Returns the indices of the tokens that have any of the characters from `start` to `end`."""
+    first = bisect.bisect_right(offsets, start, key=lambda span: span[1])
+    return range(first, bisect.bisect_left(offsets, end, key=lambda span: span[0]))
+
+
+def _chosen_template(own: str | dict[str, str] | None, wanted: str | None) -> str | dict[str, str] | None:
+    """Returns the template that `data.chat_template` gives or names, or else the tokenizer's."""
+    if not wanted or is_jinja(wanted):
+        return wanted or own
+    named = own if isinstance(own, dict) else {"default": own} if own else {}
+    if wanted not in named:
+        raise InputError(
+            f"data.chat_template: {wanted} is not a file, nor one of the model's templates "
+            f"({', '.join(named) or 'it has none'})."
+        )
+    return named[wanted]

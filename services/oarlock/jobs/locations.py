@@ -5,8 +5,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 from oarlock.jobs.custom_code import with_custom_code
+from oarlock.jobs.text_files import read_text
 from oarlock.records.run_folder import RunFolder
-from oarlock_common.config.data_settings import Source
+from oarlock_common.config.data_settings import Source, is_jinja
 from oarlock_common.config.reward_settings import RewardSettings, parse_spec
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError
@@ -62,8 +63,23 @@ def located_reward(reward: RewardSettings, coming: Collection[str] = ()) -> Rewa
     return reward.model_copy(update={"use": parts})
 
 
+def _chat_template(value: str | None) -> str | None:
+    """Returns the text of a template that is given as a file, so that the run and its result keep it."""
+    if not value or is_jinja(value):
+        return value
+    path = Path(_absolute(value))
+    if not (path.suffix or "/" in value or path.is_file()):
+        return value  # The name of one of the tokenizer's templates.
+    if not is_jinja(text := read_text(path)) or path.suffix == ".json":
+        raise InputError(
+            f"data.chat_template: {path} is not a Jinja template. Give a file such as chat_template.jinja."
+        )
+    return text
+
+
 def with_absolute_paths(settings: JobSettings, coming: Collection[str]) -> JobSettings:
     settings = settings.replace("data", train=_sources(settings.data.train), eval=_sources(settings.data.eval))
+    settings = settings.replace("data", chat_template=_chat_template(settings.data.chat_template))
     if settings.reward:
         settings = settings.model_copy(update={"reward": located_reward(settings.reward, coming)})
     if settings.environment:

@@ -18,6 +18,11 @@ class Source(Section):
     limit: Int | None = Field(default=None, ge=1)
 
 
+def is_jinja(chat_template: str) -> bool:
+    """Returns whether a value of `data.chat_template` is a template's text, and not its file or name."""
+    return "{{" in chat_template or "{%" in chat_template
+
+
 def _as_sources(value: Any) -> Any:
     if isinstance(value, dict):
         value = [value]
@@ -70,6 +75,12 @@ class DataSettings(Section):
         "`data.template` is unset.",
     )
     system_prompt: str | None = Field(default=None, description="A system message, for prompts that have none.")
+    chat_template: str | None = Field(
+        default=None,
+        min_length=1,
+        description="A chat template in place of the model's: a Jinja file, its text, or the name of one of the "
+        "tokenizer's. The result keeps it.",
+    )
     chat_template_kwargs: dict[str, bool | int | float | str] = Field(
         default={}, description="Arguments for the chat template, such as `enable_thinking`."
     )

@@ -22,7 +22,7 @@ class JudgeFormat(Section):
 
     model_config = ConfigDict(extra="ignore")
 
-    format: int = 1
+    format: int = 1  # From 2 on, a chat is written by `ChatTemplate.whole`, and not by the template alone.
     chat: bool | None = None
     template: str | None = None
     system_prompt: str | None = None
@@ -31,7 +31,7 @@ class JudgeFormat(Section):
 
     @classmethod
     def of(cls, settings: JobSettings) -> Self:
-        return cls(**settings.data.model_dump(), prm=settings.prm if settings.kind == "prm" else None)
+        return cls(format=2, **settings.data.model_dump(), prm=settings.prm if settings.kind == "prm" else None)
 
     def is_chat(self, has_template: bool) -> bool:
         """Whether a plain-text prompt is sent as a user message, through the chat template."""

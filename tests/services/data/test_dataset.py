@@ -153,4 +153,4 @@ def test_a_later_file_with_other_columns_is_refused_at_the_start(read, monkeypat
 
 def test_a_template_that_prints_the_date_gets_the_runs_first(tiny_model):
     model = resolve_model(str(tiny_model(chat_template="{{ strftime_now('%Y') }}")))
-    assert Tokens(model, DataSettings(train="x"), datetime.datetime(1999, 1, 1)).render([USER], True) == "1999"
+    assert Tokens(model, DataSettings(train="x"), datetime.datetime(1999, 1, 1)).chat.render([USER], True) == "1999"

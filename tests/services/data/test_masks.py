@@ -121,7 +121,7 @@ def test_the_first_answer_token_is_trained(read, template, answer, expected):
             ("a", "end", "c", "d"),
             ["user\na<|end|>\nassistant\n«end<|end|>»\nuser\nc<|end|>\nassistant\n«d<|end|>»\n"],
         ),
-        (OPENS_THINKING, {}, ("a", "b"), ["user\na<|end|>\nassistant\n«b<|end|>»\n"]),
+        (OPENS_THINKING, {}, ("a", "b"), ["user\na<|end|>\nassistant\n<think>«</think>b<|end|>»\n"]),
         (OPENS_THINKING, {}, ("a", "<think>x</think>b"), ["user\na<|end|>\nassistant\n<think>«x</think>b<|end|>»\n"]),
         (
             STRIPS_THINKING,

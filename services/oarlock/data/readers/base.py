@@ -10,6 +10,10 @@ MAX_ROW_BYTES = 16 << 20
 MAX_DEPTH = 64
 
 
+class Struct(dict[str, Any]):
+    """A nested object of a Parquet or Arrow file, in which a null field may merely be one that other rows have."""
+
+
 class Table(Protocol):
     fingerprint: str  # A hash of the contents, independent of the path.
 

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from oarlock.data.readers.base import MAX_DEPTH, MAX_ROW_BYTES, Row, too_deep, too_large
+from oarlock.data.readers.base import MAX_DEPTH, MAX_ROW_BYTES, Row, Struct, too_deep, too_large
 from oarlock.data.readers.cache import converted_with_fingerprint
 from oarlock_common.errors import InputError
 
@@ -36,7 +36,7 @@ class ColumnarRows:
         except (OSError, pa.ArrowException) as error:
             raise InputError(f"{copy}, the cached copy of {name}, cannot be read ({error}). Delete it.") from None
         self._starts = [0, *accumulate(batch.num_rows for batch in self._batches)]
-        self._json_fields = [field for field in reader.schema if "arrow.json" in str(field.type)]
+        self._nested = [f for f in reader.schema if "arrow.json" in str(f.type) or "struct<" in str(f.type)]
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -47,7 +47,7 @@ class ColumnarRows:
         one = self._batches[batch].slice(index - self._starts[batch], 1)
         try:
             row = one.to_pylist(maps_as_pydicts="strict")[0]
-            return row | {field.name: _decoded(row[field.name], field.type) for field in self._json_fields}
+            return row | {field.name: _decoded(row[field.name], field.type) for field in self._nested}
         except (ValueError, KeyError, OverflowError, RecursionError, pa.ArrowException) as error:
             raise InputError(f"{self.where(index)} cannot be read ({error}). Mend or remove that row.") from None
 
@@ -56,13 +56,13 @@ class ColumnarRows:
 
 
 def _decoded(value: Any, kind: pa.DataType) -> Any:
-    """Parses the values of Arrow's JSON type, in which `datasets` keeps those of mixed types."""
+    """Marks structs as such, and parses the values of Arrow's JSON type, in which `datasets` keeps mixed types."""
     if value is None:
         return None
     if isinstance(kind, pa.JsonType):
         return json.loads(value)
     if pa.types.is_struct(kind):
-        return {field.name: _decoded(value[field.name], field.type) for field in kind}
+        return Struct({field.name: _decoded(value[field.name], field.type) for field in kind})
     return [_decoded(item, kind.value_type) for item in value] if isinstance(value, list) else value
 
 
