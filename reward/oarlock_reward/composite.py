@@ -1,10 +1,10 @@
 """One version of a reward: its parts, the routing of samples to them by data source, and their weighted sum."""
 
 import asyncio
-import fnmatch
 import math
 from collections.abc import Sequence
 
+from oarlock_common.config.reward_settings import scores_source
 from oarlock_common.errors import InputError, RefusedError
 from oarlock_common.tasks import all_of, first_of
 from oarlock_protos.v1.reward_pb2 import AddScorerReply, LoadRewardRequest, Part, Scorer, ScoreRequest, Verdict
@@ -13,10 +13,7 @@ from oarlock_reward.samples import narrowed
 
 
 def applies(part: Part, data_source: str) -> bool:
-    """Whether this part of the reward scores `data_source`. A pattern may name a file without its folder."""
-    names = (data_source, data_source.rpartition("/")[2]) if data_source.startswith("/") else (data_source,)
-    matches = (name == pattern or fnmatch.fnmatchcase(name, pattern) for pattern in part.data_sources for name in names)
-    return not part.data_sources or any(matches)
+    return scores_source(part.data_sources, data_source)
 
 
 def weighted_sum(given: Sequence[tuple[Part, Verdict]], named: bool) -> Verdict:

@@ -52,7 +52,9 @@ class RewardFunction(UserCode):
 
     async def _score(self, samples: list[Sample]) -> list[Verdict]:
         if self._built_in:
-            return [results.one_verdict(await self.call(functools.partial(self._built_in, samples[0])))]
+            result = await self.call(functools.partial(self._built_in, samples[0]))
+            abstained = Verdict(abstained=True, error="cannot parse the row's answer")
+            return [abstained if result is None else results.one_verdict(result)]
         call = self._contract.prepare(samples)
         keywords = {**self._signature.chosen(call.keywords), **self._options}
         return call.read(await self.call(functools.partial(self._function, *call.positional, **keywords), len(samples)))

@@ -27,6 +27,11 @@ class Sample:
         return self.row["answer"]
 
     @property
+    def after_reasoning(self) -> str:
+        """The completion, less any reasoning that only its prompt or its special tokens show to be such."""
+        return self.sent.after_reasoning if self.sent.HasField("after_reasoning") else self.completion
+
+    @property
     def turns(self) -> Messages:
         """The messages that followed the prompt: an episode's turns, or the completion alone."""
         turns = [{"role": turn.role, "content": turn.content} for turn in self.sent.turns]

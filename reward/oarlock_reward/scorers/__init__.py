@@ -11,12 +11,16 @@ from oarlock_reward.scorers.base import BuiltIn
 from oarlock_reward.scorers.gsm8k import Gsm8k, StrictGsm8k
 from oarlock_reward.scorers.length import Length
 from oarlock_reward.scorers.maths import Maths
+from oarlock_reward.scorers.peers import TrlAccuracy, VerlDapo, VerlMath
 from oarlock_reward.scorers.text import Exact, Format, Regex
 
 BUILT_IN: dict[str, type[BuiltIn]] = {
     "gsm8k": Gsm8k,
     "gsm8k_strict": StrictGsm8k,
     "math": Maths,
+    "verl_math": VerlMath,
+    "verl_dapo": VerlDapo,
+    "trl_accuracy": TrlAccuracy,
     "exact": Exact,
     "regex": Regex,
     "format": Format,
@@ -24,7 +28,7 @@ BUILT_IN: dict[str, type[BuiltIn]] = {
 }
 
 
-def built_in(name: str, options: Mapping[str, Any], job: LoadRewardRequest) -> Callable[[Sample], float]:
+def built_in(name: str, options: Mapping[str, Any], job: LoadRewardRequest) -> Callable[[Sample], Any]:
     if name not in BUILT_IN:
         raise InputError(f"{name!r} is not built in. Use {', '.join(BUILT_IN)}, environment, or file.py:function.")
     scorer = read_options(BUILT_IN[name], options)

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from oarlock_common.chat.template import ChatTemplate
 from oarlock_common.errors import InputError
 from oarlock_reward.samples import Sample
 from oarlock_reward.scorers.model import ModelOptions, ModelScorer
@@ -21,6 +22,8 @@ class Classifier(ModelScorer):
 
     def _prepare(self) -> str:
         names = self._model.config.id2label
+        ends = list(filter(None, [self._tokenizer.eos_token]))
+        self._chat = ChatTemplate(self._tokenizer, self._format.chat_template_kwargs, ends)
         self._label = choose_label(names, self._options.label)
         return "its logit" if self._label is None else f"the probability of {names[self._label]}"
 
@@ -35,7 +38,11 @@ class Classifier(ModelScorer):
             system = own if isinstance(own, str) and own.strip() else form.system_prompt
             if system and messages[0]["role"] != "system":
                 messages = [{"role": "system", "content": system}, *messages]
-            text = tokenizer.apply_chat_template(messages + sample.turns, tokenize=False, **form.chat_template_kwargs)
+            chat = messages + sample.turns
+            if form.format >= 2:
+                text = self._chat.whole(chat, tools if isinstance(tools := sample.row.get("tools"), list) else None)
+            else:
+                text = tokenizer.apply_chat_template(chat, tokenize=False, **form.chat_template_kwargs)
         else:
             text = self._as_text(prompt) + sample.transcript + (tokenizer.eos_token if self._is_ours else "")
         ids = tokenizer.encode(text, add_special_tokens=not is_chat, verbose=False)

@@ -30,8 +30,12 @@ from oarlock.compat.translation import Program, Translation
 _LONGEST = 1 << 20
 _NO_SUCH_TERM = Refused("there is no such term. Remove it")
 _REWARDS: dict[str, dict[str, Any]] = {
-    "accuracy_reward": {"use": "math"},
-    "think_format_reward": {"use": "format", "options": {"tags": ["think"], "free_text": True}},
+    "accuracy_reward": {"use": "trl_accuracy"},
+    "think_format_reward": {
+        "use": "regex",
+        "name": "format",
+        "options": {"pattern": r"\A<think>(?!.*<think>).*</think>"},
+    },
     "get_soft_overlong_punishment": {"use": "length", "options": {"max_tokens": 1280, "buffer": 256}},
 }
 _SCALES = one_of(group=True, true=True, none=False, false=False)

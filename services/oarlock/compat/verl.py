@@ -36,7 +36,9 @@ from oarlock.compat.translation import Program, Translation
 _GSM8K_TEMPLATE = '{} Let\'s think step by step and output the final answer after "####".'
 _SCORERS = [
     {"use": "gsm8k_strict", "data_sources": ["openai/gsm8k"]},
-    {"use": "math", "data_sources": ["*MATH*", "math", "math_dapo", "aime*", "numina_*"]},
+    {"use": "verl_math", "data_sources": ["*MATH*"]},
+    {"use": "verl_dapo", "data_sources": ["math", "math_dapo*", "aime*"]},
+    {"use": "math", "data_sources": ["numina_*"]},
 ]
 _ESTIMATORS = one_of(
     "gae", "grpo", "rloo", reinforce_plus_plus="reinforce++", reinforce_plus_plus_baseline="reinforce++_baseline"

@@ -1,6 +1,8 @@
 """The `reward` and `environment` sections of a job file, and the SPEC that names a reward."""
 
+import fnmatch
 import re
+from collections.abc import Collection
 from typing import Annotated, Any, Literal, NamedTuple, Self
 from urllib.parse import parse_qsl, urlsplit
 
@@ -9,6 +11,9 @@ from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Json
 from oarlock_common.config.section import Float, Int, Section, changeable
 
 Contract = Literal["auto", "oarlock", "trl", "verl", "verl-batch", "openrlhf"]
+
+# The built-in rewards that say whether a completion has the row's answer.
+ANSWER_CHECKERS = ("gsm8k", "gsm8k_strict", "math", "verl_math", "verl_dapo", "trl_accuracy", "exact")
 
 # Only these prefixes mark a `key` or `token` as a secret: a function may well take an `answer_key` or a `stop_token`.
 _OWNERS = "api|access|secret|private|subscription|auth|bearer|hf|openai|anthropic|azure|wandb"
@@ -40,6 +45,13 @@ def parse_spec(spec: str) -> Spec:
     if not spec.isidentifier():
         raise ValueError(f"should be {_FORMS}; got {spec!r:.80}")
     return Spec("built-in", spec)
+
+
+def scores_source(patterns: Collection[str], data_source: str) -> bool:
+    """Whether a part with these `data_sources` scores `data_source`. A pattern may name a file without its folder."""
+    names = (data_source, data_source.rpartition("/")[2]) if data_source.startswith("/") else (data_source,)
+    matches = (name == pattern or fnmatch.fnmatchcase(name, pattern) for pattern in patterns for name in names)
+    return not patterns or any(matches)
 
 
 def _address(url: str, schemes: tuple[str, ...]) -> str:

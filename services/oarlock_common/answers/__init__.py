@@ -1,0 +1,1 @@
+"""Final answers: finding one in a completion, and reading a dataset's reference answers."""
