@@ -7,7 +7,7 @@ import random
 import time
 from collections import Counter, deque
 from pathlib import Path
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 from unittest import mock
 
 from prometheus_client import CollectorRegistry
@@ -156,9 +156,11 @@ class SimulatedLearner:
             self.step = header.step
             self.hash = hashlib.sha256((self.hash + header.batch_hash + self.rounding).encode()).hexdigest()
             metrics = {"loss": 0, "updates": 1, "skipped_updates": 0, "micro_batch_tokens": tokens}
-            return learner_pb2.StepReply(metrics=metrics, weights=self._weights())
+            return learner_pb2.StepReply(metrics={**metrics, **self.more_metrics}, weights=self._weights())
 
         return await self._once(("step", header.step), train)
+
+    more_metrics = MappingProxyType({})
 
     async def Save(self, request):
         async def save():
@@ -235,7 +237,7 @@ class _WeightSyncer:
 class _Source(BatchSource):
     """A step is one row, which has the replicas sample `groups` groups of 16 completions, of up to 8,000 tokens."""
 
-    goal, keeps_tokens = ("loss", -1), True
+    keeps_tokens = True
 
     def __init__(self, context, groups):
         super().__init__(context)
@@ -307,7 +309,7 @@ class SimulatedJob:
                 metrics=JobMetrics(CollectorRegistry()),
             )
             source = _Source(context, self._groups)
-            saves = Checkpoints(settings, store, context.learner, source.goal)
+            saves = Checkpoints(settings, store, context.learner, source.merit)
             loop = StepLoop(context, store, source, saves, mock.Mock())
             job = Job(id="job", settings_json=settings.model_dump_json())
             try:

@@ -14,6 +14,7 @@ from oarlock_common.process.devices import installed_version
 from oarlock_common.seeds import derive_seed
 from oarlock_learner.batching.micro_batch import collate, sequence
 from oarlock_learner.engines.auxiliary_engine import annotations
+from oarlock_learner.engines.numerics import numerics
 from oarlock_learner.model import export
 from oarlock_learner.model.weights import as_host_tensors
 from oarlock_learner.training.auxiliary_models import Critic, FrozenModel
@@ -32,6 +33,7 @@ class DeepSpeedEngine:
         if settings.rollout.weight_transfer == "nccl" and (device.type != "cuda" or not installed_version("vllm")):
             raise InputError("rollout.weight_transfer=nccl needs a learner on NVIDIA GPUs, with vllm. Set it to host.")
         self.broadcast = NcclSender(device).send
+        self.numerics = numerics(settings, device)
         self._settings = settings
         self._model_dir = model_dir
         actor = TrainableModel(settings, model_dir, probe_ids, device)

@@ -11,7 +11,10 @@ from oarlock_protos.v1.learner_pb2 import Annotation, Example, GroupLoss
 
 
 class Engine(Protocol):
-    """A training engine on one rank. Every rank makes the same calls in the same order."""
+    """A training engine on one rank. Every rank makes the same calls in the same order.
+
+    It may also have `numerics`, a text that is the same for two engines only if their steps give the same bits.
+    """
 
     description: str
     adapter_config_json: str  # Empty unless it trains an adapter.

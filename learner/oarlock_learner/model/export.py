@@ -1,7 +1,6 @@
 """Writes a Hugging Face model folder: the starting model's, with new weights."""
 
 import json
-import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -13,25 +12,21 @@ from safetensors.torch import save_file
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.formats.judging import FORMAT_KEY, JudgeFormat
 from oarlock_common.formats.model_files import with_overrides
+from oarlock_learner.model.source_files import copy_files, untrained_tensors
 from oarlock_learner.model.weights import Tensors, Weights
 
 FILE_BYTES = 5 * 10**9  # The largest safetensors shard, and so about the most that is held in memory.
-_COPIED_FILES = (
-    *("tokenizer*", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
-    "chat_template.*",
-)
 
 
 def write_model(folder: Path, weights: Weights, source: Path, stop_ids: Sequence[int], settings: JobSettings) -> None:
     """Exports the model to `folder`. Every rank calls this, and the one that gets the tensors writes them."""
     model = weights.model
     adapter = weights.adapter
-    dtype = _write_tensors(folder, weights.merged_layers())
+    dtype = _write_tensors(folder, _layers(weights, source, settings))
     adapter_tensors = weights.trained() if adapter else {}
     if not dtype:
         return
-    for path in {path for pattern in _COPIED_FILES for path in source.glob(pattern) if path.is_file()}:
-        shutil.copyfile(path, folder / path.name)
+    copy_files(source, folder, settings.data.chat_template)
     # From the source's file, since the loaded configuration has had its dropout turned off.
     config = with_overrides(_read(source / "config.json"), settings.model_overrides)
     config["dtype"] = config["torch_dtype"] = dtype
@@ -46,6 +41,16 @@ def write_model(folder: Path, weights: Weights, source: Path, stop_ids: Sequence
         (folder / "adapter").mkdir()
         (folder / "adapter" / "adapter_config.json").write_text(adapter.config_json, encoding="utf-8")
         save_file(adapter_tensors, folder / "adapter" / "adapter_model.safetensors", metadata={"format": "pt"})
+
+
+def _layers(weights: Weights, source: Path, settings: JobSettings) -> Iterator[Tensors]:
+    """Yields the trained model's tensors and, if it keeps the source's architecture, the source's other ones."""
+    has_any = False
+    for layer in weights.merged_layers():
+        has_any |= bool(layer)
+        yield layer
+    if has_any and settings.traits.head == "causal":
+        yield from untrained_tensors(source, weights.saved_names())
 
 
 def _write_tensors(folder: Path, layers: Iterable[Tensors]) -> str:

@@ -57,6 +57,17 @@ class Weights:
 
         return weights.content_hash(specs, pieces())
 
+    def saved_names(self) -> set[str]:
+        """Returns the checkpoint name of each of the model's tensors, with all the names of those that are tied."""
+        outlines = [{_base_name(name): _outline(tensor) for name, tensor in layer} for layer in self._layers()]
+        once = {name for outline in outlines for name in outline}
+        tied = {
+            _base_name(name): _outline(tensor)
+            for name, tensor in self.model.named_parameters(remove_duplicate=False)
+            if ".lora_" not in name and _base_name(name) not in once
+        }
+        return {name for outline in (*outlines, tied) for name in self._as_saved(outline)}
+
     def merged_layers(self) -> Iterator[Tensors]:
         """Yields the model layer by layer, with any adapter merged in.
 

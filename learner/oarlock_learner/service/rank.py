@@ -13,6 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
+import xxhash
+
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import OutOfMemoryError, SupersededError, describe
 from oarlock_common.fault_points import fault_point
@@ -98,7 +100,13 @@ class Rank(LearnerServicer):
         metrics = await self._on_engine_thread(
             self._engine.train, header.step, header.lr, settings, examples, header.skip_updates
         )
-        return pb.StepReply(metrics=metrics, weights=await self._on_engine_thread(self._version, header.step))
+        weights = await self._on_engine_thread(self._version, header.step)
+        if numerics := getattr(self._engine, "numerics", ""):
+            layouts = (self._settings.learner, settings.learner, settings.reference, settings.critic)
+            numerics = xxhash.xxh3_64_hexdigest(
+                repr([numerics, *(each.model_dump_json() for each in layouts)]).encode()
+            )
+        return pb.StepReply(metrics=metrics, weights=weights, numerics=numerics)
 
     @rpc.handler
     async def Evaluate(self, stream: AsyncIterator[pb.StepChunk]) -> pb.EvaluateReply:

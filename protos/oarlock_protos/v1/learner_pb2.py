@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from oarlock_protos.v1 import common_pb2 as oarlock__protos_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1foarlock_protos/v1/learner.proto\x12\noarlock.v1\x1a\x1eoarlock_protos/v1/common.proto\"\xe4\x01\n\x12LoadLearnerRequest\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.oarlock.v1.Job\x12\x16\n\x0e\x63heckpoint_dir\x18\x02 \x01(\t\x12\x17\n\x0f\x63heckpoint_step\x18\x03 \x01(\x03\x12\x17\n\x0fprobe_token_ids\x18\x04 \x03(\x05\x12\x13\n\x0bincarnation\x18\x05 \x01(\t\x12\x18\n\x10keep_incarnation\x18\x06 \x01(\t\x12$\n\x05place\x18\x07 \x01(\x0b\x32\x15.oarlock.v1.GangPlace\x12\x11\n\tcompanion\x18\x08 \x01(\t\"Q\n\tGangPlace\x12\x12\n\nfirst_rank\x18\x01 \x01(\x05\x12\r\n\x05ranks\x18\x02 \x01(\x05\x12\x12\n\nworld_size\x18\x03 \x01(\x05\x12\r\n\x05store\x18\x04 \x01(\t\"\x95\x01\n\x10LoadLearnerReply\x12\x13\n\x0b\x64\x65scription\x18\x01 \x01(\t\x12,\n\x07weights\x18\x02 \x01(\x0b\x32\x1b.oarlock.v1.WeightsManifest\x12)\n\x04\x62\x61se\x18\x03 \x01(\x0b\x32\x1b.oarlock.v1.WeightsManifest\x12\x13\n\x0bincarnation\x18\x04 \x01(\t\"\x8e\x01\n\nStepHeader\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x12\n\nbatch_hash\x18\x03 \x01(\t\x12\n\n\x02lr\x18\x04 \x01(\x01\x12\x15\n\rsettings_json\x18\x05 \x01(\t\x12\x15\n\rexample_count\x18\x06 \x01(\x03\x12\x14\n\x0cskip_updates\x18\x07 \x03(\x05\"\xb0\x02\n\x07\x45xample\x12\r\n\x05group\x18\x01 \x01(\x03\x12\x12\n\nprompt_ids\x18\x02 \x03(\x05\x12\x16\n\x0e\x63ompletion_ids\x18\x03 \x03(\x05\x12\x18\n\x10sampler_logprobs\x18\x04 \x03(\x02\x12\x10\n\x08versions\x18\x05 \x03(\x03\x12\x11\n\tadvantage\x18\x06 \x01(\x01\x12\x0f\n\x07trained\x18\x07 \x03(\x08\x12\x12\n\nno_verdict\x18\x08 \x01(\x08\x12\x0c\n\x04side\x18\t \x01(\t\x12\x0e\n\x06margin\x18\n \x01(\x01\x12\x0f\n\x07targets\x18\x0b \x03(\x05\x12\x0e\n\x06labels\x18\x0c \x03(\x02\x12%\n\x05known\x18\r \x01(\x0b\x32\x16.oarlock.v1.Annotation\x12 \n\x05media\x18\x0e \x03(\x0b\x32\x11.oarlock.v1.Media\"\xc9\x01\n\nAnnotation\x12\x10\n\x08logprobs\x18\x01 \x03(\x02\x12\x1a\n\x12reference_logprobs\x18\x02 \x03(\x02\x12\x0e\n\x06values\x18\x03 \x03(\x02\x12\x34\n\x07outputs\x18\x04 \x03(\x0b\x32#.oarlock.v1.Annotation.OutputsEntry\x1aG\n\x0cOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.oarlock.v1.TokenValues:\x02\x38\x01\"\x1d\n\x0bTokenValues\x12\x0e\n\x06values\x18\x01 \x03(\x02\"<\n\rAnnotateReply\x12+\n\x0b\x61nnotations\x18\x01 \x03(\x0b\x32\x16.oarlock.v1.Annotation\"Z\n\tStepChunk\x12&\n\x06header\x18\x01 \x01(\x0b\x32\x16.oarlock.v1.StepHeader\x12%\n\x08\x65xamples\x18\x02 \x03(\x0b\x32\x13.oarlock.v1.Example\"\x9e\x01\n\tStepReply\x12\x33\n\x07metrics\x18\x01 \x03(\x0b\x32\".oarlock.v1.StepReply.MetricsEntry\x12,\n\x07weights\x18\x02 \x01(\x0b\x32\x1b.oarlock.v1.WeightsManifest\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"I\n\tGroupLoss\x12\r\n\x05group\x18\x01 \x01(\x03\x12\x0c\n\x04loss\x18\x02 \x01(\x01\x12\x0e\n\x06tokens\x18\x03 \x01(\x03\x12\x0f\n\x07\x63orrect\x18\x04 \x01(\x03\"6\n\rEvaluateReply\x12%\n\x06groups\x18\x01 \x03(\x0b\x32\x15.oarlock.v1.GroupLoss\"\xac\x01\n\x0ePublishRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12+\n\x07version\x18\x02 \x01(\x0b\x32\x1a.oarlock.v1.WeightsVersion\x12\x10\n\x08\x65ndpoint\x18\x03 \x01(\t\x12\x13\n\x0btransfer_id\x18\x04 \x01(\t\x12\x11\n\tkept_hash\x18\x05 \x01(\t\x12#\n\x04nccl\x18\x06 \x01(\x0b\x32\x15.oarlock.v1.NcclGroup\"\"\n\x0cPublishReply\x12\x12\n\nsent_bytes\x18\x01 \x01(\x03\"<\n\x0cWriteRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x0e\n\x06\x66older\x18\x03 \x01(\t\"\"\n\nWriteReply\x12\x14\n\x0cweights_hash\x18\x01 \x01(\t\"6\n\x0fProgressRequest\x12\x0f\n\x07writing\x18\x01 \x01(\x08\x12\x12\n\nlog_stacks\x18\x02 \x01(\x08\"}\n\rProgressReply\x12\x31\n\x04\x64one\x18\x01 \x03(\x0b\x32#.oarlock.v1.ProgressReply.DoneEntry\x12\x0c\n\x04\x62usy\x18\x02 \x01(\x08\x1a+\n\tDoneEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"?\n\x10HashFilesRequest\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\x12\r\n\x05names\x18\x02 \x03(\t\x12\x0c\n\x04sync\x18\x03 \x01(\x08\"w\n\x0eHashFilesReply\x12\x36\n\x06hashes\x18\x01 \x03(\x0b\x32&.oarlock.v1.HashFilesReply.HashesEntry\x1a-\n\x0bHashesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\xc1\x05\n\x07Learner\x12\x44\n\x04Load\x12\x1e.oarlock.v1.LoadLearnerRequest\x1a\x1c.oarlock.v1.LoadLearnerReply\x12<\n\x06Unload\x12\x19.oarlock.v1.UnloadRequest\x1a\x17.oarlock.v1.UnloadReply\x12\x36\n\x04Step\x12\x15.oarlock.v1.StepChunk\x1a\x15.oarlock.v1.StepReply(\x01\x12>\n\x08\x45valuate\x12\x15.oarlock.v1.StepChunk\x1a\x19.oarlock.v1.EvaluateReply(\x01\x12>\n\x08\x41nnotate\x12\x15.oarlock.v1.StepChunk\x1a\x19.oarlock.v1.AnnotateReply(\x01\x12?\n\x07Publish\x12\x1a.oarlock.v1.PublishRequest\x1a\x18.oarlock.v1.PublishReply\x12\x38\n\x08OpenNccl\x12\x15.oarlock.v1.NcclGroup\x1a\x15.oarlock.v1.NcclGroup\x12\x38\n\x04Save\x12\x18.oarlock.v1.WriteRequest\x1a\x16.oarlock.v1.WriteReply\x12:\n\x06\x45xport\x12\x18.oarlock.v1.WriteRequest\x1a\x16.oarlock.v1.WriteReply\x12\x42\n\x08Progress\x12\x1b.oarlock.v1.ProgressRequest\x1a\x19.oarlock.v1.ProgressReply\x12\x45\n\tHashFiles\x12\x1c.oarlock.v1.HashFilesRequest\x1a\x1a.oarlock.v1.HashFilesReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1foarlock_protos/v1/learner.proto\x12\noarlock.v1\x1a\x1eoarlock_protos/v1/common.proto\"\xe4\x01\n\x12LoadLearnerRequest\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.oarlock.v1.Job\x12\x16\n\x0e\x63heckpoint_dir\x18\x02 \x01(\t\x12\x17\n\x0f\x63heckpoint_step\x18\x03 \x01(\x03\x12\x17\n\x0fprobe_token_ids\x18\x04 \x03(\x05\x12\x13\n\x0bincarnation\x18\x05 \x01(\t\x12\x18\n\x10keep_incarnation\x18\x06 \x01(\t\x12$\n\x05place\x18\x07 \x01(\x0b\x32\x15.oarlock.v1.GangPlace\x12\x11\n\tcompanion\x18\x08 \x01(\t\"Q\n\tGangPlace\x12\x12\n\nfirst_rank\x18\x01 \x01(\x05\x12\r\n\x05ranks\x18\x02 \x01(\x05\x12\x12\n\nworld_size\x18\x03 \x01(\x05\x12\r\n\x05store\x18\x04 \x01(\t\"\x95\x01\n\x10LoadLearnerReply\x12\x13\n\x0b\x64\x65scription\x18\x01 \x01(\t\x12,\n\x07weights\x18\x02 \x01(\x0b\x32\x1b.oarlock.v1.WeightsManifest\x12)\n\x04\x62\x61se\x18\x03 \x01(\x0b\x32\x1b.oarlock.v1.WeightsManifest\x12\x13\n\x0bincarnation\x18\x04 \x01(\t\"\x8e\x01\n\nStepHeader\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x12\n\nbatch_hash\x18\x03 \x01(\t\x12\n\n\x02lr\x18\x04 \x01(\x01\x12\x15\n\rsettings_json\x18\x05 \x01(\t\x12\x15\n\rexample_count\x18\x06 \x01(\x03\x12\x14\n\x0cskip_updates\x18\x07 \x03(\x05\"\xb0\x02\n\x07\x45xample\x12\r\n\x05group\x18\x01 \x01(\x03\x12\x12\n\nprompt_ids\x18\x02 \x03(\x05\x12\x16\n\x0e\x63ompletion_ids\x18\x03 \x03(\x05\x12\x18\n\x10sampler_logprobs\x18\x04 \x03(\x02\x12\x10\n\x08versions\x18\x05 \x03(\x03\x12\x11\n\tadvantage\x18\x06 \x01(\x01\x12\x0f\n\x07trained\x18\x07 \x03(\x08\x12\x12\n\nno_verdict\x18\x08 \x01(\x08\x12\x0c\n\x04side\x18\t \x01(\t\x12\x0e\n\x06margin\x18\n \x01(\x01\x12\x0f\n\x07targets\x18\x0b \x03(\x05\x12\x0e\n\x06labels\x18\x0c \x03(\x02\x12%\n\x05known\x18\r \x01(\x0b\x32\x16.oarlock.v1.Annotation\x12 \n\x05media\x18\x0e \x03(\x0b\x32\x11.oarlock.v1.Media\"\xc9\x01\n\nAnnotation\x12\x10\n\x08logprobs\x18\x01 \x03(\x02\x12\x1a\n\x12reference_logprobs\x18\x02 \x03(\x02\x12\x0e\n\x06values\x18\x03 \x03(\x02\x12\x34\n\x07outputs\x18\x04 \x03(\x0b\x32#.oarlock.v1.Annotation.OutputsEntry\x1aG\n\x0cOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.oarlock.v1.TokenValues:\x02\x38\x01\"\x1d\n\x0bTokenValues\x12\x0e\n\x06values\x18\x01 \x03(\x02\"<\n\rAnnotateReply\x12+\n\x0b\x61nnotations\x18\x01 \x03(\x0b\x32\x16.oarlock.v1.Annotation\"Z\n\tStepChunk\x12&\n\x06header\x18\x01 \x01(\x0b\x32\x16.oarlock.v1.StepHeader\x12%\n\x08\x65xamples\x18\x02 \x03(\x0b\x32\x13.oarlock.v1.Example\"\xb0\x01\n\tStepReply\x12\x33\n\x07metrics\x18\x01 \x03(\x0b\x32\".oarlock.v1.StepReply.MetricsEntry\x12,\n\x07weights\x18\x02 \x01(\x0b\x32\x1b.oarlock.v1.WeightsManifest\x12\x10\n\x08numerics\x18\x03 \x01(\t\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"I\n\tGroupLoss\x12\r\n\x05group\x18\x01 \x01(\x03\x12\x0c\n\x04loss\x18\x02 \x01(\x01\x12\x0e\n\x06tokens\x18\x03 \x01(\x03\x12\x0f\n\x07\x63orrect\x18\x04 \x01(\x03\"6\n\rEvaluateReply\x12%\n\x06groups\x18\x01 \x03(\x0b\x32\x15.oarlock.v1.GroupLoss\"\xac\x01\n\x0ePublishRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12+\n\x07version\x18\x02 \x01(\x0b\x32\x1a.oarlock.v1.WeightsVersion\x12\x10\n\x08\x65ndpoint\x18\x03 \x01(\t\x12\x13\n\x0btransfer_id\x18\x04 \x01(\t\x12\x11\n\tkept_hash\x18\x05 \x01(\t\x12#\n\x04nccl\x18\x06 \x01(\x0b\x32\x15.oarlock.v1.NcclGroup\"\"\n\x0cPublishReply\x12\x12\n\nsent_bytes\x18\x01 \x01(\x03\"<\n\x0cWriteRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x0e\n\x06\x66older\x18\x03 \x01(\t\"\"\n\nWriteReply\x12\x14\n\x0cweights_hash\x18\x01 \x01(\t\"6\n\x0fProgressRequest\x12\x0f\n\x07writing\x18\x01 \x01(\x08\x12\x12\n\nlog_stacks\x18\x02 \x01(\x08\"}\n\rProgressReply\x12\x31\n\x04\x64one\x18\x01 \x03(\x0b\x32#.oarlock.v1.ProgressReply.DoneEntry\x12\x0c\n\x04\x62usy\x18\x02 \x01(\x08\x1a+\n\tDoneEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"?\n\x10HashFilesRequest\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\x12\r\n\x05names\x18\x02 \x03(\t\x12\x0c\n\x04sync\x18\x03 \x01(\x08\"w\n\x0eHashFilesReply\x12\x36\n\x06hashes\x18\x01 \x03(\x0b\x32&.oarlock.v1.HashFilesReply.HashesEntry\x1a-\n\x0bHashesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\xc1\x05\n\x07Learner\x12\x44\n\x04Load\x12\x1e.oarlock.v1.LoadLearnerRequest\x1a\x1c.oarlock.v1.LoadLearnerReply\x12<\n\x06Unload\x12\x19.oarlock.v1.UnloadRequest\x1a\x17.oarlock.v1.UnloadReply\x12\x36\n\x04Step\x12\x15.oarlock.v1.StepChunk\x1a\x15.oarlock.v1.StepReply(\x01\x12>\n\x08\x45valuate\x12\x15.oarlock.v1.StepChunk\x1a\x19.oarlock.v1.EvaluateReply(\x01\x12>\n\x08\x41nnotate\x12\x15.oarlock.v1.StepChunk\x1a\x19.oarlock.v1.AnnotateReply(\x01\x12?\n\x07Publish\x12\x1a.oarlock.v1.PublishRequest\x1a\x18.oarlock.v1.PublishReply\x12\x38\n\x08OpenNccl\x12\x15.oarlock.v1.NcclGroup\x1a\x15.oarlock.v1.NcclGroup\x12\x38\n\x04Save\x12\x18.oarlock.v1.WriteRequest\x1a\x16.oarlock.v1.WriteReply\x12:\n\x06\x45xport\x12\x18.oarlock.v1.WriteRequest\x1a\x16.oarlock.v1.WriteReply\x12\x42\n\x08Progress\x12\x1b.oarlock.v1.ProgressRequest\x1a\x19.oarlock.v1.ProgressReply\x12\x45\n\tHashFiles\x12\x1c.oarlock.v1.HashFilesRequest\x1a\x1a.oarlock.v1.HashFilesReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -61,33 +61,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STEPCHUNK']._serialized_start=1294
   _globals['_STEPCHUNK']._serialized_end=1384
   _globals['_STEPREPLY']._serialized_start=1387
-  _globals['_STEPREPLY']._serialized_end=1545
-  _globals['_STEPREPLY_METRICSENTRY']._serialized_start=1499
-  _globals['_STEPREPLY_METRICSENTRY']._serialized_end=1545
-  _globals['_GROUPLOSS']._serialized_start=1547
-  _globals['_GROUPLOSS']._serialized_end=1620
-  _globals['_EVALUATEREPLY']._serialized_start=1622
-  _globals['_EVALUATEREPLY']._serialized_end=1676
-  _globals['_PUBLISHREQUEST']._serialized_start=1679
-  _globals['_PUBLISHREQUEST']._serialized_end=1851
-  _globals['_PUBLISHREPLY']._serialized_start=1853
-  _globals['_PUBLISHREPLY']._serialized_end=1887
-  _globals['_WRITEREQUEST']._serialized_start=1889
-  _globals['_WRITEREQUEST']._serialized_end=1949
-  _globals['_WRITEREPLY']._serialized_start=1951
-  _globals['_WRITEREPLY']._serialized_end=1985
-  _globals['_PROGRESSREQUEST']._serialized_start=1987
-  _globals['_PROGRESSREQUEST']._serialized_end=2041
-  _globals['_PROGRESSREPLY']._serialized_start=2043
-  _globals['_PROGRESSREPLY']._serialized_end=2168
-  _globals['_PROGRESSREPLY_DONEENTRY']._serialized_start=2125
-  _globals['_PROGRESSREPLY_DONEENTRY']._serialized_end=2168
-  _globals['_HASHFILESREQUEST']._serialized_start=2170
-  _globals['_HASHFILESREQUEST']._serialized_end=2233
-  _globals['_HASHFILESREPLY']._serialized_start=2235
-  _globals['_HASHFILESREPLY']._serialized_end=2354
-  _globals['_HASHFILESREPLY_HASHESENTRY']._serialized_start=2309
-  _globals['_HASHFILESREPLY_HASHESENTRY']._serialized_end=2354
-  _globals['_LEARNER']._serialized_start=2357
-  _globals['_LEARNER']._serialized_end=3062
+  _globals['_STEPREPLY']._serialized_end=1563
+  _globals['_STEPREPLY_METRICSENTRY']._serialized_start=1517
+  _globals['_STEPREPLY_METRICSENTRY']._serialized_end=1563
+  _globals['_GROUPLOSS']._serialized_start=1565
+  _globals['_GROUPLOSS']._serialized_end=1638
+  _globals['_EVALUATEREPLY']._serialized_start=1640
+  _globals['_EVALUATEREPLY']._serialized_end=1694
+  _globals['_PUBLISHREQUEST']._serialized_start=1697
+  _globals['_PUBLISHREQUEST']._serialized_end=1869
+  _globals['_PUBLISHREPLY']._serialized_start=1871
+  _globals['_PUBLISHREPLY']._serialized_end=1905
+  _globals['_WRITEREQUEST']._serialized_start=1907
+  _globals['_WRITEREQUEST']._serialized_end=1967
+  _globals['_WRITEREPLY']._serialized_start=1969
+  _globals['_WRITEREPLY']._serialized_end=2003
+  _globals['_PROGRESSREQUEST']._serialized_start=2005
+  _globals['_PROGRESSREQUEST']._serialized_end=2059
+  _globals['_PROGRESSREPLY']._serialized_start=2061
+  _globals['_PROGRESSREPLY']._serialized_end=2186
+  _globals['_PROGRESSREPLY_DONEENTRY']._serialized_start=2143
+  _globals['_PROGRESSREPLY_DONEENTRY']._serialized_end=2186
+  _globals['_HASHFILESREQUEST']._serialized_start=2188
+  _globals['_HASHFILESREQUEST']._serialized_end=2251
+  _globals['_HASHFILESREPLY']._serialized_start=2253
+  _globals['_HASHFILESREPLY']._serialized_end=2372
+  _globals['_HASHFILESREPLY_HASHESENTRY']._serialized_start=2327
+  _globals['_HASHFILESREPLY_HASHESENTRY']._serialized_end=2372
+  _globals['_LEARNER']._serialized_start=2375
+  _globals['_LEARNER']._serialized_end=3080
 # @@protoc_insertion_point(module_scope)

@@ -141,7 +141,7 @@ class StepChunk(_message.Message):
     def __init__(self, header: _Optional[_Union[StepHeader, _Mapping]] = ..., examples: _Optional[_Iterable[_Union[Example, _Mapping]]] = ...) -> None: ...
 
 class StepReply(_message.Message):
-    __slots__ = ("metrics", "weights")
+    __slots__ = ("metrics", "weights", "numerics")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -151,9 +151,11 @@ class StepReply(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     METRICS_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    NUMERICS_FIELD_NUMBER: _ClassVar[int]
     metrics: _containers.ScalarMap[str, float]
     weights: _common_pb2.WeightsManifest
-    def __init__(self, metrics: _Optional[_Mapping[str, float]] = ..., weights: _Optional[_Union[_common_pb2.WeightsManifest, _Mapping]] = ...) -> None: ...
+    numerics: str
+    def __init__(self, metrics: _Optional[_Mapping[str, float]] = ..., weights: _Optional[_Union[_common_pb2.WeightsManifest, _Mapping]] = ..., numerics: _Optional[str] = ...) -> None: ...
 
 class GroupLoss(_message.Message):
     __slots__ = ("group", "loss", "tokens", "correct")

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ScoreSample(_message.Message):
-    __slots__ = ("completion", "arguments_json", "data_source", "completion_ids", "cut_off", "rendered_prompt", "query", "turns", "environment")
+    __slots__ = ("completion", "arguments_json", "data_source", "completion_ids", "cut_off", "rendered_prompt", "query", "turns", "environment", "after_reasoning")
     COMPLETION_FIELD_NUMBER: _ClassVar[int]
     ARGUMENTS_JSON_FIELD_NUMBER: _ClassVar[int]
     DATA_SOURCE_FIELD_NUMBER: _ClassVar[int]
@@ -17,6 +17,7 @@ class ScoreSample(_message.Message):
     QUERY_FIELD_NUMBER: _ClassVar[int]
     TURNS_FIELD_NUMBER: _ClassVar[int]
     ENVIRONMENT_FIELD_NUMBER: _ClassVar[int]
+    AFTER_REASONING_FIELD_NUMBER: _ClassVar[int]
     completion: str
     arguments_json: str
     data_source: str
@@ -26,7 +27,8 @@ class ScoreSample(_message.Message):
     query: str
     turns: _containers.RepeatedCompositeFieldContainer[Turn]
     environment: Verdict
-    def __init__(self, completion: _Optional[str] = ..., arguments_json: _Optional[str] = ..., data_source: _Optional[str] = ..., completion_ids: _Optional[_Iterable[int]] = ..., cut_off: _Optional[bool] = ..., rendered_prompt: _Optional[str] = ..., query: _Optional[str] = ..., turns: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., environment: _Optional[_Union[Verdict, _Mapping]] = ...) -> None: ...
+    after_reasoning: str
+    def __init__(self, completion: _Optional[str] = ..., arguments_json: _Optional[str] = ..., data_source: _Optional[str] = ..., completion_ids: _Optional[_Iterable[int]] = ..., cut_off: _Optional[bool] = ..., rendered_prompt: _Optional[str] = ..., query: _Optional[str] = ..., turns: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., environment: _Optional[_Union[Verdict, _Mapping]] = ..., after_reasoning: _Optional[str] = ...) -> None: ...
 
 class Turn(_message.Message):
     __slots__ = ("role", "content")

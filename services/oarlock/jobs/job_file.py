@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import itertools
 import sys
 import typing
 from collections.abc import Collection, Iterator, Sequence
@@ -13,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from oarlock.jobs.locations import located_reward, with_absolute_paths
+from oarlock.jobs.peer_names import our_name
 from oarlock.jobs.text_files import read_text
 from oarlock_common.config.objective_settings import LossSettings
 from oarlock_common.config.reward_settings import RewardSettings
@@ -22,7 +24,15 @@ from oarlock_common.errors import InputError
 # On a command line these are taken as typed: YAML would read `[0-9]+` as a list, and `#### (.+)` as a comment.
 _TEXT_OPTIONS = {"reward.options.pattern", "reward.options.prompt", "reward.options.label", "reward.options.criteria"}
 
+MAX_FILE_BYTES = 1 << 20
+MAX_DEPTH = 32
+_TOO_DEEP = f"is nested over {MAX_DEPTH} levels deep. Flatten it, or remove an alias that refers to itself"
+
 Schema = typing.TypeVar("Schema", bound=BaseModel)
+
+
+class _OverLimit(Exception):
+    """A YAML text is too large or too deep. The message is worded to follow its name."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -36,6 +46,22 @@ class _Loader(yaml.SafeLoader):
                     raise yaml.MarkedYAMLError(problem=f"`{key.value}` is given twice", problem_mark=key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Refuses a document that its aliases make too large or too deep, before anything walks all of it."""
+        size = 0
+        pending = [(node, 0)]
+        while pending:
+            each, depth = pending.pop()
+            is_scalar = isinstance(each, yaml.ScalarNode)
+            size += 1 + len(each.value)
+            if depth > MAX_DEPTH:
+                raise _OverLimit(_TOO_DEEP)
+            if size > MAX_FILE_BYTES:
+                raise _OverLimit(f"is over {MAX_FILE_BYTES >> 20} MiB with its aliases written out. Use fewer of them")
+            children = itertools.chain(*each.value) if isinstance(each, yaml.MappingNode) else each.value
+            pending += [] if is_scalar else [(child, depth + 1) for child in children]
+        return super().construct_document(node)
 
 
 # YAML 1.1 would read 010 as eight, 1:30 as ninety and 2024-01-01 as a date. Leave such text to the schema.
@@ -75,6 +101,10 @@ def load_job(path: Path, overrides: Sequence[str] = (), coming: Collection[str] 
 
 
 def read_tree(path: Path) -> dict[str, Any]:
+    if path.is_file() and path.stat().st_size > MAX_FILE_BYTES:
+        raise InputError(
+            f"{path} is over {MAX_FILE_BYTES >> 20} MiB, the limit for settings. Check that it is the file."
+        )
     tree = _parse(read_text(path), str(path)) or {}
     if not isinstance(tree, dict):
         raise InputError(f"{path} should hold settings as `name: value` lines, starting with `kind: sft`.")
@@ -90,6 +120,8 @@ def build_job(tree: dict[str, Any], overrides: Sequence[str], coming: Collection
     # A heading with nothing under it is the same as none.
     tree = {"data": {}} | {key: value for key, value in tree.items() if not (key in _SECTIONS and value is None)}
     settings = _checked(JobSettings, tree, overrides)
+    if settings.train.lr > 1:
+        print(f"warning: train.lr is {settings.train.lr:g}. Is a minus sign missing, as in 1e-6?", file=sys.stderr)
     return with_absolute_paths(_without_unused(settings), coming)
 
 
@@ -125,7 +157,7 @@ def _checked(schema: type[Schema], tree: dict[str, Any], overrides: Sequence[str
     try:
         return schema.model_validate(tree)
     except ValidationError as error:
-        raise InputError("\n".join(_explain(problem) for problem in error.errors())) from None
+        raise InputError("\n".join(_explain(problem, str(tree.get("kind"))) for problem in error.errors())) from None
 
 
 def _resolve_aliases(tree: dict[str, Any]) -> None:
@@ -158,7 +190,9 @@ def _parse(text: str, source: str) -> Any:
         raise InputError(
             f"{source}{line}: {error.problem}. Check the YAML: indent with spaces, and quote text that has `:` or `{{`."
         ) from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except (_OverLimit, RecursionError) as error:
+        raise InputError(f"{source} {error if isinstance(error, _OverLimit) else _TOO_DEEP}.") from None
+    except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{source} is not valid YAML: {error}") from None
 
 
@@ -189,12 +223,13 @@ def _apply(tree: dict[str, Any], override: str) -> None:
     tree[last] = tree[last] | value if merges else value
 
 
-def _explain(problem: Any) -> str:
+def _explain(problem: Any, kind: str) -> str:
     name = ".".join(str(part) for part in problem["loc"] if part not in ("one", "many"))  # Those tag a union.
     match problem["type"]:
         case "extra_forbidden":
             same_leaf = [known for known in _FIELDS if known.split(".")[-1] == name.split(".")[-1]]
-            similar = same_leaf or difflib.get_close_matches(name, [*_FIELDS, *_SECTIONS], n=1, cutoff=0.7)
+            peers = [ours] if (ours := our_name(name, kind)) else []
+            similar = peers or same_leaf or difflib.get_close_matches(name, [*_FIELDS, *_SECTIONS], n=1, cutoff=0.7)
             if name in _FIELDS:
                 return f"{name}: in a job file, write `{name.split('.')[-1]}:` indented under its section."
             return f"{name} is not a setting. " + (

@@ -70,6 +70,9 @@ class RunFolder:
     def samples(self, step: int) -> Path:
         return self.root / "samples" / f"{step_name(step)}.parquet"
 
+    def held_out_samples(self, step: int) -> Path:
+        return self.root / "eval" / f"{step_name(step)}.parquet"
+
     def log(self, service: str) -> Path:
         return self.root / "logs" / f"{service}.log"
 

@@ -1,7 +1,7 @@
 """The batch log: every step's batch as Parquet, kept for as long as a resume from a checkpoint might replay it."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -94,6 +94,22 @@ SCHEMA = pa.schema(
 )
 
 
+def write_samples(path: Path, samples: Sequence[Sample], before_renaming: Callable[[], object] = lambda: None) -> None:
+    with atomic_write(path) as aside:
+        pq.write_table(pa.Table.from_pylist([vars(sample) for sample in samples], SCHEMA), aside, compression="zstd")
+        before_renaming()
+
+
+def prune_oldest(folder: Path, limit_bytes: float) -> None:
+    """Removes the files of a folder's earliest steps, but never the last's, until the rest fit in `limit_bytes`."""
+    paths = sorted(folder.glob("step-*.parquet"), key=lambda path: step_of(path) or 0)
+    size = sum(path.stat().st_size for path in paths)
+    for path in paths[:-1]:
+        if size > limit_bytes:
+            size -= path.stat().st_size
+            path.unlink()
+
+
 class BatchLog:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -104,11 +120,7 @@ class BatchLog:
 
     def write(self, step: int, samples: Sequence[Sample]) -> str:
         """Writes a step's batch, and returns the file's hash once it is on disk."""
-        with atomic_write(self.path(step)) as aside:
-            pq.write_table(
-                pa.Table.from_pylist([vars(sample) for sample in samples], SCHEMA), aside, compression="zstd"
-            )
-            fault_point("writing_batch", step=step)
+        write_samples(self.path(step), samples, lambda: fault_point("writing_batch", step=step))
         self.written_bytes += self.path(step).stat().st_size
         return hash_file(self.path(step))
 

@@ -34,6 +34,7 @@ def eval_setup(settings: JobSettings, held_out: str | None, environment: str | N
         _counted("eval", settings.eval),
         settings.rollout.max_new_tokens,
         *([_counted(settings.kind, getattr(settings, settings.kind))] if settings.kind in _ALWAYS else []),
+        *(["special tokens"] if settings.rollout.keep_special_tokens else []),
     )
 
 

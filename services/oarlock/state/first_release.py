@@ -77,8 +77,10 @@ _DEFAULTS_BY_KIND: dict[str, dict[str, Any]] = {
 # takes today's default, so it must be free to change on resume.
 BEFORE_IT_EXISTED: dict[str, Any] = {
     "model_overrides": {},
+    "data.chat_template": None,
     "rollout.max_sequences": 128,
     "rollout.vllm": {},
+    "rollout.keep_special_tokens": False,
     "learner.shard_within_node": False,
     "learner.deepspeed": {},
 }

@@ -8,6 +8,7 @@ import xxhash
 from oarlock_common.files import remove
 
 FORMAT = 1
+_PRUNED_AT_ONCE = 32
 
 
 class GroupStore:
@@ -40,8 +41,13 @@ class GroupStore:
     def put(self, key: bytes, step: int, source: str, value: bytes) -> None:
         self._db.execute("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?)", (key, step, source, value))
 
-    def prune(self, through_step: int) -> None:
-        self._db.execute("DELETE FROM entries WHERE step <= ?", (through_step,))
+    def prune_some(self, through_step: int) -> bool:
+        """Removes a few of the entries that no later step needs, so as to be quick. Returns whether more may remain."""
+        some = f"SELECT rowid FROM entries WHERE step <= ? LIMIT {_PRUNED_AT_ONCE}"
+        return (
+            self._db.execute(f"DELETE FROM entries WHERE rowid IN ({some})", (through_step,)).rowcount
+            == _PRUNED_AT_ONCE
+        )
 
     def close(self) -> None:
         self._db.close()

@@ -169,11 +169,25 @@ class Ledger:
         assert intent
         return intent
 
-    def commit(self, step: int, weights_hash: str, metrics: Metrics) -> None:
+    def commit(self, step: int, weights_hash: str, metrics: Metrics, numerics: str = "") -> None:
         fault_point("committing", step=step)
         query = "UPDATE steps SET weights_hash = ?, metrics = ? WHERE step = ? AND metrics IS NULL"
-        if not self._write(query, weights_hash, json.dumps(metrics, allow_nan=False), step):
-            raise RuntimeError(f"Step {step} has no open intent.")
+        with self._db:
+            if not self._db.execute(query, (weights_hash, json.dumps(metrics, allow_nan=False), step)).rowcount:
+                raise RuntimeError(f"Step {step} has no open intent.")
+            if numerics != self.numerics_of(step):
+                self._db.execute("INSERT INTO events VALUES (NULL, 'numerics', ?, ?)", (step, numerics))
+
+    def numerics_of(self, step: int) -> str:
+        """Returns the `numerics` of the learner's reply when a step was first run."""
+        return (
+            self._value("SELECT detail FROM events WHERE kind = 'numerics' AND step <= ? ORDER BY id DESC", step) or ""
+        )
+
+    def was_replayed_differently(self, first: int, last: int) -> bool:
+        """Returns whether a replay of any of these steps has given other weights than its first run."""
+        query = "SELECT count(*) FROM events WHERE kind = 'weights' AND step BETWEEN max(1, ?) AND ?"
+        return bool(self._value(query, first, last))
 
     def record_replayed_hash(self, step: int, weights_hash: str) -> None:
         """Replaces a step's weights hash with its replay's.

@@ -1,9 +1,12 @@
 """A run's stored state: the ledger, and the files derived from it."""
 
+import asyncio
+import contextlib
 import json
 import math
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
 
 import yaml
 
@@ -14,7 +17,10 @@ from oarlock.state.ledger import Ledger, Metrics
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.fault_points import fault_point
 from oarlock_common.files import write_text, writing
+from oarlock_common.tasks import to_the_end
 from oarlock_protos.v1.reward_pb2 import Scorer
+
+T = TypeVar("T")
 
 
 class RunStore:
@@ -43,15 +49,29 @@ class RunStore:
 
     def write_derived(self) -> None:
         write_text(self.folder.metrics, _lines(self.ledger.step_metrics()))
-        self._write_evaluations()
+        write_text(self.folder.evaluations, _lines(self.ledger.evaluations()))
 
-    def commit(self, step: int, weights_hash: str, metrics: Metrics) -> Metrics:
+    async def write(self, change: Callable[[Ledger], T]) -> T:
+        """Changes the ledger on a thread, with a connection of its own, since each change waits for the disk."""
+
+        def apply() -> T:
+            with contextlib.closing(Ledger(self.folder.ledger)) as ledger:
+                return change(ledger)
+
+        return await to_the_end(asyncio.to_thread(apply))
+
+    async def commit(self, step: int, weights_hash: str, metrics: Metrics, numerics: str = "") -> Metrics:
         metrics = _finite(metrics)
-        self.ledger.commit(step, weights_hash, metrics)
-        fault_point("committed", step=step)
-        with writing(self.folder.metrics), self.folder.metrics.open("a", encoding="utf-8") as file:
-            file.write(_lines([metrics]))
-        self.groups.prune(step)
+
+        def commit(ledger: Ledger) -> None:
+            ledger.commit(step, weights_hash, metrics, numerics)
+            fault_point("committed", step=step)
+            with writing(self.folder.metrics), self.folder.metrics.open("a", encoding="utf-8") as file:
+                file.write(_lines([metrics]))
+
+        await self.write(commit)
+        while self.groups.prune_some(step):
+            await asyncio.sleep(0)
         return metrics
 
     def write_samples(self, step: int, with_tokens: bool) -> None:
@@ -65,10 +85,14 @@ class RunStore:
             self.folder.samples(oldest).unlink(missing_ok=True)
             self._samples_bytes -= size
 
-    def record_evaluation(self, step: int, metrics: Metrics) -> Metrics:
+    async def record_evaluation(self, step: int, metrics: Metrics) -> Metrics:
         metrics = _finite({"step": step, **metrics, "setup": self._eval_setup})
-        self.ledger.record_evaluation(step, metrics)
-        self._write_evaluations()
+
+        def record(ledger: Ledger) -> None:
+            ledger.record_evaluation(step, metrics)
+            write_text(self.folder.evaluations, _lines(ledger.evaluations()))
+
+        await self.write(record)
         return metrics
 
     def comparable_evaluations(self) -> list[Metrics]:
@@ -78,9 +102,6 @@ class RunStore:
 
     def is_evaluated(self, step: int) -> bool:
         return any(metrics["step"] == step for metrics in self.comparable_evaluations())
-
-    def _write_evaluations(self) -> None:
-        write_text(self.folder.evaluations, _lines(self.ledger.evaluations()))
 
 
 def write_job_file(folder: RunFolder, settings: JobSettings, left_out: Iterable[str] = ()) -> None:

@@ -1,5 +1,6 @@
 """Shows what a job would train on, without loading any weights."""
 
+import asyncio
 import itertools
 import json
 import statistics
@@ -11,15 +12,18 @@ from rich.text import Text
 
 from oarlock.data.dataset import DatasetStats, Record
 from oarlock.data.reading import reader_of
+from oarlock.data.references import doubtful_references
 from oarlock.data.rows import open_data
 from oarlock.data.tokens import Tokenized, Tokens
 from oarlock.hub.models import resolve_model
 from oarlock.jobs import defaults
+from oarlock.tools.reward_test.trial import try_reward
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError
 
 # Rows may hold escape sequences, which must be shown and not obeyed.
 _VISIBLE = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160))} | {10: "↵\n", 9: "\t"}
+_ROWS_FOR_THE_REWARD = 4
 
 
 class Preview:
@@ -31,6 +35,9 @@ class Preview:
         self._reader = reader_of(data, settings, self._tokens, settings.data.limit)
         self._rows = min(self._reader.count, rows or self._reader.count)
         self._stats = DatasetStats()
+        if settings.reward:
+            first = map(self._reader.read, range(min(self._rows, _ROWS_FOR_THE_REWARD)))
+            asyncio.run(try_reward(settings, [record for record in first if not record.dropped]))
 
     def _examples(self) -> Iterator[tuple[Record, Tokenized]]:
         for record in map(self._reader.read, range(self._rows)):
@@ -46,7 +53,7 @@ class Preview:
         for record, sequence in self._examples():
             shown = {"row": record.row, "input_ids": sequence.ids, "trained": sequence.trained}
             print(json.dumps(shown | _labels(sequence)))
-        for line in self._stats.describe_unused():
+        for line in (*self._stats.describe_unused(), *doubtful_references(self._reader, self._settings.reward)):
             print(line, file=sys.stderr)
 
     def print_text(self, shown: int) -> None:
@@ -72,6 +79,8 @@ class Preview:
             else f"trained tokens: {_spread(trained)}"
         )
         console.print("\n".join(self._stats.describe_unused()) or "No row is cut or dropped.")
+        for line in doubtful_references(self._reader, self._settings.reward):
+            console.print(line)
 
     def _colored(self, sequence: Tokenized, brackets: bool) -> Text:
         text = Text()

@@ -17,6 +17,11 @@ class LoraSettings(Section):
     )
     quantize: Literal["none", "nf4"] = Field(default="none", description="`nf4` holds the base in 4 bits (QLoRA).")
 
+    @field_validator("target_modules", mode="before")
+    @classmethod
+    def _as_peft_has_it(cls, value: Any) -> Any:
+        return None if value in ("all-linear", ["all-linear"]) else value
+
 
 class LearnerSettings(Section):
     ranks: Int = changeable(default=1, ge=1, description="Processes, one for each GPU.")

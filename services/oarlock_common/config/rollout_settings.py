@@ -22,6 +22,9 @@ class RolloutSettings(Section):
     temperature: Float = Field(default=1.0, ge=0.01, description="For sampling, and for the learner's logits.")
     top_p: Float = Field(default=1.0, description="Must be 1.")
     top_k: Int = Field(default=0, description="Must be 0 or -1 (off).")
+    keep_special_tokens: bool = Field(
+        default=False, description="Rewards and environments get a completion with its special tokens, less its last."
+    )
     max_staleness: Int | None = Field(
         default=None,
         ge=0,

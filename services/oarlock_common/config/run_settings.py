@@ -37,6 +37,9 @@ class RecoverySettings(Section):
     attempts: Int = changeable(
         default=3, ge=1, description="The job fails when one step, save or engine start has failed so many times."
     )
+    strict_replay: bool = changeable(
+        default=True, description="Fail if a replayed step differs from its first run by more than rounding explains."
+    )
 
 
 class TimeoutSettings(Section):
@@ -71,6 +74,7 @@ class TimeoutSettings(Section):
         gt=0,
         description="A reward service that has groups to score and answers none for so long has failed.",
     )
+    advantage_s: Float = changeable(default=60, gt=0, description="For a custom advantage function, on one group.")
     step_s: Float | None = changeable(
         default=None, gt=0, description="For the learner to take a step. Unset: no limit."
     )

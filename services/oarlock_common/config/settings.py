@@ -76,7 +76,13 @@ class EvalSettings(Section):
     samples: Int = changeable(
         default=1, ge=1, description="RL: completions for each prompt, and the largest k of pass@k."
     )
-    pass_score: Float = changeable(default=1, description="RL: a completion is right if its reward is at least this.")
+    metric: str | None = changeable(
+        default=None,
+        min_length=1,
+        description="RL: the reward's metric or part, such as `acc`, by which accuracy, pass@k and the best checkpoint "
+        "go. Unset: [its correctness](rewards.md#evaluation).",
+    )
+    pass_score: Float = changeable(default=1, description="RL: a completion is right if that is at least this.")
 
     @model_validator(mode="after")
     def _samples_differ(self) -> Self:

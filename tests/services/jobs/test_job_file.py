@@ -1,7 +1,8 @@
 import pytest
 import yaml
 
-from oarlock.jobs.job_file import build_job, load_job
+from oarlock.jobs import peer_names
+from oarlock.jobs.job_file import ALIASES, build_job, fields, load_job
 from oarlock_common.errors import InputError
 from tests.support.processes import ROOT
 
@@ -118,3 +119,51 @@ def test_paths_are_taken_from_the_working_directory_and_hub_names_are_left(load,
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").rglob("*.yaml")), ids=lambda path: path.name)
 def test_every_example_loads(path):
     assert load_job(path).kind in path.read_text()
+
+
+@pytest.mark.parametrize(
+    "text, limit",
+    [
+        ("a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12)), "with its aliases"),
+        (
+            "a0: &a0 {k: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}\n" for n in range(12)),
+            "aliases",
+        ),
+        ("seed: &me [*me]", "nested over 32"),
+        ("seed: " + "[" * 40 + "]" * 40, "nested over 32"),
+        ("seed: " + "[" * 5000, "nested over 32"),
+        ("# " + "a" * 2**20, "over 1 MiB"),
+    ],
+    ids=lambda value: value[:16],
+)
+def test_a_job_file_past_a_limit_is_refused(tmp_path, text, limit):
+    (tmp_path / "job.yaml").write_text(text)
+    with pytest.raises(InputError, match=limit):
+        load_job(tmp_path / "job.yaml")
+
+
+@pytest.mark.parametrize(
+    "kind, typed, advice",
+    [
+        ("grpo", "kl.beta", "kl.coef"),
+        ("dpo", "train.beta", "dpo.beta"),
+        ("grpo", "rollout.num_generations", "rollout.group_size"),
+        ("grpo", "rollout.n", "rollout.group_size"),
+        ("grpo", "eval.n", "eval.samples"),
+        ("sft", "train.learning_rate", "train.lr"),
+        ("sft", "learning_rate", "train.lr"),
+    ],
+)
+def test_a_peers_name_for_a_setting_gets_ours(kind, typed, advice):
+    with pytest.raises(InputError, match=rf"Did you mean {advice}\?"):
+        build_job({"kind": kind, "model": "m", "output_dir": "o", "data": {"train": "t"}}, [f"{typed}=1"])
+
+
+def test_all_advice_names_a_setting():
+    assert set(peer_names._PEERS) <= {*dict(fields()), *ALIASES}
+
+
+def test_all_linear_is_the_default_and_a_huge_rate_is_questioned(capsys):
+    tree = {"kind": "sft", "model": "m", "output_dir": "o", "data": {"train": "t"}}
+    assert build_job(tree, ["lora.target_modules=all-linear", "train.lr=1e6"]).lora.target_modules is None
+    assert "minus sign" in capsys.readouterr().err

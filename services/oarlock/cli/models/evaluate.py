@@ -14,6 +14,7 @@ from oarlock.jobs.job_file import build_job, read_tree
 from oarlock.launch.local import run_locally
 from oarlock.records.run_folder import RunFolder
 from oarlock_common.errors import InputError
+from oarlock_common.files import atomic_write
 
 _FROM_THE_RUN = ("kind", "hub", "seed", "data", "reward", "environment", "eval", "dpo", "kto", "prm", "mlm")
 
@@ -27,6 +28,10 @@ def evaluate(
     ] = None,
     samples: Annotated[int | None, typer.Option(min=1, help="Completions for each prompt, for pass@k.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    completions: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.parquet", dir_okay=False, help="Keep the completions, with their scores."),
+    ] = None,
 ) -> None:
     """Measure a model's loss, or with a reward its accuracy and pass@k, for each data source."""
     overrides = overrides or []
@@ -42,6 +47,9 @@ def evaluate(
         raise
     status = asyncio.run(run_locally(settings, allow_changes=False, stdout=sys.stderr))
     result = None if status else json.loads(scratch.evaluations.read_text())
+    if completions and scratch.held_out_samples(0).exists():
+        with atomic_write(completions) as aside:
+            shutil.copyfile(scratch.held_out_samples(0), aside)
     if status != 1:  # A failure's message points to the logs in it.
         shutil.rmtree(scratch.root)
     if result is None:
@@ -53,7 +61,7 @@ def evaluate(
 def _tree(run: RunFolder, model: str, data: str | None, reward: str | None, samples: int | None) -> dict[str, Any]:
     """Builds the settings of a job that only evaluates. For a run, its settings say how rows are read and scored."""
     own = read_tree(run.job_file) if run.job_file.is_file() else {}
-    tree = {"kind": "sft", "data": {}, "eval": {}} | {k: own[k] for k in _FROM_THE_RUN if k in own}
+    tree: dict[str, Any] = {"kind": "sft", "data": {}, "eval": {}} | {k: own[k] for k in _FROM_THE_RUN if k in own}
     if tree["kind"] in ("dpo", "kto"):
         tree["reference"] = {"model": own["reference"]["model"] or own["model"]}
     rows: Any = tree["data"]
@@ -61,13 +69,17 @@ def _tree(run: RunFolder, model: str, data: str | None, reward: str | None, samp
         rows |= {"eval": data, "eval_share": None}
     if not (rows.get("eval") or rows.get("eval_share")):
         raise InputError("Say what to evaluate on: oarlock eval MODEL DATA.")
-    rollout = {key: own["rollout"][key] for key in ("max_new_tokens",) if "rollout" in own}
+    rollout = {
+        key: own["rollout"][key] for key in ("max_new_tokens", "keep_special_tokens") if key in own.get("rollout", ())
+    }
     if reward or tree["kind"] == "ppo":
         tree |= {"kind": "grpo", "reward": {"use": reward} if reward else tree["reward"]}
+    if reward:
+        tree["eval"] = tree["eval"] | {"metric": None}  # The run's reward had it.
     if samples:
         if tree["kind"] != "grpo":
             raise InputError("--samples counts generated completions, so it needs --reward.")
-        tree["eval"] = {**own.get("eval", {}), "samples": samples, "temperature": 1.0 if samples > 1 else 0}
+        tree["eval"] = {**tree["eval"], "samples": samples, "temperature": 1.0 if samples > 1 else 0}
     return tree | {
         "model": model,
         "data": rows | {"train": rows.get("eval") or rows["train"]},

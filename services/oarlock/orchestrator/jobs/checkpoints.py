@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from oarlock.orchestrator.workers.learner import Learner, remove_leftover
 from oarlock.records.run_folder import step_of
+from oarlock.state.ledger import Metrics
 from oarlock.state.store import RunStore
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import DamagedError, OarlockError
@@ -20,11 +21,13 @@ log = logging.getLogger(__name__)
 
 
 class Checkpoints:
-    def __init__(self, settings: JobSettings, store: RunStore, learner: Learner, goal: tuple[str, int]) -> None:
+    def __init__(
+        self, settings: JobSettings, store: RunStore, learner: Learner, merit: Callable[[Metrics], float | None]
+    ) -> None:
         self._settings = settings.checkpoint
         self._store = store
         self._learner = learner
-        self._goal = goal
+        self._merit = merit
         self._ledger = store.ledger
         self._folder = store.folder
         self._log_share = settings.storage.batch_log_gb * 1e9 / settings.checkpoint.keep
@@ -80,9 +83,8 @@ class Checkpoints:
 
     def best(self, steps: Sequence[int]) -> int | None:
         """Returns the step in `steps` with the best evaluation, the earliest on a tie. None unless `keep_best`."""
-        name, sign = self._goal
         evaluations = self._store.comparable_evaluations() if self._settings.keep_best else []
-        scores = {e["step"]: sign * e[name] for e in evaluations if e["step"] in steps and e[name] is not None}
+        scores = {e["step"]: merit for e in evaluations if e["step"] in steps and (merit := self._merit(e)) is not None}
         return max(scores, key=lambda step: scores[step], default=None)
 
     async def save(self, step: int) -> None:
@@ -94,7 +96,7 @@ class Checkpoints:
         steps = sorted({*self._ledger.checkpoints(), step})
         newest = steps[-self._settings.keep :]
         best = self.best(steps)
-        self._ledger.keep_checkpoints([*newest, best] if best else newest)
+        await self._store.write(lambda ledger: ledger.keep_checkpoints([*newest, best] if best else newest))
         with writing(self._folder.checkpoints):
             await to_the_end(asyncio.to_thread(self._prune, self._ledger.checkpoints(), newest[0], best))
         self._note_newest()

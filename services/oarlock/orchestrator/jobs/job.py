@@ -17,7 +17,7 @@ from oarlock.orchestrator.jobs.recovery import Recovery
 from oarlock.orchestrator.monitoring.activity import Activity
 from oarlock.orchestrator.monitoring.metrics import JobMetrics
 from oarlock.orchestrator.monitoring.progress import Progress, describe_evaluation
-from oarlock.orchestrator.monitoring.trackers import Trackers
+from oarlock.orchestrator.monitoring.trackers import tracking
 from oarlock.orchestrator.rl.source import SampledSource
 from oarlock.orchestrator.sources.base import BatchSource, Context
 from oarlock.orchestrator.sources.inputs import Inputs, read_inputs
@@ -211,10 +211,10 @@ class Job:
             model_fingerprint=inputs.fingerprints["model"],
             stop_token_ids=inputs.tokens.stop_ids,
         )
-        checkpoints = Checkpoints(settings, store, context.learner, source.goal)
-        with contextlib.closing(Trackers(settings, self.folder, store.ledger)) as trackers:
+        checkpoints = Checkpoints(settings, store, context.learner, source.merit)
+        async with tracking(settings, self.folder) as track:
             source.load(job)
-            progress = Progress(activity.step, context.last_step, source.goal[0], self._metrics, trackers)
+            progress = Progress(activity.step, context.last_step, source.headline, self._metrics, track)
             with progress.shown():
                 loop = StepLoop(context, store, source, checkpoints, progress)
                 return await Recovery(context, store.ledger, checkpoints, loop, job).run(self.stop)

@@ -9,6 +9,7 @@ from oarlock.orchestrator.jobs.checkpoints import Checkpoints
 from oarlock.orchestrator.jobs.disk import has_room, wait_for_room
 from oarlock.orchestrator.jobs.forecast import StepForecast, calls_for_checkpoint
 from oarlock.orchestrator.jobs.lr_schedule import learning_rate
+from oarlock.orchestrator.jobs.replay_check import replay_differs
 from oarlock.orchestrator.monitoring.progress import Progress
 from oarlock.orchestrator.sources.base import BatchSource, Context
 from oarlock.state.ledger import Intent, Metrics
@@ -38,7 +39,7 @@ class StepLoop:
         self._source = source
         self._checkpoints = checkpoints
         self._progress = progress
-        self._skipped_in_a_row = 0
+        self._skipped_in_a_row: dict[str, int] = {}  # Steps with no update applied, by model.
         self._last_commit = 0.0
         self._forecast = StepForecast(self._ledger)
         self._explained_risk = False
@@ -116,14 +117,16 @@ class StepLoop:
             batch_hash = await to_the_end(asyncio.to_thread(self._store.batches.write, step, batch.samples))
         lr = learning_rate(self._settings.train, step, self._last_step)
         metrics = {**batch.metrics, "batch_seconds": self._activity.seconds["batch"]}
-        return self._ledger.record_intent(step, batch_hash, lr, batch.cursor, batch.rows, batch.dropped, metrics)
+        return await self._store.write(
+            lambda ledger: ledger.record_intent(step, batch_hash, lr, batch.cursor, batch.rows, batch.dropped, metrics)
+        )
 
     async def _train_and_commit(self, intent: Intent) -> WeightsManifest:
         fault_point("logged", step=intent.step)
         with self._activity.phase("learner", f"the learner, on step {intent.step}"):
             reply = await self._train(intent)
         fault_point("trained", step=intent.step)
-        self._commit(intent, reply)
+        await to_the_end(self._commit(intent, reply))
         return reply.weights
 
     async def _train(self, intent: Intent) -> StepReply:
@@ -134,7 +137,7 @@ class StepLoop:
         self._forecast.note(intent, time.monotonic() - started)
         return reply
 
-    def _commit(self, intent: Intent, reply: StepReply) -> None:
+    async def _commit(self, intent: Intent, reply: StepReply) -> None:
         now = time.monotonic()
         seconds = now - self._last_commit
         self._last_commit = now
@@ -151,26 +154,31 @@ class StepLoop:
         }
         if not metrics["tokens"]:  # Every row was dropped.
             metrics["loss"] = None
-        self._progress.step(self._store.commit(intent.step, reply.weights.version.hash, metrics))
+        self._progress.step(await self._store.commit(intent.step, reply.weights.version.hash, metrics, reply.numerics))
         self._activity.note_commit(metrics, overlapped=bool(self._settings.rollout.max_staleness))
-        self._check_skips(intent.step, result.updates["policy"])
+        for model, updates in result.updates.items():
+            self._check_skips(intent.step, model, updates)
         self._source.check_step(metrics)
 
-    def _check_skips(self, step: int, updates: UpdateCounts) -> None:
+    def _check_skips(self, step: int, model: str, updates: UpdateCounts) -> None:
+        gradient, rate = ("gradient", "train.lr") if model == "policy" else (f"{model}'s gradient", f"{model}.lr")
         if updates.skipped:
-            log.warning("Step %d skipped %d update(s), whose gradient was not finite.", step, updates.skipped)
-        self._skipped_in_a_row = self._skipped_in_a_row + 1 if updates.skipped and not updates.applied else 0
-        if self._skipped_in_a_row >= self._settings.train.max_skipped_steps:
+            log.warning(
+                "Step %d skipped %d update(s), in which the %s was not finite.", step, updates.skipped, gradient
+            )
+        in_a_row = self._skipped_in_a_row.get(model, 0) + 1 if updates.skipped and not updates.applied else 0
+        self._skipped_in_a_row[model] = in_a_row
+        if in_a_row >= self._settings.train.max_skipped_steps:
             raise OarlockError(
-                f"The gradient was not finite in {self._skipped_in_a_row} steps in a row, to step {step}. "
-                "The weights are unchanged by them. Lower train.lr, use fp32, or in RL look for huge rewards."
+                f"The {gradient} was not finite in {in_a_row} steps in a row, to step {step}. "
+                f"The weights are unchanged by them. Lower {rate}, use fp32, or in RL look for huge rewards."
             )
 
     async def _publish_save_evaluate(self, weights: WeightsManifest) -> None:
         step = weights.version.step
         settings = self._settings
         self._source.publish(weights, self._base)
-        self._store.write_samples(step, self._source.keeps_tokens)
+        await self._write_samples(step)
         evaluates = settings.data.has_eval and self._is_due(step, settings.eval) and not self._store.is_evaluated(step)
         # In RL, the replicas evaluate and the learner is free to save.
         evaluation_s = (
@@ -182,7 +190,7 @@ class StepLoop:
         if evaluates:
             with self._activity.phase("evaluate", f"the evaluation of step {step}"):
                 metrics = await self._source.evaluate(step)
-            self._progress.evaluation(self._store.record_evaluation(step, metrics))
+            self._progress.evaluation(await self._store.record_evaluation(step, metrics))
         if step and self._checkpoints.best([*self._ledger.checkpoints(), step]) == step:
             await self._save(step)
 
@@ -193,11 +201,14 @@ class StepLoop:
     async def _save(self, step: int, then_go_on: bool = False) -> None:
         await self._wait_for_room()
         if step == self._ledger.last_committed():  # A crash may have left samples/ behind; saving prunes the batch.
-            self._store.write_samples(step, self._source.keeps_tokens)
+            await self._write_samples(step)
         if then_go_on:
             self._source.prepare(step + 1)
         with self._activity.phase("save", f"the checkpoint of step {step}"):
             await self._checkpoints.save(step)
+
+    async def _write_samples(self, step: int) -> None:
+        await to_the_end(asyncio.to_thread(self._store.write_samples, step, self._source.keeps_tokens))
 
     async def _export(self) -> None:
         await self._wait_for_room()
@@ -214,8 +225,8 @@ class StepLoop:
     async def _replay(self, weights: WeightsManifest) -> WeightsManifest:
         """Replays, from the batch log, the committed steps that the learner lacks. Nothing is generated again."""
         held = weights.version.step
-        if (own := self._ledger.intent(held)) and own.weights_hash is not None:
-            self._note_replayed(own, weights)  # A surviving learner may have replayed it without a reply.
+        if (own := self._ledger.intent(held)) and own.weights_hash not in (None, weights.version.hash):
+            self._note_other_weights(own, weights)  # A surviving learner has replayed it, and its reply was lost.
         for step in range(held + 1, self._ledger.last_committed() + 1):
             intent = self._ledger.intent(step)
             assert intent
@@ -228,12 +239,12 @@ class StepLoop:
         committed = self._ledger.last_committed()
         log.info("Replaying step %d of %d from the batch log", intent.step, committed)
         with self._activity.phase("replay", f"the replay of step {intent.step} of {committed}"):
-            weights = (await self._train(intent)).weights
-        self._note_replayed(intent, weights)
-        return weights
+            reply = await self._train(intent)
+        if replay_differs(self._settings, self._ledger, intent, reply):
+            self._note_other_weights(intent, reply.weights)
+        return reply.weights
 
-    def _note_replayed(self, intent: Intent, weights: WeightsManifest) -> None:
-        """Records a replayed step's weights hash if it changed. The ledger needs it before these weights are saved."""
-        if weights.version.hash != intent.weights_hash:
-            log.info("Its weights differ in rounding, as they can on a GPU or with other memory settings.")
-            self._ledger.record_replayed_hash(intent.step, weights.version.hash)
+    def _note_other_weights(self, intent: Intent, weights: WeightsManifest) -> None:
+        """Records a replayed step's new weights hash. The ledger needs it before these weights are saved."""
+        log.info("Its weights differ in rounding, as they can on a GPU or with other memory settings.")
+        self._ledger.record_replayed_hash(intent.step, weights.version.hash)

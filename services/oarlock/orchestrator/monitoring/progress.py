@@ -12,19 +12,19 @@ from rich import progress as bars
 from rich.console import Console
 
 from oarlock.orchestrator.monitoring.metrics import JobMetrics
-from oarlock.orchestrator.monitoring.trackers import Trackers
+from oarlock.orchestrator.monitoring.trackers import Track
 from oarlock.state.ledger import Metrics
 
 log = logging.getLogger(__name__)
 
 
 class Progress:
-    def __init__(self, done: int, last_step: int, headline: str, metrics: JobMetrics, trackers: Trackers) -> None:
+    def __init__(self, done: int, last_step: int, headline: str, metrics: JobMetrics, track: Track) -> None:
         """Sets up the progress bar, which shows the metric named by `headline`."""
         self._last_step = last_step
         self._headline = headline
         self._metrics = metrics
-        self._trackers = trackers
+        self._track = track
         self._recent_seconds: deque[float] = deque(maxlen=20)
         self._on_terminal = sys.stderr.isatty()
         self._bar = bars.Progress(
@@ -44,7 +44,7 @@ class Progress:
 
     def step(self, metrics: Metrics) -> None:
         self._metrics.record_step(metrics)
-        self._trackers.record("train", metrics)
+        self._track("train", metrics)
         self._recent_seconds.append(metrics["seconds"])
         left_s = round(statistics.fmean(self._recent_seconds) * (self._last_step - metrics["step"]))
         line = (
@@ -56,7 +56,7 @@ class Progress:
 
     def evaluation(self, metrics: Metrics) -> None:
         self._metrics.record_evaluation(metrics)
-        self._trackers.record("eval", metrics)
+        self._track("eval", metrics)
         log.info("%s", describe_evaluation(metrics))
 
 
@@ -64,7 +64,10 @@ def describe_evaluation(metrics: Metrics) -> str:
     headline = "reward" if "reward" in metrics else "loss"
     unscored = f", {metrics['no_verdict']:.0%} of the completions not scored" if metrics.get("no_verdict") else ""
     value = _number(metrics[headline])
-    return f"held-out {headline} at step {metrics['step']}: {value} ({metrics['rows']} rows{unscored})"
+    # With a reward of 0 or 1, they are the same.
+    differs = headline == "reward" and _number(metrics["accuracy"]) != value
+    accuracy = f", accuracy {_number(metrics['accuracy'])}" if differs else ""
+    return f"held-out {headline} at step {metrics['step']}: {value} ({metrics['rows']} rows{accuracy}{unscored})"
 
 
 def _number(value: float | None) -> str:

@@ -1,8 +1,11 @@
 """Logs a job's metrics to TensorBoard and Weights & Biases (wandb). A resumed job continues the same run in both."""
 
+import asyncio
+import contextlib
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from oarlock.records.run_folder import RunFolder
@@ -10,8 +13,39 @@ from oarlock.state.ledger import Ledger, Metrics
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError, describe
 from oarlock_common.files import remove
+from oarlock_common.tasks import to_the_end
 
 log = logging.getLogger(__name__)
+
+Track = Callable[[str, Metrics], object]  # Takes "train" or "eval", and the metrics.
+
+
+@contextlib.asynccontextmanager
+async def tracking(settings: JobSettings, folder: RunFolder) -> AsyncIterator[Track]:
+    """Yields a function that hands metrics to the trackers, which work on a thread of their own."""
+    if not (settings.track.tensorboard or settings.track.wandb):
+        yield lambda prefix, metrics: None
+        return
+    opened: list[Trackers] = []
+
+    def start() -> None:
+        with contextlib.closing(Ledger(folder.ledger)) as ledger:
+            opened.append(Trackers(settings, folder, ledger))
+
+    def use(work: Callable[[Trackers], None]) -> None:
+        try:
+            for trackers in opened:
+                work(trackers)
+        except Exception as error:
+            log.warning("TensorBoard or W&B failed (%s). The job goes on, and metrics.jsonl is whole.", describe(error))
+
+    thread = ThreadPoolExecutor(1)
+    try:
+        await asyncio.wrap_future(thread.submit(start))
+        yield lambda prefix, metrics: thread.submit(use, lambda trackers: trackers.record(prefix, metrics))
+    finally:
+        await to_the_end(asyncio.wrap_future(thread.submit(use, Trackers.close)))
+        thread.shutdown()
 
 
 def _scalars(prefix: str, metrics: Metrics) -> Iterator[tuple[str, float]]:

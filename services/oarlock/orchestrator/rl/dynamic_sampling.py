@@ -1,21 +1,12 @@
 """Dynamic sampling (DAPO, `rollout.replace_tied`): replaces zero-variance ("tied") groups with fresh prompts."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
+from oarlock.orchestrator.rl.correctness import metric_in
 from oarlock.orchestrator.rl.group_maker import Outcome
 from oarlock.orchestrator.rl.groups import Group
 from oarlock_common.config.rollout_settings import RolloutSettings
-from oarlock_common.errors import InputError, OarlockError
-from oarlock_protos.v1.reward_pb2 import Verdict
-
-
-def require_metric(rollout: RolloutSettings, verdicts: Iterable[Verdict]) -> None:
-    """Raises if no score has the metric that `rollout.tied_by` names. Some scores may lack it, but not all."""
-    scored = [verdict for verdict in verdicts if verdict.HasField("score")]
-    names = {name for verdict in scored for name in verdict.extras}
-    if scored and rollout.replace_tied and rollout.tied_by and rollout.tied_by not in names:
-        has = ", ".join(sorted(names)) or "none"
-        raise InputError(f"rollout.tied_by is `{rollout.tied_by}`, but the reward gave no such metric. It gave: {has}.")
+from oarlock_common.errors import OarlockError
 
 
 class DynamicSampling:
@@ -32,9 +23,8 @@ class DynamicSampling:
             return False
         scored = [verdict for verdict in group.verdicts if verdict.HasField("score")]
         name = self._rollout.tied_by
-        if name and all(name in verdict.extras for verdict in scored):
-            return len(scored) > 1 and len({verdict.extras[name] for verdict in scored}) == 1
-        return len(scored) > 1 and len({verdict.score for verdict in scored}) == 1
+        metrics = [metric_in(verdict.extras, name) if name else None for verdict in scored]
+        return len(scored) > 1 and len({verdict.score for verdict in scored} if None in metrics else set(metrics)) == 1
 
     def prompts_needed(self, outcomes: Sequence[Outcome], batch_size: int) -> int:
         """Returns `batch_size` plus one for each zero-variance group in `outcomes`, up to the resampling limit."""

@@ -108,6 +108,7 @@ def _append(completion: Completion, feedback: Turn, between: list[int], reply: C
     completion.logprobs += [0.0] * len(between) + reply.logprobs
     completion.versions += [FROM_ENVIRONMENT] * len(between) + reply.versions
     completion.text = reply.text
+    completion.after_reasoning = reply.after_reasoning
     completion.cut_off = reply.cut_off
     completion.replicas = list(dict.fromkeys(completion.replicas + reply.replicas))
     completion.weights = [

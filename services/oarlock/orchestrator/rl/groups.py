@@ -32,6 +32,7 @@ class Completion:
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     text: str = ""  # Of the model's last turn.
+    after_reasoning: str | None = None  # As in `ScoreSample`.
     cut_off: bool = False  # Truncated by the length limit.
     replicas: list[str] = field(default_factory=list)
     weights: Sequence[WeightsVersion] = ()  # Every weights version that may have sampled it.

@@ -1,12 +1,21 @@
 """Samples a prompt's completions on the rollout replicas, and stores them as they arrive."""
 
+import asyncio
+import logging
+
 from oarlock.data.dataset import Record
 from oarlock.orchestrator.rl.groups import Completion, GroupRequest
 from oarlock.orchestrator.sources.base import Context
 from oarlock.orchestrator.workers.replicas import ReplicaPool
 from oarlock.state.group_store import key_of
+from oarlock_common.answers.extraction import after_reasoning, opens_reasoning
 from oarlock_common.formats.model_input import ModelInput
 from oarlock_protos.v1.rollout_pb2 import GenerateReply, GenerateRequest
+
+log = logging.getLogger(__name__)
+
+_PROMPT_END = 12  # So many of a prompt's last tokens show whether it opens the reasoning.
+_FEW_BYTES = 8192  # A reply of this size is decoded sooner than a thread would take it.
 
 
 class Sampler:
@@ -17,6 +26,7 @@ class Sampler:
         self._replicas = replicas
         self._store = context.groups
         self._model = (context.inputs.fingerprints["model"], self._settings.rollout.dtype, self._settings.lora)
+        self._has_warned = False
 
     async def completions(self, request: GroupRequest, record: Record, seeds: list[int]) -> list[Completion]:
         return await self.continue_from(request, record.encoded.sequences[0], seeds)
@@ -44,17 +54,31 @@ class Sampler:
         else:
             replica, reply = await self._replicas.generate(call)
             self._store.put(key, request.needed_until, replica, reply.SerializeToString())
-        return [
-            Completion(
-                seed=seed,
-                prompt=prompt,
-                token_ids=list(completion.token_ids),
-                logprobs=list(completion.logprobs),
-                versions=list(completion.versions),
-                text=self._tokens.decode(completion.token_ids),
-                cut_off=completion.cut_off,
-                replicas=[replica],
-                weights=reply.weights,
-            )
-            for seed, completion in zip(seeds, reply.completions, strict=True)
-        ]
+        if reply.ByteSize() <= _FEW_BYTES:
+            return self._decoded(prompt, seeds, replica, reply)
+        return await asyncio.to_thread(self._decoded, prompt, seeds, replica, reply)
+
+    def _decoded(self, prompt: ModelInput, seeds: list[int], replica: str, reply: GenerateReply) -> list[Completion]:
+        tokens = self._tokens
+        keeps_special = self._settings.rollout.keep_special_tokens
+        is_opened = opens_reasoning(tokens.spell(prompt.ids[-_PROMPT_END:]))
+        completions = []
+        for seed, sampled in zip(seeds, reply.completions, strict=True):
+            ids = list(sampled.token_ids)
+            completion = Completion(seed, prompt, ids, list(sampled.logprobs), list(sampled.versions))
+            completion.text = tokens.decode(ids, keeps_special)
+            completion.cut_off = sampled.cut_off
+            completion.replicas = [replica]
+            completion.weights = reply.weights
+            if (special := tokens.special_in(ids)) or is_opened:
+                spelled = tokens.decode(ids, keep_special=True) if special else completion.text
+                completion.after_reasoning = tokens.without_special(after_reasoning(spelled, is_opened))
+            if special and not (keeps_special or self._has_warned):
+                self._has_warned = True
+                log.warning(
+                    "Completions contain special tokens (%s), which the reward does not see. If it needs them, set "
+                    "rollout.keep_special_tokens.",
+                    " ".join(special[:8]),
+                )
+            completions.append(completion)
+        return completions

@@ -35,8 +35,10 @@ class Scoring:
         """
         if not reward.loaded.is_set():
             await first_of(reward.loaded.wait(), reward.retired.wait())
+        # A query is decoded from all of its tokens.
+        with_query = reward.traits.needs_query
         request = ScoreRequest(
-            samples=self._samples(group, reward.traits.needs_query),
+            samples=await asyncio.to_thread(self._samples, group, True) if with_query else self._samples(group, False),
             step=group.request.needed_until - 1,
             last_step=self._context.last_step,
             max_new_tokens=self._context.settings.max_sampled_tokens,
@@ -65,6 +67,7 @@ class Scoring:
         def sample(completion: Completion) -> ScoreSample:
             return ScoreSample(
                 completion=completion.text,
+                after_reasoning=completion.after_reasoning,
                 arguments_json=arguments_json,
                 data_source=group.record.source,
                 completion_ids=completion.sampled_ids,

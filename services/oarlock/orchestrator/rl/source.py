@@ -1,34 +1,37 @@
 """The batch source for RL: samples groups of completions, scores them, and computes their advantages."""
 
 import asyncio
-import json
 import logging
 import statistics
+from pathlib import Path
 
 from oarlock.data.order import Cursor
 from oarlock.jobs.scorers import load_request
-from oarlock.orchestrator.rl.advantages import advantages
-from oarlock.orchestrator.rl.dynamic_sampling import DynamicSampling, require_metric
+from oarlock.orchestrator.rl.correctness import Correctness, require_metrics
+from oarlock.orchestrator.rl.dynamic_sampling import DynamicSampling
+from oarlock.orchestrator.rl.estimator import Estimator
 from oarlock.orchestrator.rl.group_maker import GroupMaker, Outcome, collect
-from oarlock.orchestrator.rl.groups import FROM_ENVIRONMENT, Group, GroupRequest, score_of
+from oarlock.orchestrator.rl.groups import Group, GroupRequest
 from oarlock.orchestrator.rl.kl_control import kl_coef
 from oarlock.orchestrator.rl.logprob_gap import GapLimits, check_gaps
 from oarlock.orchestrator.rl.prompts import Prompts
+from oarlock.orchestrator.rl.samples import oldest_version, samples_of
 from oarlock.orchestrator.rl.scoring import describe_missing
 from oarlock.orchestrator.rl.shadow import Shadow
-from oarlock.orchestrator.rl.summaries import accuracy, sizes, summarize
+from oarlock.orchestrator.rl.summaries import judged, sizes, summarize
 from oarlock.orchestrator.rl.swaps import Swaps
 from oarlock.orchestrator.sources.base import Batch, BatchSource, Context, count, describe_updates
 from oarlock.orchestrator.workers.replicas import ReplicaPool
 from oarlock.orchestrator.workers.rewards import RewardPool
 from oarlock.orchestrator.workers.verification import Verifications
-from oarlock.state.batch_log import Sample
+from oarlock.records.run_folder import RunFolder
+from oarlock.state.batch_log import prune_oldest, write_samples
 from oarlock.state.ledger import Metrics
 from oarlock_common.algorithms.estimators import is_tied
 from oarlock_common.config.sampling import sampling_params
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.seeds import derive_seed
-from oarlock_common.tasks import all_of
+from oarlock_common.tasks import all_of, to_the_end
 from oarlock_protos.v1.common_pb2 import Job, WeightsManifest
 from oarlock_protos.v1.orchestrator_pb2 import ChangeRewardReply
 from oarlock_protos.v1.reward_pb2 import Scorer
@@ -39,7 +42,7 @@ _TIED = "Its group was tied, and another prompt took its place."
 
 
 class SampledSource(BatchSource):
-    goal = ("reward", 1)
+    headline = "reward"
     keeps_tokens = True
 
     def __init__(self, context: Context) -> None:
@@ -60,6 +63,7 @@ class SampledSource(BatchSource):
         self._maker = GroupMaker(context, self._replicas, self._rewards)
         self._prompts = Prompts(context, self._maker)
         self._dynamic_sampling = DynamicSampling(settings.rollout)
+        self._estimator = Estimator(settings)
         self._scoring = self._maker.scoring
         self._swaps, self._shadow = Swaps(context, self._rewards, self._scoring), Shadow(context, self._scoring)
         self._may_load = asyncio.Event()
@@ -73,6 +77,7 @@ class SampledSource(BatchSource):
         self.check_step(self._context.ledger.last_metrics())  # What stopped the job also stops its resume.
         await self._rewards.active.loaded.wait()
         log.info("Reward %s (%s)", self._rewards.active.version, self._rewards.active.traits.description)
+        await all_of([self._swaps.check_metrics(), self._estimator.start()])
 
     def load(self, job: Job) -> None:
         self._replicas.job = job
@@ -98,6 +103,7 @@ class SampledSource(BatchSource):
     async def close(self) -> None:
         self._swaps.end()
         await self._prompts.close()
+        await self._estimator.close()
 
     def _start_of(self, step: int) -> Cursor:
         return self._ends.get(step - 1, self._context.cursor)
@@ -113,13 +119,13 @@ class SampledSource(BatchSource):
         groups = [outcome.group for outcome in outcomes if outcome.group]
         trained = [group for group in groups if not self._dynamic_sampling.is_replaced(group)]
         if step == 1:
-            require_metric(self._settings.rollout, (verdict for group in groups for verdict in group.verdicts))
+            require_metrics(self._settings, self._scorer(version), (v for group in groups for v in group.verdicts))
         self._dynamic_sampling.check(step, len(trained), len(groups) - len(trained))
         self._swaps.seal(step, groups)
         self._shadow.offer(step, self._swaps.shadow, version, groups)
         if missing := describe_missing(groups):
             log.warning("%s", missing)
-        return self._batch(step, start.epoch, end, version, outcomes, trained)
+        return await self._batch(step, start.epoch, end, version, outcomes, trained)
 
     async def _fill(self, step: int, start: Cursor) -> tuple[list[Outcome], Cursor, str]:
         """Samples until the batch is full. Returns the outcomes, the cursor after them, and the reward's version."""
@@ -137,7 +143,7 @@ class SampledSource(BatchSource):
                 return outcomes, end, version
             wanted = needed
 
-    def _batch(
+    async def _batch(
         self, step: int, epoch: int, end: Cursor, version: str, outcomes: list[Outcome], trained: list[Group]
     ) -> Batch:
         train = self._context.inputs.train
@@ -146,8 +152,8 @@ class SampledSource(BatchSource):
         groups = [outcome.group for outcome in outcomes if outcome.group]
         lost = {each.record.row: each.given_up or each.record.note for each in outcomes if not each.group}
         replaced = {group.record.row: _TIED for group in set(groups) - set(trained)}
-        samples = [s for number, group in enumerate(trained) for s in self._samples(group, number, epoch)]
-        oldest = min((v for s in samples for v in set(s.versions) - {FROM_ENVIRONMENT}), default=step - 1)
+        samples = await asyncio.to_thread(samples_of, trained, await self._estimator.of(trained), epoch)
+        oldest = await asyncio.to_thread(oldest_version, samples, step - 1)
         metrics = {
             "epoch": epoch,
             "cut_rows": 0,
@@ -166,45 +172,6 @@ class SampledSource(BatchSource):
             metrics["kl_coef"] = kl_coef(self._settings.kl, self._context.ledger.intent(step - 1))
         return Batch(samples, [group.record.row for group in trained], lost | replaced, end, metrics)
 
-    def _samples(self, group: Group, number: int, epoch: int) -> list[Sample]:
-        group_advantages = advantages(
-            group.rewards, [len(completion.sampled_ids) for completion in group.completions], self._settings.loss
-        )
-        prompt = group.prompt
-        arguments = group.record.encoded.arguments_json
-        return [
-            Sample(
-                row=group.record.row,
-                epoch=epoch,
-                group=number,
-                **completion.prompt.as_prompt(),
-                completion_ids=completion.token_ids,
-                cut_off=completion.cut_off,
-                trained=completion.trained,
-                sampler_logprobs=completion.logprobs,
-                versions=completion.versions,
-                advantage=advantage,
-                no_verdict=score_of(verdict) is None,
-                prompt=prompt,
-                completion=completion.transcript,
-                turns=json.dumps([{"role": t.role, "content": t.content} for t in completion.turns])
-                if completion.turns
-                else None,
-                data_source=group.record.source,
-                arguments=arguments,
-                reward=score_of(verdict),
-                reward_error=verdict.error or None,
-                reward_parts=sorted(verdict.extras.items()),
-                reward_version=group.reward_version,
-                environment_reward=score_of(completion.environment) if completion.environment else None,
-                environment_error=completion.failure or None,
-                seed=completion.seed,
-                replica=",".join(completion.replicas),
-                weights=[f"{version.step}:{version.hash}" for version in completion.weights],
-            )
-            for completion, verdict, advantage in zip(group.completions, group.verdicts, group_advantages, strict=True)
-        ]
-
     async def evaluate(self, step: int) -> Metrics:
         held_out = self._context.inputs.held_out
         options = self._settings.eval
@@ -221,17 +188,37 @@ class SampledSource(BatchSource):
         if missing := describe_missing(groups):
             log.warning("%s", missing)
 
+        scorer = self._scorer(version)
+        require_metrics(self._settings, scorer, (verdict for group in groups for verdict in group.verdicts))
+        correctness = Correctness(options, scorer)
+        await to_the_end(asyncio.to_thread(self._keep_completions, step, groups))
+
         def metrics_of(chosen: list[Group]) -> Metrics:
-            return {
-                "rows": len(chosen),
-                **summarize(chosen),
-                **sizes(chosen),
-                **accuracy([g.rewards for g in chosen], options.pass_score),
-            }
+            return {"rows": len(chosen), **summarize(chosen), **sizes(chosen), **judged(chosen, correctness)}
 
         sources = dict.fromkeys(group.record.source for group in groups)
         by_source = {source: metrics_of([g for g in groups if g.record.source == source]) for source in sources}
         return {**metrics_of(groups), "by_source": by_source, "reward_version": version}
+
+    def _keep_completions(self, step: int, groups: list[Group]) -> None:
+        path = RunFolder(Path(self._settings.output_dir)).held_out_samples(step)
+        write_samples(path, samples_of(groups, [[0.0] * len(group.completions) for group in groups], epoch=-1))
+        prune_oldest(path.parent, self._settings.storage.samples_gb * 1e9)
+
+    def merit(self, evaluation: Metrics) -> float | None:
+        if "correctness" in evaluation or evaluation["reward"] is None:
+            return evaluation.get("correctness")
+        # An earlier release recorded only the means of the reward's parts.
+        correctness = Correctness(self._settings.eval, self._scorer(evaluation["reward_version"]))
+        sources = [each for each in evaluation["by_source"].values() if each["reward"] is not None]
+        means = (
+            correctness.of(each["reward"], {k.removeprefix("reward/"): v for k, v in each.items() if "/" in k})[0]
+            for each in sources
+        )
+        return statistics.fmean(means, [each["samples"] for each in sources])
+
+    def _scorer(self, version: str) -> Scorer:
+        return self._context.ledger.rewards.scorer(version)
 
 
 def describe_step(settings: JobSettings, prompts: int) -> str:

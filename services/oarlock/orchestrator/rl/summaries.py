@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Iterable, Sequence
 
+from oarlock.orchestrator.rl.correctness import Correctness
 from oarlock.orchestrator.rl.groups import Group
 from oarlock.state.ledger import Metrics
 
@@ -36,13 +37,25 @@ def sizes(groups: Sequence[Group]) -> Metrics:
     return {"samples": len(completions), "tokens": sum(len(completion.sampled_ids) for completion in completions)}
 
 
-def accuracy(groups: Sequence[Sequence[float | None]], pass_score: float) -> Metrics:
-    """Returns the accuracy, and pass@k for powers of two and the group size. An unscored completion is wrong.
+def judged(groups: Sequence[Group], correctness: Correctness) -> Metrics:
+    """Returns the scored completions' mean correctness, the accuracy and pass@k. An unscored completion is wrong."""
+    found = [
+        [correctness.of(each.score, each.extras) if each.HasField("score") else None for each in group.verdicts]
+        for group in groups
+    ]
+    return {
+        "correctness": _mean(each[0] for group in found for each in group if each),
+        **accuracy([[bool(each and each[1]) for each in group] for group in found]),
+    }
+
+
+def accuracy(groups: Sequence[Sequence[bool]]) -> Metrics:
+    """Returns the accuracy, and pass@k for powers of two and the group size, from which completions are right.
 
     pass@k is the chance that k of a prompt's n completions, drawn without replacement, include a correct one.
     """
     n = len(groups[0])
-    right = [sum(reward is not None and reward >= pass_score for reward in rewards) for rewards in groups]
+    right = list(map(sum, groups))
     ks = sorted({n, *(2**power for power in range(n.bit_length()))}) if n > 1 else []
     return {
         "accuracy": _mean(c / n for c in right),

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 
 from oarlock.jobs.scorers import pinned
-from oarlock.orchestrator.rl.dynamic_sampling import require_metric
+from oarlock.orchestrator.rl.correctness import named_metrics, require_metrics
 from oarlock.orchestrator.rl.groups import Completion, Group, GroupRequest
 from oarlock.orchestrator.rl.scoring import Scoring
 from oarlock.orchestrator.sources.base import Context
@@ -43,6 +43,15 @@ class Swaps:
         self._recent |= {group.record.source: group for group in groups if None not in group.rewards}
         self._recent = dict(list(self._recent.items())[-_PROBED_SOURCES:])
 
+    async def check_metrics(self) -> None:
+        """Tries the job's reward on made-up completions, and raises if it cannot give a metric that the job names."""
+        if named_metrics(self._context.settings):
+            reward = self._pool.active
+            groups = await asyncio.to_thread(self._made_up_groups)
+            given = await all_of(self._scoring.verdicts(reward, group) for group in groups)
+            scorer = Scorer(parts=reward.scorer.parts, environment=self._context.inputs.environment)
+            require_metrics(self._context.settings, scorer, (v for each in given for v in each or ()), is_trial=True)
+
     def end(self) -> None:
         self._ended.set()
 
@@ -76,7 +85,7 @@ class Swaps:
             if new:
                 verdicts = await self._try_out(new)
                 if action != "shadow":
-                    require_metric(self._context.settings.rollout, verdicts)
+                    require_metrics(self._context.settings, new.scorer, verdicts)
             if self._ended.is_set():
                 await self._until_ended()
             self._commit(action, new)

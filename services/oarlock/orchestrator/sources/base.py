@@ -58,8 +58,7 @@ class BatchSource:
     A step takes the next rows and waits for all of them, so slow ones are never put off to a later step.
     """
 
-    # The evaluation metric by which the best checkpoint is chosen, and 1 if higher is better or -1 if lower.
-    goal: ClassVar[tuple[str, int]]
+    headline: ClassVar[str]  # The metric that the progress bar shows.
     # Whether samples/ gets the batch log's tokens too.
     keeps_tokens: ClassVar[bool]
 
@@ -83,6 +82,10 @@ class BatchSource:
 
     async def evaluate(self, step: int) -> Metrics:
         """Evaluates the weights that were just published on the held-out rows."""
+        raise NotImplementedError
+
+    def merit(self, evaluation: Metrics) -> float | None:
+        """Returns the number by which the best checkpoint is chosen, of which more is better."""
         raise NotImplementedError
 
     async def check(self) -> None:
@@ -117,6 +120,10 @@ class BatchSource:
             if record.note and reason not in reported_at_start.examples and name + reason not in self._reported:
                 self._reported.add(name + reason)
                 log.warning("%s: a row is %s. %s", name, "dropped" if record.dropped else "cut", record.note)
+            for what, where in record.omitted.items():
+                if what not in reported_at_start.examples and name + what not in self._reported:
+                    self._reported.add(name + what)
+                    log.warning("%s: the chat template leaves out %s, first in %s.", name, what, where)
         return [record for record in records if not record.dropped]
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from oarlock.data.dataset import Dataset
 from oarlock.data.reading import reader_of
+from oarlock.data.references import doubtful_references
 from oarlock.data.rows import Rows, open_data
 from oarlock.data.tokens import Tokens
 from oarlock.hub.models import ModelFolder, resolve_model
@@ -15,7 +16,6 @@ from oarlock.jobs.scorers import digest, pinned
 from oarlock.records.run_folder import RunFolder
 from oarlock.state.beginning import stored_revisions
 from oarlock.state.eval_setup import eval_setup, hash_of
-from oarlock_common.config.custom_functions import custom_function
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError
 from oarlock_common.formats.model_files import weights_fingerprint
@@ -64,7 +64,8 @@ def _read(settings: JobSettings, scorer: Scorer, started: datetime.datetime) -> 
     settings = defaults.for_model(settings, model)
     tokens = Tokens(model, settings.data, started)
     settings, auxiliary_fingerprints = _with_auxiliaries(settings, tokens)
-    custom_function(settings.loss, "advantage")
+    if settings.data.chat_template:  # As its text, for the export.
+        settings = settings.replace("data", chat_template=tokens.tokenizer.chat_template)
 
     environment = scorer.environment if settings.environment else None
     scorer = pinned(scorer, settings.hub)
@@ -111,7 +112,7 @@ def _reported(dataset: Dataset, settings: JobSettings) -> Dataset:
     layouts = " or ".join(dict.fromkeys(map(str, reader.layouts.values())))
     later = f"; the first {dataset.stats.rows} are checked now" if dataset.stats.rows < reader.count else ""
     log.info("%s: %d rows, reading %s%s", name, reader.count, layouts, later)
-    for line in dataset.stats.describe_unused():
+    for line in (*dataset.stats.describe_unused(), *doubtful_references(reader, settings.reward)):
         log.warning("%s: %s", name, line)
     longest = (settings.data.max_length or 0) - settings.rollout.max_new_tokens
     if settings.traits.needs_replicas and (squeezed := sum(length > longest for length in dataset.prompt_lengths)):

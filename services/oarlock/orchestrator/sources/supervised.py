@@ -15,14 +15,14 @@ from oarlock.state.batch_log import Sample
 from oarlock.state.ledger import Metrics
 from oarlock_common.config.kinds import Kind
 from oarlock_common.formats.model_input import ModelInput
-from oarlock_protos.v1.learner_pb2 import GroupLoss
+from oarlock_protos.v1.learner_pb2 import Example, GroupLoss
 
 _BATCHES_AHEAD = 2
 _EVAL_ROWS_A_CALL = 512
 
 
 class SupervisedSource(BatchSource):
-    goal = ("loss", -1)
+    headline = "loss"
     keeps_tokens = False  # They would add up to a second copy of the corpus.
 
     def __init__(self, context: Context) -> None:
@@ -60,6 +60,9 @@ class SupervisedSource(BatchSource):
         }
         return Batch(samples, [record.row for record in usable], dropped, end, metrics)
 
+    def merit(self, evaluation: Metrics) -> float | None:
+        return None if evaluation["loss"] is None else -evaluation["loss"]
+
     async def close(self) -> None:
         for task in self._under_way.values():
             task.cancel()
@@ -73,13 +76,17 @@ class SupervisedSource(BatchSource):
         for start in range(0, len(held_out), _EVAL_ROWS_A_CALL):
             records = await asyncio.to_thread(held_out.take, range(len(held_out))[start : start + _EVAL_ROWS_A_CALL])
             records = self.usable(records, held_out.name, held_out.stats)
-            examples = [sample.example() for sample in _samples(held_out, records, epoch=-1)]
+            examples = await asyncio.to_thread(_held_out_examples, held_out, records)
             for group in await self._context.learner.evaluate(step, examples):
                 record = records[group.group]
                 total.add(record.row, group)
                 sums[record.source].add(record.row, group)
         kind = self._settings.traits
         return {**total.means(kind), "by_source": {source: each.means(kind) for source, each in sums.items()}}
+
+
+def _held_out_examples(dataset: Dataset, records: list[Record]) -> list[Example]:
+    return [sample.example() for sample in _samples(dataset, records, epoch=-1)]
 
 
 def _samples(dataset: Dataset, records: list[Record], epoch: int) -> list[Sample]:

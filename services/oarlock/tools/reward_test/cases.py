@@ -50,7 +50,7 @@ class Case:
             prompt = json.loads(sample.arguments_json).get("prompt", "")
             if tokens.has_chat:
                 messages = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
-                sample.rendered_prompt = tokens.render(messages, True)
+                sample.rendered_prompt = tokens.chat.render(messages, True)
                 sample.query = sample.rendered_prompt + sample.completion + tokens.turn_end
             sample.completion_ids.extend(tokens.encode(sample.completion, rendered=True).ids)
         return sample

@@ -59,7 +59,7 @@ def test_a_warm_up_ratio_is_rounded_up():
 
 
 def test_pass_at_k_worked_by_hand():
-    found = accuracy([[1, 0, None, 0.5], [0, 0, 0, 0], [1, 1, 1, 0]], pass_score=1)
+    found = accuracy([[1, 0, 0, 0], [0, 0, 0, 0], [1, 1, 1, 0]])
     assert found == pytest.approx({"accuracy": 1 / 3, "pass@1": 1 / 3, "pass@2": 0.5, "pass@4": 2 / 3})
 
 

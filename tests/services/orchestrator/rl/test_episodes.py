@@ -39,7 +39,7 @@ def tokens_of(model):
 def test_an_episodes_tokens_are_those_of_the_whole_chat(tiny_model, name):
     tokens = tokens_of(tiny_model() if name == "tiny" else name)
     chat = [*CHAT, {"role": "assistant", "content": "twelve"}, {"role": "user", "content": "\n Result: 5"}]
-    whole, prompt = (tokens.encode(tokens.render(each, True), rendered=True).ids for each in (chat, CHAT))
+    whole, prompt = (tokens.encode(tokens.chat.render(each, True), rendered=True).ids for each in (chat, CHAT))
     reply = tokens.encode("twelve" + tokens.turn_end, rendered=True).ids
     assert prompt + reply + feedback_ids(tokens, Encoded([], context=CHAT), "user", "\n Result: 5", reply) == whole
     assert prompt + reply[:-1] + feedback_ids(tokens, Encoded([], context=CHAT), "user", "\n Result: 5", [9]) == whole

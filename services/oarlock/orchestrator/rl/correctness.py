@@ -1,0 +1,83 @@
+"""Picks, from a reward's scores and metrics, the one that says whether a completion is right."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from oarlock_common.config.reward_settings import ANSWER_CHECKERS
+from oarlock_common.config.settings import EvalSettings, JobSettings
+from oarlock_common.errors import InputError
+from oarlock_protos.v1.reward_pb2 import Part, Scorer, Verdict
+
+_USUAL_METRICS = ("acc", "accuracy", "correct", "is_correct")
+_ABOUT_FORM = re.compile(
+    r"format|length|overlong|penalty|punish|repetition|(^|_)(len|tags?|xml\w*)($|_)", re.IGNORECASE
+)
+
+
+def metric_in(extras: Mapping[str, float], name: str) -> float | None:
+    """Returns a reward's metric. In a sum, `acc` also finds `PART/acc`, if just one part has it."""
+    name = name if name in extras else name.removeprefix("reward/")
+    found = [name] if name in extras else [each for each in extras if each.endswith(f"/{name}")]
+    return extras[found[0]] if len(found) == 1 else None
+
+
+def require_metrics(settings: JobSettings, scorer: Scorer, verdicts: Iterable[Verdict], is_trial: bool = False) -> None:
+    """Raises InputError if no score has a metric that the job names. Some scores may lack it, but not all.
+
+    In a trial, on a few made-up completions, a metric may also be missing if the reward's code has its name.
+    """
+    scored = [verdict for verdict in verdicts if verdict.HasField("score")]
+    parts = [*scorer.parts, scorer.environment]
+    code = b"".join(text for part in parts for text in (part.source, *part.modules.values()))
+    for setting, name in named_metrics(settings).items():
+        is_total = setting == "eval.metric" and _is_total(name, scorer)
+        may_come = is_trial and (name.rpartition("/")[2].encode() in code or name in (part.name for part in parts))
+        if scored and not (is_total or may_come or any(metric_in(each.extras, name) is not None for each in scored)):
+            has = ", ".join(sorted({each for verdict in scored for each in verdict.extras})) or "none"
+            raise InputError(f"{setting} is `{name}`, but the reward gave no such metric. It gave: {has}.")
+
+
+def named_metrics(settings: JobSettings) -> dict[str, str]:
+    """Returns the reward's metrics that a job depends on, by the setting that names each."""
+    names = {
+        "rollout.tied_by": settings.rollout.replace_tied and settings.rollout.tied_by,
+        "eval.metric": settings.data.has_eval and settings.eval.metric,
+    }
+    return {setting: name for setting, name in names.items() if name}
+
+
+def _is_total(name: str, scorer: Scorer) -> bool:
+    return name in ("reward", "score") or [name] == [part.name for part in scorer.parts]
+
+
+def _checks_answers(part: Part) -> bool:
+    return part.kind == "built-in" and part.target in ANSWER_CHECKERS
+
+
+class Correctness:
+    """The measure by which an evaluation judges completions, which never includes a length or format term."""
+
+    def __init__(self, options: EvalSettings, scorer: Scorer) -> None:
+        self._options = options
+        self._scorer = scorer
+        shaping = ("format", "length", "regex")
+        self._parts = [
+            part
+            for part in scorer.parts
+            if _checks_answers(part) or not (part.target in shaping or _ABOUT_FORM.search(part.name))
+        ]
+
+    def of(self, score: float, extras: Mapping[str, float]) -> tuple[float, bool]:
+        """Returns the measure of a scored completion, and whether that makes it right."""
+        passing = self._options.pass_score
+        if name := self._options.metric:
+            value = score if _is_total(name, self._scorer) else metric_in(extras, name) or 0.0
+            return value, value >= passing
+        parts = [part for part in self._parts if part.name in extras] if len(self._scorer.parts) > 1 else []
+        prefixes = [f"{part.name}/" for part in parts] or [""]
+        flags = [extras[key] for prefix in prefixes for usual in _USUAL_METRICS if (key := prefix + usual) in extras]
+        if flags := flags or [extras[part.name] for part in parts if _checks_answers(part)]:
+            return flags[0], flags[0] >= min(1, passing)
+        if parts:
+            score = sum(extras[part.name] * (part.weight if len(parts) > 1 else 1) for part in parts)
+        return score, score >= passing
