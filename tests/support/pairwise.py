@@ -1,4 +1,4 @@
-"""Keeps a matrix of cases quick: CI runs enough of them to cover every pair of values, and `make test-long` the rest."""
+"""Keeps a matrix of cases quick: CI runs enough to cover every pair of values, and `make test-long` the rest."""
 
 import itertools
 

@@ -10,7 +10,7 @@ from oarlock_common.config.sampling import UNSCALED
 from oarlock_learner import progress
 from oarlock_learner.batching.micro_batch import MicroBatch, collate
 from oarlock_learner.batching.packing import Pack, trained_count
-from oarlock_learner.model.fused.head import ChunkedHead
+from oarlock_learner.model.fused.head import ChunkedHead, scoring_in_chunks
 from oarlock_learner.model.sequence_split import SequenceSplit
 from oarlock_protos.v1.common_pb2 import SamplingParams
 
@@ -167,32 +167,46 @@ class MaskedPolicy(Policy):
         super().__init__(model)
         # RoBERTa's positions count on from its padding token's id.
         self._first_position = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", -1) + 1
+        self._ends_in_decoder = False  # Its logits are its output layer's. That is known once `plain` has run.
 
     def _scores(self, batch: MicroBatch, sampling: SamplingParams, **options: bool) -> TokenScores:
-        logits = []
+        parts = []
         start = 0
         counts = [len(batch.targets)] if self.packs else [trained_count(example) for example in batch.examples]
-        for each, positions in zip(self._passes(batch), batch.trained_positions.split(counts), strict=True):
+        pieces = zip(
+            self._passes(batch), batch.trained_positions.split(counts), batch.targets.split(counts), strict=True
+        )
+        for each, positions, targets in pieces:
             if self.packs:
                 each["position_ids"] = each["position_ids"] + self._first_position
-            logits.append(self._logits(each, positions - start))
+            parts.append(self._at(each, positions - start, targets))
             start += each["input_ids"].shape[1]
-        distribution = torch.cat(logits).float().log_softmax(-1)
-        logprobs = distribution.gather(-1, batch.targets[:, None])[:, 0]
-        fixed = distribution.detach()
-        return TokenScores(logprobs, -(fixed.exp() * fixed).sum(-1), fixed.amax(-1) == logprobs)
+        logprobs, entropy, is_top = torch.cat(parts).unbind(-1)
+        return TokenScores(logprobs, entropy.detach(), is_top > 0)
 
-    def _logits(self, arguments: dict[str, Any], positions: Tensor) -> Tensor:
-        """Returns the logits at `positions` only.
+    def _at(self, arguments: dict[str, Any], positions: Tensor, targets: Tensor) -> Tensor:
+        """Returns [T, 3]: the log-probability, the entropy and `is_top` at each of `positions`.
 
-        Each model family builds its head differently, so a hook narrows the base model's output before the head runs.
+        Each model family builds its head differently, so a hook narrows the base model's output before the head runs,
+        and the head's last layer is replaced by one that holds only a chunk of the logits at a time.
         """
 
         def keep_positions(module: Any, inputs: Any, output: Any) -> None:
             output.last_hidden_state = output.last_hidden_state[:, positions]
 
         with self.model.base_model.register_forward_hook(keep_positions):
-            return self.model(**arguments).logits[0]
+            if self._ends_in_decoder:
+                with scoring_in_chunks(self.model.get_output_embeddings(), targets):
+                    return self.model(**arguments).logits[0]
+            distribution = self.model(**arguments).logits[0].float().log_softmax(-1)
+        logprobs = distribution.gather(-1, targets[:, None])[:, 0]
+        fixed = distribution.detach()
+        return torch.stack([logprobs, -(fixed.exp() * fixed).sum(-1), (fixed.amax(-1) == logprobs).float()], -1)
 
     def plain(self, ids: Tensor) -> Tensor:
-        return _of_next_tokens(self.model(input_ids=ids[None, :-1]).logits, ids)
+        decoder = self.model.get_output_embeddings()
+        outputs: list[Tensor] = []
+        with (decoder or nn.Identity()).register_forward_hook(lambda module, inputs, output: outputs.append(output)):
+            logits = self.model(input_ids=ids[None, :-1]).logits
+        self._ends_in_decoder = isinstance(decoder, nn.Linear) and any(each is logits for each in outputs)
+        return _of_next_tokens(logits, ids)

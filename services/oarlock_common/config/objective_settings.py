@@ -122,7 +122,7 @@ class CriticSettings(AuxiliarySettings):
     lr: Float = Field(
         default=1e-5,
         ge=0,
-        description="Its peak learning rate. The rest of `train` applies too, but `max_skipped_steps`.",
+        description="Its peak learning rate. The rest of `train` applies too.",
     )
     value_clip: Float = Field(default=0.5, gt=0, description="How far a value may move from the step's first.")
     warmup_steps: Int = Field(default=0, ge=0, description="For so many steps, only the critic is trained.")

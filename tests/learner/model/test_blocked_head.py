@@ -5,9 +5,12 @@ import types
 import pytest
 import torch
 from torch import nn
+from transformers import AutoModelForMaskedLM
 
+from oarlock_learner.batching.micro_batch import sequence
 from oarlock_learner.model.fused.compiled import relative_error
 from oarlock_learner.model.fused.head import ChunkedHead
+from oarlock_learner.model.policy import MaskedPolicy
 
 
 def make_head(tokens, vocabulary, chunk_tokens, dtype, bias=False, **config):
@@ -71,3 +74,24 @@ def test_a_frozen_head_gives_only_the_hidden_states_gradient():
     distribution.log_prob(targets).sum().backward()
     head.requires_grad_(False)(hidden, targets, 1.0, False)[0].sum().backward()
     assert relative_error(hidden.grad, leaves[0].grad) < 0.005 and head.weight.grad is None
+
+
+@pytest.mark.parametrize("architecture", ["bert", "roberta"])
+def test_a_masked_model_holds_one_chunk_of_logits_and_gets_the_plain_gradient(tiny_model, monkeypatch, architecture):
+    policy = MaskedPolicy(AutoModelForMaskedLM.from_pretrained(tiny_model(architecture)))
+    batch = policy.collate([[sequence([5], list(range(6, 46)))]], torch.device("cpu"))
+    monkeypatch.setattr("oarlock_learner.model.fused.head.CHUNK_LOGITS", 384 * 8)
+
+    def run():
+        policy.zero_grad()
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.shape) or each, lambda each: each):
+            scores = policy(batch)
+        scores.logprobs.sum().backward()
+        return (*scores[:3], *(each.grad for each in policy.parameters())), (40, 384) in saved
+
+    expected, held_all = run()
+    policy.plain(torch.tensor([5, 6, 7]))
+    found, holds_all = run()
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    assert held_all and not holds_all

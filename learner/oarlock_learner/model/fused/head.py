@@ -1,5 +1,6 @@
 """The LM head fused with its softmax, computed in chunks of tokens so that the full logits are never materialized."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -119,3 +120,24 @@ class ChunkedHead(nn.Module):
         if hidden.device.type != "cpu" or train_entropy or self._softcap or self.bias is not None:
             return False
         return hidden.dtype == torch.float32 or len(hidden) <= self.chunk_tokens
+
+
+@contextlib.contextmanager
+def scoring_in_chunks(linear: nn.Linear, targets: Tensor) -> Iterator[None]:
+    """Makes an output layer return [1, T, 3] in place of logits: log-probabilities, entropies and `is_top`.
+
+    The work stays inside that layer's call, where ZeRO-3 has gathered its weights.
+    """
+
+    def forward(hidden: Tensor) -> Tensor:
+        logits = CHUNK_LOGITS if hidden.device.type == "cpu" else DEVICE_CHUNK_LOGITS
+        tokens = max(1, logits // linear.out_features)
+        scores = BlockedHead.apply(hidden[0], linear.weight, linear.bias, targets, 1.0, None, tokens, False)
+        return torch.stack([each.float() for each in scores], -1)[None]
+
+    usual = linear.forward
+    linear.forward = forward  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        linear.forward = usual  # type: ignore[method-assign]
