@@ -96,6 +96,7 @@ class Rig:
             )
 
 
+@pytest.mark.long
 def test_only_whole_weights_are_served_and_each_token_has_its_version(processes, tmp_path, tiny_model):
     rig = Rig(processes, tmp_path, tiny_model())
     rig.push(1)

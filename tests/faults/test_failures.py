@@ -69,6 +69,7 @@ def test_an_unscorable_row_alone_in_an_epochs_last_batch_does_not_stop_the_job(j
 
 
 @pytest.mark.slow
+@pytest.mark.faults
 def test_g7_a_reward_outage_holds_the_batch_and_a_few_failures_are_unscored(job):
     (job.folder / "reward.py").write_text(
         "import os\n"

@@ -28,6 +28,7 @@ def stop_during(job, step, *overrides, how=signal.SIGINT):
     wait_until(lambda: not command.descendants(), 120)
 
 
+@pytest.mark.faults
 def test_a_resumed_run_equals_an_unbroken_one(job):
     job.run(*F25, "output_dir=unbroken")
     (job.folder / "journal").unlink()

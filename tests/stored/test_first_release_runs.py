@@ -135,7 +135,7 @@ def assert_goes_on_as_the_first_release_did(run, expected, names, tolerance):
     ("name", "figures", "tolerance", "through_step"),
     [
         ("sft", ("loss", "grad_norm"), 0.03, 5),
-        ("dpo", ("loss", "grad_norm"), 1e-4, 5),
+        pytest.param("dpo", ("loss", "grad_norm"), 1e-4, 5, marks=pytest.mark.long),
         pytest.param("lora", ("loss", "grad_norm"), 1e-4, 5, marks=pytest.mark.long),
         pytest.param("grpo", ("reward", "kl", "grad_norm"), 1e-3, 5, marks=pytest.mark.long),
         # In bf16, rounding may change what is sampled after the step that was already logged.

@@ -147,6 +147,10 @@ def assert_trained_rightly(render, ends, chat, tools, texts, omitted):
             is_dispensable = ("thought", "said") if earlier.get("tool_calls") else ("thought",)
             assert all(word in prompt for word in words_in(earlier) if not word.startswith(is_dispensable)), context
 
+        called = [call["function"]["name"] for each in chat[:index] for call in each.get("tool_calls") or ()]
+        for name, before in zip(called, re.findall(r"\dz((?:(?!\dz).)*)result\d", prompt, re.DOTALL), strict=True):
+            assert set(re.findall("tide|moon", before)) <= {name}, context  # If a result names a function, its own.
+
         # Reasoning is opened at most once and then closed, and only reasoning is inside.
         last_told = max(prompt.rfind(word) + len(word) for word in words_in(chat[index - 1]))
         parts = _THINKING.split(prompt[last_told:] + said)

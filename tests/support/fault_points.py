@@ -22,8 +22,8 @@ def hook(point, **details):
             path.rename(path.with_suffix(".claimed"))
         except (FileNotFoundError, ValueError):
             continue
-        path.with_suffix(".claimed").write_text(str(os.getpid()))
-        path.with_suffix(".claimed").rename(path.with_suffix(".fired"))
+        path.with_suffix(".pid").write_text(str(os.getpid()))  # Another process may still be reading the rule's file.
+        path.with_suffix(".pid").rename(path.with_suffix(".fired"))
         return _act(rule["action"], path.with_suffix(".released"), details)
     return None
 

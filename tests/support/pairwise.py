@@ -18,3 +18,12 @@ def pairwise(cases):
         pytest.param(*([case] if isinstance(case, dict) else case), marks=() if index in chosen else pytest.mark.long)
         for index, case in enumerate(cases)
     ]
+
+
+def checkered(rows, columns):
+    """Returns every (row, column), with `long` on every other one, so that CI runs each row and each column."""
+    return [
+        pytest.param(row, column, marks=pytest.mark.long if (i + j) % 2 else ())
+        for i, row in enumerate(rows)
+        for j, column in enumerate(columns)
+    ]

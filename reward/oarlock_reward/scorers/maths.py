@@ -5,8 +5,8 @@ import re
 from fractions import Fraction
 from typing import Any
 
-from oarlock_common.answers.extraction import WORD, FinalAnswer, final_answer, has_words
-from oarlock_common.answers.numbers import are_equal, cell_number, is_decimal
+from oarlock_common.answers.extraction import FinalAnswer, final_answer, has_words
+from oarlock_common.answers.numbers import are_equal, cell_number, is_decimal, with_latex_powers
 from oarlock_common.answers.references import alternatives, final_part, other_reading
 from oarlock_common.errors import InputError
 from oarlock_reward.samples import Sample
@@ -14,9 +14,14 @@ from oarlock_reward.scorers.base import BuiltIn
 
 _DELIMITED = re.compile(r"(?<!\\)\$.*(?<!\\)\$|\\\(|(?<!\\)\\\[", re.DOTALL)
 _DELIMITERS = re.compile(r"(?<!\\)(?:\$|\\[()[\]])")
-_UNITS = re.compile(rf"(?<=[\d}}])(?: {WORD.pattern})+$")
+_AND = re.compile(r",? (?:and|or) (?=[-$\\(\d])")
+_FIRST_WORD = re.compile(
+    r",? +(?!(?:arc)?(?:sin|cos|tan|cot|sec|csc)|log|sqrt|exp)(?:[^\W\d_]{3,}|a[st]\b|i[fns]\b|of\b|so\b)"
+)
+_HEADS_A_LIST = re.compile(r"answer\W{1,8}\n\s{0,8}1[.)] ", re.IGNORECASE)  # math-verify would take that 1.
+_TEXT = re.compile(r"\\(?:text|mathrm|mbox)[a-z]*\{[^{}]*\}")
 _EXPONENT = re.compile(r"(?<![\w.])(\d+(?:\.\d*)?)(?:E([-+]?\d{1,3})|e([-+]?\d{2,3}|\d))(?![\d.])")
-_WHOLE_EXPONENT = re.compile(r"(-?\d+(?:\.\d*)?)[eE]([-+]?\d{1,3})")
+_WHOLE_EXPONENT = re.compile(r"(-?\d+(?:\.\d*)?)[eE]([-+]?\d{1,3})(?: [A-Za-z/]{1,4})?")
 _MIXED_FRACTION = re.compile(r"(-?\d+) (\d+)/(\d+)")
 _DIGITS = 40
 _LARGEST = 10**400
@@ -29,7 +34,9 @@ def _parsed(answer: FinalAnswer) -> list[Any]:
 
     text = answer.text
     if answer.is_marked and not answer.is_boxed:
-        text = _UNITS.sub("", text.strip("*` ").removesuffix(".").strip("*` "))
+        text = _without_remarks(text)
+    elif not answer.is_marked:
+        text = _HEADS_A_LIST.sub("", text)
     is_prose = not answer.is_marked or (not answer.is_boxed and has_words(text))
     if is_prose and (found := parse(text, raise_on_error=True)):
         return found
@@ -38,8 +45,17 @@ def _parsed(answer: FinalAnswer) -> list[Any]:
     return parse(rf"\boxed{{{_as_latex(text)}}}", raise_on_error=True)
 
 
+def _without_remarks(line: str) -> str:
+    """Returns an answer's line without its Markdown, and without the units or the remark that follow the answer."""
+    line = _AND.sub(", ", re.sub(r"(?<![\w)])\*\*|\*\*(?![\w(])|`", "", line)).strip().rstrip(".!")
+    word = _FIRST_WORD.search(_TEXT.sub(lambda found: "_" * len(found[0]), line))
+    is_a_sum = word and re.fullmatch(r"[^=]*[-+*/][^=]*=[^=]*", line[word.start() :])
+    return line.rpartition("=")[2].strip() if is_a_sum else line[: word.start()] if word else line
+
+
 def _as_latex(text: str) -> str:
     """Rewrites the numbers that LaTeX would misread: the e of 1e3 is not Euler's, and 1 1/4 is not 11/4."""
+    text = with_latex_powers(text).replace("\N{MULTIPLICATION SIGN}", "\\times ")
     if found := _WHOLE_EXPONENT.fullmatch(text):
         return rf"{found[1]} \times 10^{{{int(found[2])}}}"
     if found := _MIXED_FRACTION.fullmatch(text):

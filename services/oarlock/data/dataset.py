@@ -106,7 +106,7 @@ class RowReader:
         try:
             if source not in self.layouts:
                 self.layouts[source] = self.encoder.detect(row)
-            refuse_media(row)
+            refuse_media(row, links_count=self._settings.kind not in ("pretrain", "mlm"))
             if _is_total(row) and (index + 1 == len(self.rows) or self.rows.source(index + 1) != source):
                 raise Dropped("a total", "is a spreadsheet's row of totals")
             return self.encoder.encode(row, self.layouts[source])

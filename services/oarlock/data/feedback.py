@@ -46,6 +46,8 @@ def feedback_ids(tokens: Tokens, row: Encoded, role: str, text: str, reply_ids: 
             return rest
         end = tokens.chat.end_in(rest)  # What comes before it closes the made-up call.
         closed = tokens.chat.render(chat[:2], False, tools).partition(ARGUMENT)[2]
+        if end and end[0] in closed and reply_ids[-1] in tokens.stop_ids:
+            return rest[end.end() :]  # The model has ended its turn, though perhaps as a reply.
         return rest[end.start() :] if end else rest.removeprefix(closed)
 
     before, told, after = after_turn(TOLD).partition(TOLD)

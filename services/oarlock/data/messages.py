@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -14,6 +15,8 @@ from oarlock_common.errors import InputError
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function", "function_call")
 _MEDIA = ("image", "video", "audio")
+_MEDIA_COLUMN = re.compile(r"(image|img|picture|photo|video|audio)s?[_ ]?(\d+|(?:path|url|file|byte)s?|base64)?", re.I)
+_MEDIA_TEXT = re.compile(r"^(https?://|data:)|\.[a-z][a-z\d]{1,3}['\"\]]*$|^[\w+/=]{200}", re.IGNORECASE)
 _MAY_BE_NULL = ("default", "const")  # In a JSON schema.
 _EXPECTED = "a list of messages with `role` and `content`"
 
@@ -57,11 +60,17 @@ def parsed(value: Any) -> Any:
     return value
 
 
-def refuse_media(row: dict[str, Any]) -> None:
-    """Raises InputError if a row has images, videos or audio, without which its text would be trained."""
+def refuse_media(row: dict[str, Any], links_count: bool) -> None:
+    """Raises InputError if a row has images, videos or audio, without which its text would be trained.
+
+    Unless `links_count`, a column such as `image_url` is only a note on where a document is from.
+    """
     for name, value in row.items():
-        if name.strip().lower().removesuffix("s") in _MEDIA and parsed(value) not in (None, "", [], {}):
-            raise InputError(f"it has `{name}`, and only text is trained. To train its text alone, remove that column.")
+        if (column := _MEDIA_COLUMN.fullmatch(name.strip())) and (links_count or not column[2]):
+            given = parsed(value)
+            is_medium = _MEDIA_TEXT.search(given) if isinstance(given, str) else isinstance(given, bytes | dict | list)
+            if given and is_medium:
+                raise InputError(f"it has `{name}`, and only text is trained. To train its text alone, remove that.")
 
 
 def _without_padding(value: Any, nullable: Collection[str] | None = None) -> Any:

@@ -12,7 +12,20 @@ from oarlock_common.config.reward_settings import RewardSettings, parse_spec
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError
 
-_DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt", ".arrow", ".gz", ".xlsx"}
+_DATA_SUFFIXES = {
+    ".jsonl",
+    ".ndjson",
+    ".json",
+    ".parquet",
+    ".csv",
+    ".tsv",
+    ".txt",
+    ".arrow",
+    ".arrows",
+    ".feather",
+    ".gz",
+    ".xlsx",
+}
 
 
 def _absolute(path: str) -> str:

@@ -1,12 +1,13 @@
 """The ledger: a run's source of truth, in SQLite. A step has happened if, and only if, it is committed here."""
 
+import asyncio
 import datetime
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from oarlock.data.order import Cursor
 from oarlock.records import reward_history
@@ -14,6 +15,7 @@ from oarlock.records.run_folder import LEDGER_FORMAT
 from oarlock_common.errors import InputError
 from oarlock_common.fault_points import fault_point
 from oarlock_common.formats.step_result import StepResult
+from oarlock_common.tasks import to_the_end
 from oarlock_protos.v1.reward_pb2 import Scorer
 
 _SCHEMA = f"""
@@ -49,6 +51,7 @@ COMMIT;
 """
 
 Metrics = dict[str, Any]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,10 @@ class Intent:
 
 class Ledger:
     def __init__(self, path: Path) -> None:
-        self._db = sqlite3.connect(path, timeout=60)
+        self._db = sqlite3.connect(path, timeout=60, check_same_thread=False)
+        self._path = path
+        self._writer: Ledger | None = None
+        self._writing = asyncio.Lock()
         self._db.execute("PRAGMA synchronous = EXTRA")
         found = self._value("PRAGMA user_version")
         if found == 0:
@@ -84,7 +90,15 @@ class Ledger:
         self.run_id: str = self._value("SELECT id FROM run")
         self.started = datetime.datetime.fromisoformat(self._value("SELECT started FROM run"))
 
+    async def write(self, change: Callable[["Ledger"], T]) -> T:
+        """Makes a change on a thread, through a second connection, since each change waits for the disk."""
+        async with self._writing:
+            self._writer = self._writer or Ledger(self._path)
+            return await to_the_end(asyncio.to_thread(change, self._writer))
+
     def close(self) -> None:
+        if self._writer:
+            self._writer.close()
         self._db.close()
 
     def _value(self, query: str, *arguments: Any) -> Any:

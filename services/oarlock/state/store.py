@@ -1,12 +1,10 @@
 """A run's stored state: the ledger, and the files derived from it."""
 
 import asyncio
-import contextlib
 import json
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
-from typing import TypeVar
+from collections.abc import Iterable, Mapping
 
 import yaml
 
@@ -17,10 +15,7 @@ from oarlock.state.ledger import Ledger, Metrics
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.fault_points import fault_point
 from oarlock_common.files import write_text, writing
-from oarlock_common.tasks import to_the_end
 from oarlock_protos.v1.reward_pb2 import Scorer
-
-T = TypeVar("T")
 
 
 class RunStore:
@@ -51,15 +46,6 @@ class RunStore:
         write_text(self.folder.metrics, _lines(self.ledger.step_metrics()))
         write_text(self.folder.evaluations, _lines(self.ledger.evaluations()))
 
-    async def write(self, change: Callable[[Ledger], T]) -> T:
-        """Changes the ledger on a thread, with a connection of its own, since each change waits for the disk."""
-
-        def apply() -> T:
-            with contextlib.closing(Ledger(self.folder.ledger)) as ledger:
-                return change(ledger)
-
-        return await to_the_end(asyncio.to_thread(apply))
-
     async def commit(self, step: int, weights_hash: str, metrics: Metrics, numerics: str = "") -> Metrics:
         metrics = _finite(metrics)
 
@@ -69,7 +55,7 @@ class RunStore:
             with writing(self.folder.metrics), self.folder.metrics.open("a", encoding="utf-8") as file:
                 file.write(_lines([metrics]))
 
-        await self.write(commit)
+        await self.ledger.write(commit)
         while self.groups.prune_some(step):
             await asyncio.sleep(0)
         return metrics
@@ -92,7 +78,7 @@ class RunStore:
             ledger.record_evaluation(step, metrics)
             write_text(self.folder.evaluations, _lines(ledger.evaluations()))
 
-        await self.write(record)
+        await self.ledger.write(record)
         return metrics
 
     def comparable_evaluations(self) -> list[Metrics]:

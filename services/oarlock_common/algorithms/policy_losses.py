@@ -37,6 +37,7 @@ class PolicyTerms(NamedTuple):
 class PolicyLoss:
     function: Callable[[PolicyInputs, PolicyOptions], PolicyTerms]
     defaults: Mapping[str, Any] = field(default_factory=dict)  # For the other settings under `loss`.
+    zero_without_advantage: bool = False  # If so, a completion whose advantage is 0 needs no pass.
 
 
 def ratio_of(log_ratio: Tensor) -> Tensor:
@@ -71,6 +72,6 @@ def _gspo(inputs: PolicyInputs, options: PolicyOptions) -> PolicyTerms:
 
 
 POLICY_LOSSES = {
-    "clip": PolicyLoss(_clip),
-    "gspo": PolicyLoss(_gspo, defaults={"aggregation": "seq-mean-token-mean"}),
+    "clip": PolicyLoss(_clip, zero_without_advantage=True),
+    "gspo": PolicyLoss(_gspo, defaults={"aggregation": "seq-mean-token-mean"}, zero_without_advantage=True),
 }

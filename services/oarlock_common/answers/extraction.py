@@ -3,17 +3,26 @@
 import re
 from typing import NamedTuple
 
-_OPENING = r"<think(?:ing)?>|\[THINK\]|<\|channel>thought|<\|channel\|>analysis"
+_OPENING = r"<(?:think|thinking|reasoning)>|\[THINK\]|<\|channel>thought|<\|channel\|>analysis"
 _OPENS = re.compile(_OPENING)
 _ENDS_OPEN = re.compile(rf"(?:{_OPENING})\s*\Z")
-_CLOSES = re.compile(r"</think(?:ing)?>|\[/THINK\]|<channel\|>|<\|channel\|>final<\|message\|>")
+_CLOSES = re.compile(r"</(?:think|thinking|reasoning)>|\[/THINK\]|<channel\|>|<\|channel\|>final<\|message\|>")
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]")
 _BETWEEN_BOXES = re.compile(r"(?:[ $,;]|\\[()]|\\quad|(?:\\text\{ ?)?(?:and|or)(?: ?\})?){1,12}")
-_MOST_BOXES = 32
-_ANSWER_LINE = re.compile(r"\banswer[*_ ]{0,4}[:\uff1a](?:[*_]{2})?\s*(\S.*)", re.IGNORECASE)
-_ANSWER_IS = re.compile(r"\banswer is\b[*_: ]*(\S.*?)(?:\.\s|$)", re.IGNORECASE | re.MULTILINE)
+_MOST_MARKERS = 32
+_ANSWER_LINE = re.compile(
+    r"(?:^|[.!] )[#*_ >-]{0,8}(?:(?:the|my|our|final|correct|so|thus|therefore),? ){0,4}answer[*_ ]{0,4}[:\uff1a]",
+    re.IGNORECASE | re.MULTILINE,
+)
+_ANSWER_IS = re.compile(r"\banswer(?: is\b|[*_ ]{0,4}[:\uff1a])", re.IGNORECASE)
+# What follows such words: a displayed formula, or else a line, perhaps in a code block.
+_WHAT_FOLLOWS = re.compile(r"[\s*_:]*(?:```\w*\s+)?(?:(?:\$\$|\\\[)((?s:.){1,2000}?)(?:\$\$|\\\])|(.*))")
+_SENTENCE_END = re.compile(r"(?<!\\)[.!]\**\s+(?=[A-Z])")
+_LIST_ITEM = re.compile(r"\d{1,2}[.)] \W*[^\W\d]")
+_STARTS_AS_FORMULA = re.compile(r"[$\\(\[]|[a-zA-Z] ?=")
+_NAME = re.compile(r"[^\W\d]+\W*")
 
 _HASHES = re.compile(r"#{4,}([^#]*)")
 # What may stand between a marker and its answer. After anything else, it is a Markdown heading: "#### Day 2".
@@ -56,8 +65,9 @@ def final_answer(completion: str) -> FinalAnswer:
     text = tagged.partition("</answer>")[0] if tag else text
     if marked := [found for find in (_boxed, _on_answer_line, _after_hashes) if (found := find(text))]:
         return max(marked)[1]
-    if said := _ANSWER_IS.findall(text):
-        return FinalAnswer(said[-1].strip(), True)
+    *_, last = [None, *_ANSWER_IS.finditer(text)]
+    if last and (said := _following(text, last.end())) and not re.search(r"\d", text[said[0] :]):
+        return said[1]
     return FinalAnswer(text.strip(), bool(tag) and not has_words(text))
 
 
@@ -80,7 +90,7 @@ def _boxed(text: str) -> tuple[int, FinalAnswer] | None:
     """Returns the last box, and where it ends. Boxes that are listed together are one answer of several parts."""
     parts: list[str] = []
     last = following = 0
-    for box in list(_BOX.finditer(text))[: -_MOST_BOXES - 1 : -1]:
+    for box in list(_BOX.finditer(text))[: -_MOST_MARKERS - 1 : -1]:
         end = closing_brace(text, box.end())
         if parts and not (end and _BETWEEN_BOXES.fullmatch(text, end + 1, following)):
             break
@@ -93,13 +103,25 @@ def _boxed(text: str) -> tuple[int, FinalAnswer] | None:
 
 
 def _on_answer_line(text: str) -> tuple[int, FinalAnswer] | None:
-    *_, last = [None, *_ANSWER_LINE.finditer(text)]
-    if not last:
+    for line in list(_ANSWER_LINE.finditer(text))[: -_MOST_MARKERS - 1 : -1]:
+        if said := _following(text, line.end()):
+            return line.start(), said[1]
+    return None
+
+
+def _following(text: str, start: int) -> tuple[int, FinalAnswer] | None:
+    """Returns the answer that begins at `start`, and where its line ends, or None if a sentence or a list begins."""
+    found = _WHAT_FOLLOWS.match(text, start)
+    assert found
+    line = (found[1] or found[2]).strip()
+    if _LIST_ITEM.match(line) and "\n" in text[start : found.start(2)]:
         return None
-    line = last[1].strip()
-    if line in ("$$", "\\["):  # It is a displayed formula.
-        line = re.split(r"\$\$|\\\]", text[last.end() :], maxsplit=1)[0].strip()
-    return last.start(), FinalAnswer(line, True)
+    line = _SENTENCE_END.split(line, 1)[0]
+    starts_well = _STARTS_AS_NUMBER.match(line) or _STARTS_AS_FORMULA.match(line)
+    is_a_name = _NAME.fullmatch(line) and not text[found.end() :].strip() and not _BOX.search(text)
+    return (
+        (found.end(), FinalAnswer(line, True)) if line and (starts_well or is_a_name or not has_words(line)) else None
+    )
 
 
 def _after_hashes(text: str) -> tuple[int, FinalAnswer] | None:

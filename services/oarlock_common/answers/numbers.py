@@ -16,6 +16,9 @@ _MIXED_FRACTION = re.compile(r"(?<![\d.,/])(\d{1,30}) (\d{1,2})/([1-9]\d{0,2})(?
 _LATEX_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})")
 _SPACED_THOUSANDS = re.compile(r"(?<=\d)[\u00a0\u2009\u202f](?=\d{3}(?!\d))")
 _POWER_OF_TEN = re.compile(r"(?<=\d) ?(?:\\times|\\cdot|[*x\u00d7]) ?10\^\{?([-+]?\d{1,3})\}?")
+_SUPERSCRIPT = re.compile(r"[\u207b\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+")
+_POWER = re.compile(r"(?<![\d.])([1-9]\d{0,5})\^(?:\{(-?\d{1,2})\}|(\d{1,2})(?!\d))")
+_NOT_RATIONAL = re.compile(r"\\(sqrt|pi|log|ln|sin|cos|tan|infty|pm)|[\u221a\u03c0]")
 _UNIT_POWER = re.compile(r"(?<=[a-z}])\^\{?\d\}?")
 _VULGAR = re.compile(r"(?<=\d)(?=[\u00bc-\u00be\u2150-\u215e])")
 
@@ -30,7 +33,7 @@ _IN_TEXT = re.compile(
     """,
     re.VERBOSE,
 )
-_SUM = re.compile(r"[\d\s$.,+*/x()-]*=")
+_SUM = re.compile(r"(?:[\d\s$.,+*/x()-]*|\$?\d[\w $.,]{0,40}[-+*/][\w $.,+*/-]{1,80})=")
 _CELL = re.compile(
     r"(?P<open>\()?(?P<sign>[-+])?[$€£¥]? ?(?P<later_sign>-)?(?P<digits>[\d.,][\d.,' ]*?)"
     r"(?:[eE](?P<power>[-+]?\d{1,3}))? ?[$€£¥]?(?(open)\))"
@@ -74,6 +77,8 @@ def number_of(answer: FinalAnswer) -> Fraction | None:
     """Returns a final answer's number: the one that follows its marker, or else its last."""
     text = _plain(answer.text).strip("*` ")
     if answer.is_marked:
+        if _NOT_RATIONAL.search(text.rpartition("=")[2]):
+            return None
         if (whole := cell_number(text.strip("()"))) is not None:
             return whole
         result = text[working.end() :] if (working := _SUM.match(text)) else text
@@ -98,11 +103,17 @@ def is_decimal(number: Fraction) -> bool:
     return 10 ** number.denominator.bit_length() % number.denominator == 0
 
 
+def with_latex_powers(text: str) -> str:
+    """Returns the text with its superscript digits as LaTeX's powers."""
+    return _SUPERSCRIPT.sub(lambda found: f"^{{{unicodedata.normalize('NFKC', found[0]).translate(_SIGNS)}}}", text)
+
+
 def _plain(text: str) -> str:
     """Returns the text with its numbers in ASCII, and LaTeX's fractions and powers of ten as Python writes them."""
-    text = _VULGAR.sub(" ", _SPACED_THOUSANDS.sub("", text)).replace("\u00b2", "").replace("\u00b3", "")
+    text = _VULGAR.sub(" ", _SPACED_THOUSANDS.sub("", with_latex_powers(text)))
     text = unicodedata.normalize("NFKC", text).translate(_SIGNS).replace("\\$", "$")
     text = _POWER_OF_TEN.sub(r"e\1", _LATEX_THOUSANDS.sub(",", text))
+    text = _POWER.sub(lambda found: str(Fraction(found[1]) ** int(found[2] or found[3])), text)
     return _UNIT_POWER.sub("", _MIXED_FRACTION.sub(_improper, _LATEX_FRACTION.sub(_improper, text)))
 
 

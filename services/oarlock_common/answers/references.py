@@ -7,16 +7,15 @@ import warnings
 from fractions import Fraction
 from typing import Any
 
-from oarlock_common.answers.extraction import FinalAnswer, final_answer
+from oarlock_common.answers.extraction import FinalAnswer, final_answer, has_words
 from oarlock_common.answers.numbers import cell_number, number_of, numbers_in
 
 # What exports write for a missing value, and a spreadsheet's errors.
 _MISSING = re.compile(r"|nan|null|n/a|#n/a|#(ref|value|div/0|num|name)[!?]", re.IGNORECASE)
 _LIST_OF_TEXTS = re.compile(r"""\[\s*["'].{0,2000}["']\s*\]""", re.DOTALL)
-_NOT_RATIONAL = re.compile(r"\\(sqrt|pi|log|ln|sin|cos|tan|infty|pm)|[\u221a\u03c0]")
 _WORDS_OF_A_SOLUTION = 8
 # In LaTeX these are a list and a positive number, and in a spreadsheet a decimal and a negative number.
-_ALSO_A_CELL = re.compile(r"-?\d+,\d+|\([\d.,]+\)")
+_ALSO_A_CELL = re.compile(r"-?\d+,\d+|\([\d.]+\)")
 
 
 def alternatives(answer: Any) -> list[str]:
@@ -46,7 +45,7 @@ def reference_number(text: str) -> Fraction:
     if (number := cell_number(found.text)) is not None:
         return number
     numbers = numbers_in(found.text.rpartition("=")[2] if found.is_marked else found.text)
-    if not numbers or _NOT_RATIONAL.search(found.text) or (number := number_of(found)) is None:
+    if not numbers or (number := number_of(found if has_words(found.text) else found._replace(is_marked=True))) is None:
         raise ValueError(f"the row's answer has no number in it, or is a formula for the reward `math`: {text!r:.80}")
     if len(numbers) > 1 and (found.is_boxed or len(found.text.split()) < _WORDS_OF_A_SOLUTION):
         raise ValueError(f"the row's answer has several numbers, and does not mark one as final: {text!r:.80}")

@@ -11,6 +11,7 @@ from oarlock_common.chat.probes import QUESTION, REPLY, RESULT, TOOLS, Message, 
 
 # Newer or older names for a role, and the usual one.
 _USUAL_ROLES = {"developer": "system", "function": "tool", "ipython": "tool"}
+_ID = "call{:05d}"  # Mistral's templates take only nine letters and digits.
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,15 @@ class Dialect:
         found = next(
             (each for each in able if writes(each, probes.TOLD, [*calls, RESULT], TOOLS)), (able or [plain])[0]
         )
+
+        # One that looks a result's function up by its id raises no error without, but names another function.
+        both = probes.calling() | {"tool_calls": [probes.calling(name=name)["tool_calls"][0] for name in "ab"]}
+        with_ids = dataclasses.replace(found, call_ids=True)
+        texts = [
+            tried(each.applied_to(render), [QUESTION, both, RESULT, RESULT], True, TOOLS) for each in (found, with_ids)
+        ]
+        if texts[1] and texts[0] != texts[1] and _ID.format(1) not in texts[1]:
+            found = with_ids
 
         def knows(role: str) -> bool:
             told = {"role": role, "content": probes.TOLD}
@@ -86,7 +96,7 @@ class Dialect:
         function = call["function"]
         if self.arguments_as_text and not isinstance(function["arguments"], str):
             function = function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
-        return ({"id": f"call{number:05d}"} if self.call_ids else {}) | call | {"function": function}
+        return ({"id": _ID.format(number)} if self.call_ids else {}) | call | {"function": function}
 
 
 def _of_its_call(result: Message, unanswered: list[Any]) -> Message:

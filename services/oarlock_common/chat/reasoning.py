@@ -49,7 +49,7 @@ class ReasoningFormat:
                     inline = CLOSE in found[2] and THOUGHT in tagged and tagged.count(CLOSE) == 1
                     is_block = prompt.partition(probes.ASKED)[2].startswith(text[: found.start()].rstrip())
                     return cls(found[1], found[2], field, inline, is_block)
-        unwritten = prompt.removeprefix(tried(render, [QUESTION, REPLY]).partition(SAID)[0])
+        unwritten = prompt.removeprefix(probes.shared_start(prompt, tried(render, [QUESTION, REPLY])))
         if CLOSE not in source and (empty := re.fullmatch(rf"({_TAG}[^<>]*)({_TAG}\s*)", unwritten)):
             # Its prompt turns reasoning off with an empty block. It reads no field, so reasoning put there is left out.
             return cls(empty[1], f"\n{empty[2]}", FIELDS[0])
@@ -85,6 +85,13 @@ class ReasoningFormat:
         opening = self.opening.strip()
         closing = self.closing.strip()
         head, closed, answer = turn.partition(closing)
+        content = message["content"].strip()
+        if (
+            not (self._block(message) or content.startswith((OPEN, CLOSE)))
+            and content
+            and head.lstrip().startswith(content.partition(closing)[0])
+        ):
+            closed = ""  # The turn begins with its words, which merely mention the tag.
         has_reasoning = bool(closed and head.strip().removeprefix(opening).strip())
         if self.closes(prompt):
             if has_reasoning and closing in unwritten:  # The model would be prompted to reason for such a turn.

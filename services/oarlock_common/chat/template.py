@@ -49,6 +49,7 @@ class ChatTemplate:
         self.ends = find_turn_ends(self.render, special, end_tokens)
         self._end = re.compile("|".join(map(re.escape, filter(None, {*self.ends, *end_tokens}))) or "(?!)")
         self._writes_tools = probes.FUNCTION in tried(self.render, [probes.QUESTION], True, probes.TOOLS)
+        self._prompts_after_an_end = not self._has_ended(tried(self.render, [probes.QUESTION], True))
         self._missing = functools.lru_cache(_CACHED_STRUCTURES)(self._missing_from)
         self._outline = functools.lru_cache(_CACHED_STRUCTURES)(self._outline_of)
 
@@ -133,6 +134,11 @@ class ChatTemplate:
         """Returns the prompt for the last message, and all that follows it."""
         prompt = self.render(messages[:-1], True, tools)
         text = self.render(messages, False, tools)
+        if self._has_ended(prompt) and self._prompts_after_an_end:
+            raise InputError(
+                "the chat template has closed the assistant's turn before it, and opens no other. If an earlier turn "
+                "has both words and tool calls, make those words its reasoning."
+            )
         if text.startswith(prompt):
             return self._reasoning.joined(prompt, "", text[len(prompt) :], messages[-1])
         # The turn may have changed how earlier ones are written, so the two are compared from the message before it.
@@ -147,6 +153,11 @@ class ChatTemplate:
                 "something else. Name another with data.chat_template."
             )
         return self._reasoning.joined(prompt, asked[start:], written[start:], messages[-1])
+
+    def _has_ended(self, prompt: str) -> bool:
+        return bool(self.ends.reply) and prompt.rstrip().removesuffix(
+            self._reasoning.opening.strip()
+        ).rstrip().endswith(self.ends.reply)
 
     def _may_follow(self, prompt: str, unwritten: str, turn: str, message: Message, tools: Tools) -> bool:
         """Returns whether a turn can come after its prompt, though the template writes it without the prompt's end."""

@@ -8,5 +8,5 @@ UNSCALED = SamplingParams(temperature=1)
 
 
 def sampling_params(section: Section) -> SamplingParams:
-    """Returns the message for a job's `rollout` or `eval` section, from the settings named as its fields are."""
+    """Fills each field of the message from the setting of the same name in a job's `rollout` or `eval` section."""
     return SamplingParams(**{name: getattr(section, name, None) for name in SamplingParams.DESCRIPTOR.fields_by_name})

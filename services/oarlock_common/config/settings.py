@@ -82,7 +82,7 @@ class EvalSettings(Section):
         description="RL: the reward's metric or part, such as `acc`, by which accuracy, pass@k and the best checkpoint "
         "go. Unset: [its correctness](rewards.md#evaluation).",
     )
-    pass_score: Float = changeable(default=1, description="RL: a completion is right if that is at least this.")
+    pass_score: Float = changeable(default=1, description="RL: the least correctness of a right completion.")
 
     @model_validator(mode="after")
     def _samples_differ(self) -> Self:

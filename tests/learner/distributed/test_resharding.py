@@ -20,7 +20,10 @@ LORA = {"rank": 1}
 
 
 def case(writers, readers, stage, *options):
-    return pytest.param(writers, readers, stage, options, id="-".join((f"{writers}to{readers}-zero{stage}", *options)))
+    marks = pytest.mark.long if 3 in (writers, readers) else ()  # Three ranks are started only for these.
+    return pytest.param(
+        writers, readers, stage, options, marks=marks, id="-".join((f"{writers}to{readers}-zero{stage}", *options))
+    )
 
 
 def settings_for(ranks, stage, options=()):

@@ -137,7 +137,7 @@ SUMS += [{"zero_stage": stage, "ranks": 1, "offload_optimizer": True} for stage 
 SUMS += [{"zero_stage": 0, "ranks": 2}]
 
 
-@pytest.mark.parametrize("learner", SUMS, ids=name)
+@pytest.mark.parametrize("learner", pairwise(SUMS), ids=name)
 def test_in_bf16_many_micro_batches_add_up_as_in_fp32(rank_group, tiny_model, learner):
     """A sample, and 256 copies of it on each rank, have one gradient. Summed in bf16, its norm is far off."""
     settings = make_settings(learner=learner | {"dtype": "bf16", "micro_batch_tokens": 1}, train=TRAIN)

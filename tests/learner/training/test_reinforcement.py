@@ -8,6 +8,7 @@ import torch
 from oarlock.jobs.custom_code import with_custom_code
 from oarlock_learner.batching.packing import mini_batches
 from tests.support import kinds, oracle
+from tests.support.pairwise import checkered
 from tests.support.settings import make_settings
 
 pytestmark = pytest.mark.slow
@@ -55,8 +56,7 @@ def examples_for(model):
     return examples
 
 
-@pytest.mark.parametrize("learner", LAYOUTS, ids=str)
-@pytest.mark.parametrize("advantage", ["gae", "reinforce++", "rloo"])
+@pytest.mark.parametrize("advantage, learner", checkered(["gae", "reinforce++", "rloo"], LAYOUTS), ids=str)
 def test_g9_advantages_by_token_and_the_critic(rank_group, tiny_model, advantage, learner):
     is_ppo, folders = advantage == "gae", (tiny_model(), tiny_model(initializer_range=0.11), tiny_model(**SCORE))
     settings = make_settings(

@@ -33,6 +33,28 @@ def test_only_the_final_answer_counts(scorer, form):
 @pytest.mark.parametrize(
     "reply",
     [
+        "The final answer is:\n\n18",
+        "The answer is \\[\n18\n\\]",
+        "**Answer:**\n```\n18\n```",
+        "The answer is **18**!",
+        "The answer is $18$, as $x>9$.",
+        "Answer: Let's think in 9 steps.\nSo the answer is 18.",
+        "So $\\boxed{18}$.\n\nLet's check the answer: 18 / 2 = 9 eggs.",
+        "The answer is the sum of both. 9 + 9 = 18",
+        "#### 18\nExplanation of the answer: she sells 9 eggs.",
+        "Answer:\n1. She has 9 eggs.\n2. So she makes 18 dollars.",
+        "Answer: 9 cats + 9 dogs = 18 pets",
+        "<reasoning>Maybe \\boxed{9}. No.</reasoning> It is 18.",
+    ],
+)
+def test_the_word_answer_marks_only_an_answer(scorer, reply):
+    assert [scorer(reply, answer) for answer in ("18", "9", "1")] == [1, 0, 0]
+
+
+@both
+@pytest.mark.parametrize(
+    "reply",
+    [
         r"<think>Maybe \boxed{12}. Let me",
         r"<think>a</think> Hm. <think>\boxed{12}",
         r"<think>\boxed{12}</think>",
@@ -56,6 +78,10 @@ def test_no_answer(scorer, reply):
         ("4.5e33", "4.5e33", 1),
         ("4.6e33", 4.5e33, 0),
         ("1000", "1e3", 1),
+        ("10000", "10\N{SUPERSCRIPT FOUR}", 1),
+        ("5\N{SUPERSCRIPT TWO}", "5", 0),
+        ("3 \N{MULTIPLICATION SIGN} 10\N{SUPERSCRIPT EIGHT}", "300000000", 1),
+        (r"3\sqrt{2}", "2", 0),
         ("3", "1e3", 0),
         ("17", "1.70E+01", 1),
         ("0.333333", "1/3", 1),
@@ -92,6 +118,10 @@ def test_numbers_of_a_spreadsheet(answer, value):
         (r"\boxed{\frac{1}{2^{60}}}", r"\frac{1}{2^{61}}", 0),
         (r"\boxed{(1, 2 \times 10^{-9})}", r"(1, 3 \times 10^{-9})", 0),
         (r"\boxed{(2, 1)}", "(1, 2)", 0),
+        (r"\boxed{\left(1, 2\right)}", "(1,2)", 1),
+        (r"Answer: 3\pi square units", r"3\pi", 1),
+        (r"Answer: 2\sqrt{3} and 5", "5", 0),
+        ("Answer: 1.6e-19 C", "1.6e-19", 1),
         (r"\boxed{x = 10^{-9}}", "10^{-8}", 0),
         (r"\boxed{1.414214}", r"\sqrt{2}", 1),
         (r"\boxed{2,5}", ["2,5"], 1),

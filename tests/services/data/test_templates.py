@@ -63,6 +63,17 @@ CASES = {
         [ASK, REPLY | {"thinking": "T"}],
         "[user]Q</s>[assistant]<think>\n«T\n</think>\n\nA</s>»",
     ),
+    "words that mention the tags are no reasoning": (
+        t.PLAIN.replace("[assistant]", "[assistant]<think>"),
+        [ASK, REPLY | {"content": "Use <think> and </think>."}],
+        "[user]Q</s>[assistant]<think>«</think>Use <think> and </think>.</s>»",
+    ),
+    "a template that knows no reasoning trains it as text": (
+        "{% for m in messages %}{{ '[Q] ' + m.content + ' [/Q]' if m.role == 'user' else ' ' + m.content + '</s>' }}"
+        "{% endfor %}",
+        [ASK, REPLY | {"content": "<think>T</think>A"}],
+        "[Q] Q [/Q]« <think>T</think>A</s>»",
+    ),
     "a developer is a system": (
         t.FOUR_ROLES,
         [{"role": "developer", "content": "D"}, ASK, REPLY],
@@ -229,9 +240,11 @@ def test_a_pair_whose_prompt_is_in_an_unread_column_is_refused(read, kind):
     assert len(read([{"id": "a1", "score": "3.5", **pair}, {"note": "Seen twice.", **whole}], kind)) == 2
 
 
-@pytest.mark.parametrize("column", [{"images": ["a.png"]}, {"Image": {"path": "a.png"}}, {"videos": '["a.mp4"]'}])
+@pytest.mark.parametrize(
+    "column", [{"images": ["a.png"]}, {"Image": {"path": "a.png"}}, {"videos": '["a.mp4"]'}, {"img_path": "a.jpg"}]
+)
 def test_a_row_with_images_is_refused(read, column):
-    row = {"prompt": "Q", "response": "A", "images": []}
+    row = {"prompt": "Q", "response": "A", "images": [], "image": "python:3.11", "audio": False}
     with pytest.raises(InputError, match=f"line 2: it has `{next(iter(column))}`"):
         read([row, row | column], "sft")
 

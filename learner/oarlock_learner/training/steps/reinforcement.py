@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oarlock_common.algorithms.policy_losses import POLICY_LOSSES
 from oarlock_common.config.custom_functions import custom_function
 from oarlock_common.config.objective_settings import LossSettings
 from oarlock_common.config.sampling import sampling_params
@@ -31,7 +32,8 @@ def train_step(models: Models, step: Step) -> StepResult:
     sampling = sampling_params(settings.rollout)
     by_token = settings.has_token_advantages
     custom_loss = _custom_loss(settings.loss)
-    other_terms = bool(by_token or custom_loss or kl.coef or settings.loss.entropy_coef or settings.loss.moe_aux_coef)
+    may_skip = not custom_loss and POLICY_LOSSES[settings.loss.policy].zero_without_advantage
+    other_terms = bool(by_token or not may_skip or kl.coef or settings.loss.entropy_coef or settings.loss.moe_aux_coef)
     examples = scored_examples(step.examples) if by_token else step.examples
     updates = plan_updates(trainer, step.number, settings, examples, lambda each: other_terms or each.advantage != 0)
 

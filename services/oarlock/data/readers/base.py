@@ -11,7 +11,7 @@ MAX_DEPTH = 64
 
 
 class Struct(dict[str, Any]):
-    """A nested object of a Parquet or Arrow file, in which a null field may merely be one that other rows have."""
+    """A nested object of a Parquet or Arrow file, which has a null for each field that only other rows use."""
 
 
 class Table(Protocol):

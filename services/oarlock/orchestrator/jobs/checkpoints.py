@@ -96,7 +96,7 @@ class Checkpoints:
         steps = sorted({*self._ledger.checkpoints(), step})
         newest = steps[-self._settings.keep :]
         best = self.best(steps)
-        await self._store.write(lambda ledger: ledger.keep_checkpoints([*newest, best] if best else newest))
+        await self._ledger.write(lambda ledger: ledger.keep_checkpoints([*newest, best] if best else newest))
         with writing(self._folder.checkpoints):
             await to_the_end(asyncio.to_thread(self._prune, self._ledger.checkpoints(), newest[0], best))
         self._note_newest()

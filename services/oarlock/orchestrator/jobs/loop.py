@@ -19,7 +19,7 @@ from oarlock_common.config.settings import EvalSettings
 from oarlock_common.errors import OarlockError
 from oarlock_common.fault_points import fault_point
 from oarlock_common.formats.step_result import StepResult, UpdateCounts
-from oarlock_common.tasks import to_the_end
+from oarlock_common.tasks import in_background, to_the_end
 from oarlock_protos.v1.common_pb2 import WeightsManifest
 from oarlock_protos.v1.learner_pb2 import LoadLearnerReply, StepReply
 
@@ -41,6 +41,7 @@ class StepLoop:
         self._progress = progress
         self._skipped_in_a_row: dict[str, int] = {}  # Steps with no update applied, by model.
         self._last_commit = 0.0
+        self._commit_task: asyncio.Task[None] | None = None
         self._forecast = StepForecast(self._ledger)
         self._explained_risk = False
         context.metrics.watch_disk(store.folder.root, self._room_needed)
@@ -50,6 +51,7 @@ class StepLoop:
 
         The learner may hold any step up to the last logged. This may be canceled at any point, and run again.
         """
+        self._raise_if_commit_failed()
         self._base = loaded.base
         weights = await self._replay(loaded.weights)
         self._last_commit = self._last_commit or time.monotonic()
@@ -71,6 +73,7 @@ class StepLoop:
         Call it after canceling `run`. It begins no new step. `deadline` is on the monotonic clock, and is given only if
         the job itself is stopping.
         """
+        self._raise_if_commit_failed()
         held = self._learner.step_reached
         if held is None:
             return  # It was loading, so the last checkpoint is the best that there can be.
@@ -87,6 +90,11 @@ class StepLoop:
             held = intent.step
         if held and has_room(self._store.folder.root, self._room_needed()):
             await self._save(held)
+
+    def _raise_if_commit_failed(self) -> None:
+        """Raises the error of the last commit or its checks, which a cancellation may have hidden."""
+        if self._commit_task:
+            self._commit_task.result()
 
     def _end_with_save(self, intent: Intent, began: float) -> float:
         """Returns the expected time at which the running step, and a checkpoint after it, will have ended."""
@@ -117,7 +125,7 @@ class StepLoop:
             batch_hash = await to_the_end(asyncio.to_thread(self._store.batches.write, step, batch.samples))
         lr = learning_rate(self._settings.train, step, self._last_step)
         metrics = {**batch.metrics, "batch_seconds": self._activity.seconds["batch"]}
-        return await self._store.write(
+        return await self._ledger.write(
             lambda ledger: ledger.record_intent(step, batch_hash, lr, batch.cursor, batch.rows, batch.dropped, metrics)
         )
 
@@ -126,7 +134,8 @@ class StepLoop:
         with self._activity.phase("learner", f"the learner, on step {intent.step}"):
             reply = await self._train(intent)
         fault_point("trained", step=intent.step)
-        await to_the_end(self._commit(intent, reply))
+        self._commit_task = in_background(self._commit(intent, reply))
+        await to_the_end(self._commit_task)
         return reply.weights
 
     async def _train(self, intent: Intent) -> StepReply:

@@ -10,7 +10,8 @@ from oarlock_protos.v1.reward_pb2 import Part, Scorer, Verdict
 
 _USUAL_METRICS = ("acc", "accuracy", "correct", "is_correct")
 _ABOUT_FORM = re.compile(
-    r"format|length|overlong|penalty|punish|repetition|(^|_)(len|tags?|xml\w*)($|_)", re.IGNORECASE
+    r"(^|[_.-])(format\w*|len(gth)?|overlong|penalty|punish\w*|repetition|tags?|xml\w*)($|[_.-])|(?-i:Format|Length)",
+    re.IGNORECASE,
 )
 
 
@@ -54,18 +55,19 @@ def _checks_answers(part: Part) -> bool:
     return part.kind == "built-in" and part.target in ANSWER_CHECKERS
 
 
+def _is_about_form(part: Part) -> bool:
+    if part.kind == "built-in":
+        return not _checks_answers(part) and part.target != "environment"
+    return bool(_ABOUT_FORM.search(part.name))
+
+
 class Correctness:
     """The measure by which an evaluation judges completions, which never includes a length or format term."""
 
     def __init__(self, options: EvalSettings, scorer: Scorer) -> None:
         self._options = options
         self._scorer = scorer
-        shaping = ("format", "length", "regex")
-        self._parts = [
-            part
-            for part in scorer.parts
-            if _checks_answers(part) or not (part.target in shaping or _ABOUT_FORM.search(part.name))
-        ]
+        self._parts = [part for part in scorer.parts if not _is_about_form(part)]
 
     def of(self, score: float, extras: Mapping[str, float]) -> tuple[float, bool]:
         """Returns the measure of a scored completion, and whether that makes it right."""
@@ -73,8 +75,13 @@ class Correctness:
         if name := self._options.metric:
             value = score if _is_total(name, self._scorer) else metric_in(extras, name) or 0.0
             return value, value >= passing
-        parts = [part for part in self._parts if part.name in extras] if len(self._scorer.parts) > 1 else []
-        prefixes = [f"{part.name}/" for part in parts] or [""]
+        if len(self._scorer.parts) == 1:  # Its metrics have no prefix, and its own score is not among them.
+            [only] = self._scorer.parts
+            extras = {only.name: score / (only.weight or 1)} | {f"{only.name}/{k}": v for k, v in extras.items()}
+        parts = [part for part in self._parts if part.name in extras]
+        if self._parts and not parts:
+            return 0.0, False  # Only its form was scored.
+        prefixes = [f"{part.name}/" for part in parts]
         flags = [extras[key] for prefix in prefixes for usual in _USUAL_METRICS if (key := prefix + usual) in extras]
         if flags := flags or [extras[part.name] for part in parts if _checks_answers(part)]:
             return flags[0], flags[0] >= min(1, passing)

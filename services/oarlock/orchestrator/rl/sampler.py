@@ -44,7 +44,7 @@ class Sampler:
             stop_token_ids=self._tokens.stop_ids,
             min_version=request.min_version,
         )
-        # Stored keys predate `sampling`, so only its other options may add to one.
+        # The group store's key is as in the first release, unless an option other than the temperature is set.
         options = [(field.name, value) for field, value in request.sampling.ListFields() if field.name != "temperature"]
         key = key_of(self._model, call.SerializeToString(), *options)
         call.MergeFrom(GenerateRequest(job_id=self._job_id, sampling=request.sampling))

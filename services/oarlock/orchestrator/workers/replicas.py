@@ -192,7 +192,7 @@ class ReplicaPool(Pool):
         """Samples a group, and returns the name of the replica that sampled it and its reply."""
         name, reply = await self._generation.generate(request)
         for verification in reply.verifications:  # It may have gone on with weights whose sync was never answered.
-            self._verifications.record_pass(name, verification)
+            await self._verifications.record_pass(name, verification)
         return name, reply
 
     def _sync_weights(self, replica: Replica) -> None:

@@ -4,6 +4,7 @@ The probe is a text on which a replica's log-probabilities are compared with the
 ledger, so no restart of a replica or of the orchestrator loosens a limit or forgives a failure.
 """
 
+import asyncio
 import json
 import logging
 from collections import defaultdict, deque
@@ -13,6 +14,7 @@ from typing import Any
 from oarlock.records.run_folder import RunFolder, open_ledger
 from oarlock.state.ledger import Ledger
 from oarlock_common.config.settings import JobSettings
+from oarlock_common.tasks import to_the_end
 from oarlock_common.weight_sync.probes import ON_LONG_PROBE, is_exact, widest_probe_limit
 from oarlock_protos.v1.rollout_pb2 import Verification
 
@@ -41,6 +43,7 @@ class Verifications:
         self._known_at_failure: set[str] = set()  # Replicas that had passed before any replica's latest failure.
         self._long_probe_faults: dict[str, str] = {}  # By replica. Only another long probe clears one.
         self._recorded: deque[tuple[str, int, str]] = deque(maxlen=_RECENT_RECORDS)
+        self._recording = asyncio.Lock()
         self._read(RunFolder(Path(settings.output_dir)))
 
     def _read(self, folder: RunFolder) -> None:
@@ -81,10 +84,15 @@ class Verifications:
         """Counts the replica's recent failures, however many syncs it has passed between them."""
         return sum(failed_at > step - _REMEMBERED_STEPS for failed_at in self._failures[replica])
 
-    def record_pass(self, replica: str, verification: Verification) -> None:
+    async def record_pass(self, replica: str, verification: Verification) -> None:
         version = verification.version
-        if (key := (replica, version.step, version.hash)) in self._recorded:
-            return
+        async with self._recording:
+            if (key := (replica, version.step, version.hash)) not in self._recorded:
+                await to_the_end(self._record_pass(key, verification))
+
+    async def _record_pass(self, key: tuple[str, int, str], verification: Verification) -> None:
+        replica = key[0]
+        version = verification.version
         if self._whole_from is not None:
             self._ledger.record_event("verifying", self._whole_from, "")
             self._whole_from = None
@@ -99,7 +107,7 @@ class Verifications:
             "long_limit": verification.long_limit,
             "seconds": round(verification.seconds, 3),
         }
-        self._ledger.record_event("verified", version.step, json.dumps(detail))
+        await self._ledger.write(lambda ledger: ledger.record_event("verified", version.step, json.dumps(detail)))
         self._recorded.append(key)
         if verification.gap > self.job_limit:
             log.warning(

@@ -66,5 +66,7 @@ class WeightSyncer:
         if weights.probe_token_ids and not reply.out_of_reach:
             # A replica of an earlier release reports only its gap, and keeps to a limit of its own.
             probed = Verification(version=weights.version, gap=reply.probe_gap, limit=limit)
-            self._verifications.record_pass(name, reply.verification if reply.HasField("verification") else probed)
+            await self._verifications.record_pass(
+                name, reply.verification if reply.HasField("verification") else probed
+            )
         return reply

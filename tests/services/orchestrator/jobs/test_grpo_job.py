@@ -98,6 +98,7 @@ def test_the_learner_gets_exactly_the_ids_that_were_sampled(job, tiny_model):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_seeds_differ_across_samples_replicas_and_steps_and_repeat_across_runs(job):
     settings = ("rollout.replicas=2", "rollout.group_size=8", "data.limit=4", "train.steps=2")
     job.run(*settings, script={"generate_s": 0.5})
@@ -161,6 +162,7 @@ def test_status_health_reflection_and_metrics_of_a_running_job(job):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_services_started_by_hand_in_any_order_run_one_job_after_another(job):
     job.output.mkdir()
     workers = [job.command("service", role, "--cluster", "run") for role in ("learner", "rollout", "reward")]

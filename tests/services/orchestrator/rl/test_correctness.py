@@ -19,8 +19,11 @@ MINE, STYLE, TAGS = (Part(name=name, kind="file", weight=0.5) for name in ("mine
 @pytest.mark.parametrize(
     "parts, score, extras, options, expected",
     [
-        ([MINE], 0.7, {}, {}, (0.7, False)),
-        ([MINE], 0.7, {}, {"pass_score": 0.5}, (0.7, True)),
+        ([MINE], 0.35, {}, {}, (0.7, False)),
+        ([MATH], 0.5, {}, {}, (1, True)),
+        ([MATH, FORMAT], 1, {"format": 1}, {}, (0, False)),
+        ([Part(name="information"), LENGTH], 0.8, {"information": 1, "length": -0.2}, {}, (1, True)),
+        ([MINE], 0.35, {}, {"pass_score": 0.5}, (0.7, True)),
         ([MINE], -0.2, {"acc": 1}, {}, (1, True)),
         ([MINE, LENGTH], 0, {"mine": 1, "length": -1}, {}, (1, True)),
         ([MINE, LENGTH], 2, {"mine": 4, "mine/acc": 0, "length": 0}, {}, (0, False)),
@@ -36,7 +39,7 @@ def test_the_measure(parts, score, extras, options, expected):
 
 def test_an_unscored_completion_is_wrong():
     group = SimpleNamespace(verdicts=[Verdict(score=1), Verdict(score=0), Verdict(error="x"), Verdict(score=0.5)])
-    found = judged([group], Correctness(EvalSettings(), Scorer(parts=[MINE])))
+    found = judged([group], Correctness(EvalSettings(), Scorer(parts=[Part(weight=1)])))
     assert found == {"correctness": 0.5, "accuracy": 0.25, "pass@1": 0.25, "pass@2": 0.5, "pass@4": 1}
 
 

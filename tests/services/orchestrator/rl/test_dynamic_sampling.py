@@ -25,6 +25,7 @@ def _rows(job):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("staleness", [0, 1])
+@pytest.mark.faults
 def test_steps_take_the_next_untied_rows_across_a_restart_and_an_epochs_end(job, staleness):
     job.faults.at("logged", "kill", step=2)
     job.run(*DAPO, "rollout.replace_tied=3", "train.steps=4", f"rollout.max_staleness={staleness}")

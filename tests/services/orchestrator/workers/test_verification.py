@@ -1,5 +1,7 @@
 """The limits that a job holds its replicas to, on the probe and on the tokens that it trains."""
 
+import asyncio
+
 import pytest
 
 from oarlock.orchestrator.workers.verification import Verifications
@@ -26,7 +28,7 @@ def started(tmp_path):
 
 def passes(verifications, gaps):
     for step, gap in enumerate(gaps):
-        verifications.record_pass("rollout-0", Verification(version={"step": step}, gap=gap, limit=0.25))
+        asyncio.run(verifications.record_pass("rollout-0", Verification(version={"step": step}, gap=gap, limit=0.25)))
     return verifications
 
 
@@ -63,7 +65,7 @@ def test_only_a_long_probe_clears_a_failed_one_through_restarts(started):
     started().record_failure("rollout-0", 0, reason)
     passes(started(), [0.013, 0.013])
     assert [started().long_probe_fault(name) for name in ("rollout-0", "rollout-1")] == [reason, None]
-    started().record_pass("rollout-0", Verification(version={"step": 20}, limit=0.25, long_limit=0.5))
+    asyncio.run(started().record_pass("rollout-0", Verification(version={"step": 20}, limit=0.25, long_limit=0.5)))
     assert started().long_probe_fault("rollout-0") is None
 
 
