@@ -7,12 +7,12 @@ from pathlib import Path
 
 from oarlock.data.order import Cursor
 from oarlock.jobs.scorers import load_request
+from oarlock.orchestrator.estimation.estimator import Estimator
+from oarlock.orchestrator.estimation.kl_control import kl_coef
 from oarlock.orchestrator.rl.correctness import Correctness, require_metrics
 from oarlock.orchestrator.rl.dynamic_sampling import DynamicSampling
-from oarlock.orchestrator.rl.estimator import Estimator
 from oarlock.orchestrator.rl.group_maker import GroupMaker, Outcome, collect
 from oarlock.orchestrator.rl.groups import Group, GroupRequest
-from oarlock.orchestrator.rl.kl_control import kl_coef
 from oarlock.orchestrator.rl.logprob_gap import GapLimits, check_gaps
 from oarlock.orchestrator.rl.prompts import Prompts
 from oarlock.orchestrator.rl.samples import oldest_version, samples_of
@@ -152,7 +152,8 @@ class SampledSource(BatchSource):
         groups = [outcome.group for outcome in outcomes if outcome.group]
         lost = {each.record.row: each.given_up or each.record.note for each in outcomes if not each.group}
         replaced = {group.record.row: _TIED for group in set(groups) - set(trained)}
-        samples = await asyncio.to_thread(samples_of, trained, await self._estimator.of(trained), epoch)
+        scored = [(group.rewards, [len(each.sampled_ids) for each in group.completions]) for group in trained]
+        samples = await asyncio.to_thread(samples_of, trained, await self._estimator.of(scored), epoch)
         oldest = await asyncio.to_thread(oldest_version, samples, step - 1)
         metrics = {
             "epoch": epoch,

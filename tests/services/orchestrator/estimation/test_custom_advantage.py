@@ -1,12 +1,11 @@
 """A custom advantage function in its worker process."""
 
 import asyncio
-from types import SimpleNamespace
 
 import pytest
 
 from oarlock.jobs.custom_code import with_custom_code
-from oarlock.orchestrator.rl.estimator import Estimator
+from oarlock.orchestrator.estimation.estimator import Estimator
 from oarlock_common.errors import OarlockError
 from tests.support.settings import make_settings
 
@@ -25,9 +24,7 @@ def test_it_has_a_deadline_and_no_failure_spoils_the_next_call(tmp_path):
     estimator = Estimator(settings.with_values({"loss": with_custom_code(settings.loss)}))
 
     def of(first):
-        return estimator.of(
-            [SimpleNamespace(rewards=[first, None, 1], completions=[SimpleNamespace(sampled_ids="ab")] * 3)]
-        )
+        return estimator.of([([first, None, 1], [2, 2, 2])])
 
     async def main():
         for first, failure in enumerate((r"over 2 s .*timeouts\.advantage_s", "status 3", "line 5: ZeroDivisionError")):

@@ -3,8 +3,8 @@
 import pytest
 
 from oarlock.jobs.custom_code import with_custom_code
-from oarlock.orchestrator.rl.advantages import advantages
-from oarlock.orchestrator.rl.kl_control import adapted
+from oarlock.orchestrator.estimation.advantages import advantages
+from oarlock.orchestrator.estimation.kl_control import adapted
 from oarlock_common.config.objective_settings import KlSettings, LossSettings
 from oarlock_common.errors import InputError
 from tests.support.settings import make_settings

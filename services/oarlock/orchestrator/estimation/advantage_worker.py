@@ -4,7 +4,7 @@ import json
 import socket
 import sys
 
-from oarlock.orchestrator.rl.advantages import advantages
+from oarlock.orchestrator.estimation.advantages import advantages
 from oarlock_common.config.custom_functions import custom_function
 from oarlock_common.config.objective_settings import LossSettings
 from oarlock_common.errors import InputError

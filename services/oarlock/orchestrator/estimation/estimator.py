@@ -7,8 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from oarlock.orchestrator.rl.advantages import advantages
-from oarlock.orchestrator.rl.groups import Group
+from oarlock.orchestrator.estimation.advantages import advantages
 from oarlock_common.config.objective_settings import is_custom_function
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError, OarlockError
@@ -35,13 +34,12 @@ class Estimator:
         ours, theirs = socket.socketpair()
         self._reader, self._writer = await asyncio.open_connection(sock=ours, limit=_LONGEST_REPLY)
         with theirs:
-            command = python_module("oarlock.orchestrator.rl.advantage_worker", str(theirs.fileno()))
+            command = python_module("oarlock.orchestrator.estimation.advantage_worker", str(theirs.fileno()))
             self._child = await Child.start("its worker", command, pass_fds=[theirs.fileno()], stdout=sys.stderr)
         await self._ask({"loss": self._loss.model_dump(mode="json")}, _LOAD_S, "to import")
 
-    async def of(self, groups: Sequence[Group]) -> list[list[float]]:
-        """Returns the advantages of each group's completions."""
-        given = [(group.rewards, [len(each.sampled_ids) for each in group.completions]) for group in groups]
+    async def of(self, given: Sequence[tuple[list[float | None], list[int]]]) -> list[list[float]]:
+        """Returns the advantages of each group's completions, from their rewards and their lengths."""
         if not self._is_custom:
             return [advantages(rewards, lengths, self._loss) for rewards, lengths in given]
         await self.start()
