@@ -123,7 +123,8 @@ def test_real_replicas_follow_a_replay_that_differs_and_a_weight_sync_that_break
 @pytest.mark.faults
 def test_scaling_real_replicas_from_one_to_three_to_one_fails_no_step(real_job, tiny_model):
     job = real_job(tiny_model())
-    command = job.start("train.steps=100000", "train.lr=0.001", "train.batch_size=6", "data.limit=6")
+    settings = ("train.lr=0.001", "train.batch_size=6", "data.limit=6", "rollout.keep_special_tokens=true")
+    command = job.start("train.steps=100000", *settings)
 
     def scale_until_sampled_by(count):
         job.command("scale", "rollout", count, "--cluster", "run").finish()
