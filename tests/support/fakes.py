@@ -159,7 +159,7 @@ class FakeRollout:
             request.max_new_tokens - len(answer.token_ids),
         )
         length = room if SCRIPT.get("ticks") else rng.randint(1, room)
-        return list(SCRIPT.get("answer") or [rng.randrange(2, 300) for _ in range(length)])
+        return list(SCRIPT.get("answer") or [rng.randrange(3, 301) for _ in range(length)])  # None is special.
 
     async def load_weights(self, path, tensors):
         weights = Path(path).read_bytes()[:32]
