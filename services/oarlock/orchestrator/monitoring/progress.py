@@ -67,7 +67,7 @@ def describe_evaluation(metrics: Metrics) -> str:
     # With a reward of 0 or 1, they are the same.
     differs = headline == "reward" and _number(metrics["accuracy"]) != value
     accuracy = f", accuracy {_number(metrics['accuracy'])}" if differs else ""
-    return f"held-out {headline} at step {metrics['step']}: {value} ({metrics['rows']} rows{accuracy}{unscored})"
+    return f"held-out {headline} at step {metrics['step']}: {value} ({metrics['rows']} rows{unscored}){accuracy}"
 
 
 def _number(value: float | None) -> str:
