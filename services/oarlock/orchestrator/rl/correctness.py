@@ -22,15 +22,20 @@ def metric_in(extras: Mapping[str, float], name: str) -> float | None:
     return extras[found[0]] if len(found) == 1 else None
 
 
-def require_metrics(settings: JobSettings, scorer: Scorer, verdicts: Iterable[Verdict], is_trial: bool = False) -> None:
+def require_metrics(
+    settings: JobSettings, scorer: Scorer, verdicts: Iterable[Verdict], is_trial: bool = False, only: str = ""
+) -> None:
     """Raises InputError if no score has a metric that the job names. Some scores may lack it, but not all.
 
     In a trial, on a few made-up completions, a metric may also be missing if the reward's code has its name.
+    `only` names the one setting to check, since training rows and held-out rows may be scored by different parts.
     """
     scored = [verdict for verdict in verdicts if verdict.HasField("score")]
     parts = [*scorer.parts, scorer.environment]
     code = b"".join(text for part in parts for text in (part.source, *part.modules.values()))
     for setting, name in named_metrics(settings).items():
+        if only not in ("", setting):
+            continue
         is_total = setting == "eval.metric" and _is_total(name, scorer)
         may_come = is_trial and (name.rpartition("/")[2].encode() in code or name in (part.name for part in parts))
         if scored and not (is_total or may_come or any(metric_in(each.extras, name) is not None for each in scored)):

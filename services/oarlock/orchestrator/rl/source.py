@@ -119,7 +119,12 @@ class SampledSource(BatchSource):
         groups = [outcome.group for outcome in outcomes if outcome.group]
         trained = [group for group in groups if not self._dynamic_sampling.is_replaced(group)]
         if step == 1:
-            require_metrics(self._settings, self._scorer(version), (v for group in groups for v in group.verdicts))
+            require_metrics(
+                self._settings,
+                self._scorer(version),
+                (v for group in groups for v in group.verdicts),
+                only="rollout.tied_by",
+            )
         self._dynamic_sampling.check(step, len(trained), len(groups) - len(trained))
         self._swaps.seal(step, groups)
         self._shadow.offer(step, self._swaps.shadow, version, groups)
@@ -190,7 +195,7 @@ class SampledSource(BatchSource):
             log.warning("%s", missing)
 
         scorer = self._scorer(version)
-        require_metrics(self._settings, scorer, (verdict for group in groups for verdict in group.verdicts))
+        require_metrics(self._settings, scorer, (v for group in groups for v in group.verdicts), only="eval.metric")
         correctness = Correctness(options, scorer)
         await to_the_end(asyncio.to_thread(self._keep_completions, step, groups))
 

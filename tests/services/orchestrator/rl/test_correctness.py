@@ -56,3 +56,10 @@ def test_a_trial_refuses_only_a_metric_that_the_code_cannot_give():
     require_metrics(settings, Scorer(parts=[Part(source=b"{'tests': 1} if ran else 0")]), verdicts, is_trial=True)
     with pytest.raises(InputError, match=r"eval\.metric is `tests`.*It gave: acc"):
         require_metrics(settings, Scorer(parts=[MINE]), verdicts, is_trial=True)
+
+
+def test_held_out_rows_need_not_have_the_metric_of_dynamic_sampling():
+    settings = make_settings().with_values({"rollout.replace_tied": 1, "rollout.tied_by": "acc"})
+    require_metrics(settings, Scorer(parts=[MINE]), [Verdict(score=1)], only="eval.metric")
+    with pytest.raises(InputError, match="tied_by"):
+        require_metrics(settings, Scorer(parts=[MINE]), [Verdict(score=1)], only="rollout.tied_by")
