@@ -90,9 +90,8 @@ class RowReader:
                     raise
                 return Record(index, source, Encoded([]), "unreadable", str(error))
             note = f"{self.rows.where(index)} is longer than data.max_length." if encoded.cut else ""
-            named = row.get("data_source")
             omitted = {what: self.rows.where(index) for what in sorted(self.encoder.omitted)}
-            return Record(index, named if isinstance(named, str) else source, encoded, note=note, omitted=omitted)
+            return Record(index, data_source_of(row, source), encoded, note=note, omitted=omitted)
 
     def check_later_sources(self) -> None:
         """Reads the first row of each source not yet met, so that a list's later file cannot fail in mid-run."""
@@ -112,6 +111,11 @@ class RowReader:
             return self.encoder.encode(row, self.layouts[source])
         except InputError as error:
             raise InputError(f"{self.rows.where(index)}: {error}") from None
+
+
+def data_source_of(row: Row, source: str) -> str:
+    """Returns a row's `data_source` column, or else `source`, the file or dataset that it is from."""
+    return named if isinstance(named := row.get("data_source"), str) else source
 
 
 def _is_total(row: Row) -> bool:

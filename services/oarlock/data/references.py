@@ -4,7 +4,7 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Iterator
 
-from oarlock.data.dataset import RowReader
+from oarlock.data.dataset import RowReader, data_source_of
 from oarlock_common.answers.numbers import ONE_MARK, has_decimal_comma
 from oarlock_common.answers.references import alternatives, other_reading, reference_number
 from oarlock_common.config.reward_settings import ANSWER_CHECKERS, RewardSettings, scores_source
@@ -49,5 +49,4 @@ def _answers(reader: RowReader) -> Iterator[tuple[int, str, str, object]]:
         if (layout := reader.layouts.get(source)) and layout.second:
             with contextlib.suppress(InputError):  # A row that cannot be read is reported when it is reached.
                 row = reader.rows[index]
-                named = row.get("data_source")
-                yield index, source, named if isinstance(named, str) else source, layout.answer(row)
+                yield index, source, data_source_of(row, source), layout.answer(row)

@@ -80,6 +80,7 @@ class Ledger:
         self._path = path
         self._writer: Ledger | None = None
         self._writing = asyncio.Lock()
+        self._committed_numerics: str | None = None  # Of the last commit here, to spare each a search of all events.
         self._db.execute("PRAGMA synchronous = EXTRA")
         found = self._value("PRAGMA user_version")
         if found == 0:
@@ -189,8 +190,9 @@ class Ledger:
         with self._db:
             if not self._db.execute(query, (weights_hash, json.dumps(metrics, allow_nan=False), step)).rowcount:
                 raise RuntimeError(f"Step {step} has no open intent.")
-            if numerics != self.numerics_of(step):
+            if numerics != self._committed_numerics and numerics != self.numerics_of(step):
                 self._db.execute("INSERT INTO events VALUES (NULL, 'numerics', ?, ?)", (step, numerics))
+        self._committed_numerics = numerics
 
     def numerics_of(self, step: int) -> str:
         """Returns the `numerics` of the learner's reply when a step was first run."""
