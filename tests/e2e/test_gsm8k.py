@@ -12,7 +12,11 @@ from tests.support.processes import SHARED, free_port
 from tests.support.soundness import assert_records_sound
 
 GSM8K = SHARED / "data" / "gsm8k"
-pytestmark = [pytest.mark.long, pytest.mark.skipif(not GSM8K.is_dir(), reason="needs the GSM8K files")]
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.alone,
+    pytest.mark.skipif(not GSM8K.is_dir(), reason="needs the GSM8K files"),
+]
 
 
 @pytest.mark.skipif(not shutil.which("prometheus"), reason="needs Prometheus (on Debian: apt install prometheus)")
@@ -53,7 +57,6 @@ def test_three_steps_on_two_replicas_while_prometheus_scrapes(real_job, processe
         assert highest(f"oarlock_{name}")["orchestrator"] > 0
 
 
-@pytest.mark.alone
 def test_ten_steps_in_bf16_with_a_kl_term_on_two_zero_3_ranks(real_job):
     job = real_job("HuggingFaceTB/SmolLM2-360M-Instruct")
     command = job.start(

@@ -5,7 +5,11 @@ import pytest
 from benchmarks.plan_memory import JOBS, compare
 from oarlock_common.process import devices
 
-pytestmark = [pytest.mark.long, pytest.mark.skipif(devices.detect()[0].kind != "cpu", reason="It measures CPU jobs.")]
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.alone,
+    pytest.mark.skipif(devices.detect()[0].kind != "cpu", reason="It measures CPU jobs."),
+]
 
 
 @pytest.mark.parametrize("name", JOBS)

@@ -41,7 +41,11 @@ def test_g6_a_faulty_sync_fails_the_job_by_name(real_job, tiny_model, fault, mor
     [
         ("tiny", ["train.lr=1e-3", "rollout.max_staleness=1"]),
         ("tiny", ["train.lr=1e-3", "lora.rank=4"]),
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", ["train.lr=1e-6", "train.batch_size=1", "rollout.max_new_tokens=8"]),
+        pytest.param(
+            "HuggingFaceTB/SmolLM2-135M-Instruct",
+            ["train.lr=1e-6", "train.batch_size=1", "rollout.max_new_tokens=8"],
+            marks=pytest.mark.alone,
+        ),
     ],
     ids=["overlapped", "adapter", "real model"],
 )
