@@ -48,8 +48,8 @@ spec:
           livenessProbe: {httpGet: {path: /healthz, port: 7401, scheme: HTTPS}, timeoutSeconds: 15, failureThreshold: 12}
           readinessProbe: {httpGet: {path: /readyz, port: 7401, scheme: HTTPS}, timeoutSeconds: 5}
           resources:
-            # For two steps of 65M tokens in hand.
-            requests: {cpu: "2", memory: 32Gi}
+            # Two steps of 65M tokens in hand take about 2 GiB. The rest is for longer ones, and the page cache.
+            requests: {cpu: "2", memory: 8Gi}
           volumeMounts:
             - {name: credentials, mountPath: /credentials, readOnly: true}
             - {name: shared, mountPath: /shared}

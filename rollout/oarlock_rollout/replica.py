@@ -6,6 +6,7 @@ import os
 import statistics
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import DeadlineError, InputError, RefusedError, VerificationError
@@ -15,12 +16,14 @@ from oarlock_common.serving.engine_process import engine_class, serve_parent
 from oarlock_common.serving.service import run_process
 from oarlock_common.tasks import to_the_end
 from oarlock_common.weight_sync import probes
+from oarlock_common.weight_sync.weights import PROTOCOL
 from oarlock_protos.v1 import rollout_pb2 as pb
 from oarlock_protos.v1.common_pb2 import WeightsManifest, WeightsVersion
 from oarlock_protos.v1.rollout_pb2_grpc import RolloutServicer
 from oarlock_rollout.engine import Engine, Inspector
 from oarlock_rollout.partial_completion import PartialCompletion
-from oarlock_rollout.receiver import WeightReceiver, in_learners_memory
+from oarlock_rollout.weight_sync.receiver import WeightReceiver
+from oarlock_rollout.weight_sync.sources import WeightSources
 
 _TICK_S = 1.0
 
@@ -46,10 +49,13 @@ class Replica(RolloutServicer):
         inspector = getattr(self._engine, "inspector", None)
         self._inspector: Inspector | None = inspector if settings.rollout.check_weights else None
         self._stall_s = settings.timeouts.stall_s
-        self._receiver = WeightReceiver(os.environ["OARLOCK_WEIGHTS_HOST"], self._stall_s)
+        receiver = WeightReceiver(os.environ["OARLOCK_WEIGHTS_HOST"], self._stall_s)
+        self._sources = WeightSources(receiver, Path(request.job.model_dir), self._stall_s)
         return pb.LoadRolloutReply(
             description=self._engine.description,
-            weights_endpoint=self._receiver.endpoint,
+            weights_endpoint=receiver.endpoint,
+            keyed_endpoint=receiver.keyed_endpoint,
+            protocol=PROTOCOL,
             max_sequences=getattr(self._engine, "max_sequences", 0),
             cache_tokens=getattr(self._engine, "cache_tokens", 0),
         )
@@ -124,22 +130,31 @@ class Replica(RolloutServicer):
 
     @rpc.handler
     async def ReceiveWeights(self, request: pb.ReceiveWeightsRequest) -> pb.ReceiveWeightsReply:
-        manifest = request.weights
-        receiver = self._receiver
         if request.HasField("nccl"):
             return await to_the_end(self._change_weights(request, None))
-        source = (
-            in_learners_memory(manifest)
-            if request.from_shared_memory
-            else receiver.staged(request.transfer_id, manifest)
-        )
         # Generation goes on with the old weights until the new are staged and their hash is right.
-        async with self._receiving, source as path:
-            if path is None:
-                return pb.ReceiveWeightsReply(out_of_reach=True)
-            reply = await to_the_end(self._change_weights(request, path))
-            reply.kept_hash = receiver.kept_hash
+        async with self._receiving:
+            reply = self._reply_if_held(request) if request.from_own_copy else None
+            if not reply:
+                async with self._sources.staged(request) as path:
+                    missing = pb.ReceiveWeightsReply(out_of_reach=True)
+                    reply = await to_the_end(self._change_weights(request, path)) if path else missing
+            reply.kept_hash = self._sources.kept_hash if request.weights.protocol else ""
             return reply
+
+    def _reply_if_held(self, request: pb.ReceiveWeightsRequest) -> pb.ReceiveWeightsReply | None:
+        manifest = request.weights
+        if not (verified := self._verified):
+            return None
+        if not manifest.probe_token_ids:  # A quantized base.
+            return pb.ReceiveWeightsReply() if manifest.version.hash == self._base_hash else None
+        if verified.version == manifest.version and verified.gap <= (request.probe_limit or self._widest_limit):
+            return pb.ReceiveWeightsReply(probe_gap=self._probe_gap, verification=verified)
+        return None
+
+    @rpc.handler
+    async def RelayWeights(self, request: pb.RelayWeightsRequest) -> pb.RelayWeightsReply:
+        return await self._sources.relay(request)
 
     async def _change_weights(self, request: pb.ReceiveWeightsRequest, path: str | None) -> pb.ReceiveWeightsReply:
         """Loads and verifies the weights that are staged at `path`, or else those of the learner's broadcasts."""
@@ -159,6 +174,7 @@ class Replica(RolloutServicer):
             reply.verification.compared = compared
             reply.verification.seconds = time.monotonic() - started
             self._verified = reply.verification
+            self._probe_gap = reply.probe_gap
             self._note_progress()
         return reply
 

@@ -34,6 +34,7 @@ class RolloutService(WorkerService, RolloutServicer):
         self._version = Gauge("oarlock_rollout_weights_version", "Step of the last weights loaded.", registry=ours)
         self._probe_gap = Gauge("oarlock_rollout_probe_gap", "Gap from the learner on the probe text.", registry=ours)
         self._weight_bytes = Counter("oarlock_rollout_weight_bytes", "Bytes of weights loaded.", registry=ours)
+        self._relayed_bytes = Counter("oarlock_rollout_relayed_bytes", "Bytes sent to other replicas.", registry=ours)
         self._seconds = Histogram(
             "oarlock_rollout_phase_seconds", "Time for a call.", ["phase"], buckets=SECONDS_BUCKETS, registry=ours
         )
@@ -69,6 +70,13 @@ class RolloutService(WorkerService, RolloutServicer):
         self._probe_gap.set(reply.probe_gap)
         self._seconds.labels("verify").observe(reply.verification.seconds)
         self._weight_bytes.inc(weights.size_of(request.weights))
+        return reply
+
+    @rpc.handler
+    async def RelayWeights(self, request: pb.RelayWeightsRequest) -> pb.RelayWeightsReply:
+        engine = self._engine_for(request.job_id)
+        reply = await engine.call(engine.stub.RelayWeights(request))
+        self._relayed_bytes.inc(reply.sent_bytes)
         return reply
 
     @rpc.handler

@@ -143,6 +143,7 @@ MOVED = {
     "oarlock_learner.weights": "oarlock_learner.model.weights",
     "oarlock_learner.zero": "oarlock_learner.training.zero_trainer",
     "oarlock_rollout.answer": "oarlock_rollout.partial_completion",
+    "oarlock_rollout.receiver": "oarlock_rollout.weight_sync.receiver",
 }
 
 

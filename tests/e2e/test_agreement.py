@@ -94,8 +94,8 @@ def test_the_same_check_fails_when_the_weight_sync_is_disabled(real_job, tiny_mo
 def test_bf16_weights_go_as_patches_and_arrive_with_the_whole_ones_hash(real_job, tiny_model):
     job = real_job(tiny_model())
     job.run("learner.dtype=bf16", "rollout.shared_memory=false", "train.steps=4", "train.lr=3e-6")
-    whole, *patched = [line["push_bytes"] for line in job.metrics()]
-    assert whole == 2 * oracle.load(tiny_model()).num_parameters() and 0 < max(patched) < whole / 20
+    from_its_folder, *patched = [line["push_bytes"] for line in job.metrics()]
+    assert from_its_folder == 0 < max(patched) < 2 * oracle.load(tiny_model()).num_parameters() / 20
     assert len({job.samples(step)[0]["weights"][0].partition(":")[2] for step in (1, 2, 3, 4)}) == 4
     assert_records_sound(job, 4)
     assert "tried again" not in (job.output / "logs" / "orchestrator.log").read_text()

@@ -182,6 +182,37 @@ def test_a_slow_or_silent_weight_channel_holds_up_nobody_else(job, by_hand):
 
 
 @pytest.mark.faults
+def test_a_relay_that_is_killed_while_it_sends_costs_only_its_own_engine(job):
+    first, second = hold_at(job, 1, 2)
+    settings = ("rollout.replicas=4", "rollout.shared_memory=false", "timeouts.stall_s=600")
+    command, names = job.start(*settings, script={"ballast": 20 << 20}), [f"rollout-{n}" for n in range(4)]
+    first.wait()
+    wait_for_weights(job, 0, *names)
+    killed = job.faults.at("bucket_relayed", "kill")
+    first.release()
+    second.wait()
+    wait_for_weights(job, 1, *names)
+    second.release()
+    said = command.finish().stderr
+    assert killed.fired() and "from another source" in said and "tried again" not in said
+    assert len(job.journal("engine")) == 5
+    assert_sound(job, 3)
+
+
+@pytest.mark.faults
+def test_replicas_on_another_machine_share_one_copy(job):
+    holds = hold_at(job, 1, 2)
+    command = job.start("rollout.replicas=3", script={"on_another_machine": True})
+    for version, hold in enumerate(holds):
+        hold.wait()
+        wait_for_weights(job, version, "rollout-0", "rollout-1", "rollout-2")
+        hold.release()
+    command.finish()
+    assert [line["push_bytes"] for line in job.metrics()] == [32, 32, 32]
+    assert_sound(job, 3)
+
+
+@pytest.mark.faults
 def test_g7_reward_services_that_die_cost_no_score(job):
     (job.folder / "reward.py").write_text(
         "import os, signal\n"

@@ -1,6 +1,5 @@
 """A cluster with credentials admits only their holders, on gRPC, the weight channel and HTTP."""
 
-import asyncio
 import http.client
 import socket
 import ssl
@@ -8,16 +7,10 @@ import stat
 
 import grpc
 import pytest
-import zmq
 
 from oarlock.tools.credentials import make_credentials
-from oarlock_common.errors import UnavailableError
 from oarlock_common.serving import rpc, trust
-from oarlock_common.weight_sync.weights import BUCKET_BYTES, content_hash
-from oarlock_learner.weight_sync.sender import HostTensor, send
 from oarlock_protos.v1 import learner_pb2, orchestrator_pb2, reward_pb2, rollout_pb2
-from oarlock_protos.v1.common_pb2 import TensorSpec, WeightsManifest, WeightsVersion
-from oarlock_rollout.receiver import WeightReceiver
 from tests.support.jobs import Job
 from tests.support.processes import Processes
 from tests.support.soundness import assert_sound
@@ -117,34 +110,3 @@ def test_a_message_over_the_limit_is_refused(cluster):
             bytes(rpc.MAX_MESSAGE_BYTES + 1), metadata=rpc.bearer(read)
         )
     assert refusal.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
-
-
-def test_the_weight_channel_takes_only_the_services_own_key(tmp_path, monkeypatch):
-    make_credentials(tmp_path / "keys")
-    monkeypatch.setenv(trust.VARIABLE, str(tmp_path / "keys"))
-
-    def manifest(data):
-        specs = [TensorSpec(name="w", dtype="uint8", shape=[len(data)], size_bytes=len(data))]
-        return WeightsManifest(version=WeightsVersion(hash=content_hash(specs, [memoryview(data)])), tensors=specs)
-
-    async def attempts():
-        receiver = WeightReceiver("127.0.0.1", stall_s=1)
-        for encrypted in (False, True):
-            with zmq.Context() as context, context.socket(zmq.PUSH) as outsider:
-                outsider.linger = 0
-                if encrypted:  # It knows the public key, which CURVE alone would accept.
-                    outsider.curve_publickey, outsider.curve_secretkey = zmq.curve_keypair()
-                    outsider.curve_serverkey = trust.credentials().weight_keys()[0]
-                outsider.connect(receiver.endpoint)
-                outsider.send_multipart([b"t", bytes(8), b"data"])
-                with pytest.raises(UnavailableError, match="stalled after 0 of 4 bytes"):
-                    async with receiver.staged("t", manifest(b"data")):
-                        pass
-        receiver._stall_s, data = 60, bytes(BUCKET_BYTES + 1)
-        sending = asyncio.create_task(
-            send([HostTensor(manifest(data).tensors[0], memoryview(data))], receiver.endpoint, "t", 60)
-        )
-        async with receiver.staged("t", manifest(data)):
-            assert await sending == len(data)
-
-    asyncio.run(attempts())

@@ -1,20 +1,15 @@
 """The Rollout contract and the weight channel (G6), on a fake engine."""
 
-import asyncio
-import os
 import uuid
-from pathlib import Path
 
 import grpc
 import pytest
 import zmq
 
-from oarlock_common.weight_sync.weights import BUCKET_BYTES, content_hash
-from oarlock_learner.weight_sync.sender import HostTensor, send
+from oarlock_common.weight_sync.weights import content_hash
 from oarlock_protos.v1 import rollout_pb2 as pb
 from oarlock_protos.v1.common_pb2 import Job, TensorSpec, WeightsManifest, WeightsVersion
 from oarlock_protos.v1.rollout_pb2_grpc import RolloutStub
-from oarlock_rollout.receiver import WeightReceiver
 from tests.support.fakes import probe
 from tests.support.processes import wait_until
 from tests.support.services import read_journal, start_service
@@ -113,15 +108,15 @@ def test_g5_a_completion_under_way_goes_on_with_the_new_weights(processes, tmp_p
     assert list(answer.result().weights) == [old.version, new.version]
 
 
-def test_a_tensor_larger_than_a_bucket_arrives_intact():
-    data = os.urandom(2 * BUCKET_BYTES + 5)
+def test_a_replica_that_holds_a_version_or_its_bytes_is_sent_nothing(processes, tmp_path):
+    replica = Driver(processes, tmp_path)
 
-    async def transfer():
-        receiver, weights = WeightReceiver("127.0.0.1", 60), manifest(1, data)
-        sending = asyncio.create_task(
-            send([HostTensor(weights.tensors[0], memoryview(data))], receiver.endpoint, "t", 60)
-        )
-        async with receiver.staged("t", weights) as path:
-            return await sending, Path(path).read_bytes() == data
+    def from_own_copy(weights):
+        return replica.stub.ReceiveWeights(pb.ReceiveWeightsRequest(job_id="job", weights=weights, from_own_copy=True))
 
-    assert asyncio.run(transfer()) == (len(data), True)
+    assert from_own_copy(manifest(1, b"good")).out_of_reach
+    verification = replica.push(manifest(1, b"good"), (0, b"good")).verification
+    assert from_own_copy(manifest(1, b"good")).verification == verification
+    assert len(read_journal(tmp_path, "weights")) == 1
+    assert from_own_copy(manifest(1, b"else")).out_of_reach and replica.version() == 1
+    assert from_own_copy(manifest(2, b"good")).verification.version.step == replica.version() == 2

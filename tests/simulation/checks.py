@@ -27,6 +27,8 @@ from tests.simulation.job import BATCH_SIZE, GROUP_SIZE
 from tests.simulation.learner import START, next_weights, without_rounding
 from tests.simulation.reward_changes import promised_versions
 
+_STORING_S = 0.2
+
 
 def _require(holds, guarantee, problem):
     if not holds:
@@ -47,7 +49,10 @@ class Checks:
         self._sampled = {token: event for event in self._history.of("sampled") for token in event.tokens}
         columns = ["row", "completion_ids", "advantage", "reward"]
         self._samples = {
-            step: pq.ParquetFile(self._folder.samples(step)).read(columns, use_threads=False).to_pylist()
+            step: sorted(
+                pq.ParquetFile(self._folder.samples(step)).read([*columns, "group"], use_threads=False).to_pylist(),
+                key=lambda sample: sample["group"],
+            )
             for step in self._steps
         }
         with open_ledger(self._folder) as db:
@@ -97,15 +102,23 @@ class Checks:
 
     def g3(self):
         groups, scores, terms = set(), {}, Counter()
+        last_seen = {event.who: event.at for event in self._history.events}
+
+        def had_time_to_store(event):
+            """A group waits for its weights' verification to reach the ledger, and a large reply for a thread."""
+            waits_s = _STORING_S * ((event.what == "received Generate") + 2 * self._schedule.is_large)
+            return last_seen[event.who] - event.at >= waits_s
+
         for event in self._history.of("sent Generate", "received Generate"):
             if event.what == "received Generate":
-                groups.add((event.seeds, event.min_version))
+                groups.update([(event.seeds, event.min_version)] * had_time_to_store(event))
             else:
                 _require((event.seeds, event.min_version) not in groups, "G3", f"{event.who} asked for a group again.")
         for event, ledger in self._with_ledger("sent Score", "received Score"):
             request = event.version, event.step, event.group
             if event.what == "received Score":
-                scores.setdefault(request, event.who)
+                if had_time_to_store(event):
+                    scores.setdefault(request, event.who)
             elif event.step > ledger.committed:  # A new reward is also tried on the groups of committed steps.
                 _require(scores.get(request, event.who) == event.who, "G3", f"{event.who} asked for scores again.")
         for event in self._history.of("serves"):

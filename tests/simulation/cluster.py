@@ -22,7 +22,9 @@ class Cluster:
     def __init__(self, world):
         self._world, self._note, schedule = world, world.history.note, world.schedule
         self._wanted = {"learner": 1, "rollout": schedule.replicas, "reward": schedule.reward_services}
-        self._services = dict.fromkeys(itertools.product(_SERVICES, range(max(_COUNTS))))  # By role and number.
+        self._services = dict.fromkeys(
+            itertools.product(_SERVICES, range(max(*_COUNTS, schedule.replicas)))
+        )  # By role and number.
         self._orchestrator, self._user = None, asyncio.Lock()
         self.processes, self._chores = [], []
         world.strike = lambda fault: self._chores.append(in_background(self._strike(fault)))

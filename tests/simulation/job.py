@@ -59,7 +59,7 @@ def _dataset(name, tokens):
 
 def inputs_of(schedule, settings, scorer):
     tokens = SimpleNamespace(stop_ids=[], spell=str, encode=lambda text, **options: Tokenized([0, 0], []))
-    tokens.decode = lambda ids, keep_special: str(ids)
+    tokens.decode = lambda ids, keep_special: str(list(ids))
     tokens.special_in = lambda ids: []
     train = _dataset("data.train", range(schedule.rows))
     held_out = _dataset("data.eval", _HELD_OUT_PROMPTS) if schedule.evaluates else None

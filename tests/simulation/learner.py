@@ -6,6 +6,7 @@ from pathlib import Path
 from oarlock_common.errors import RefusedError, SupersededError
 from oarlock_common.files import atomic_write, hash_file
 from oarlock_common.formats import checkpoints
+from oarlock_common.formats.packed_tokens import examples_in
 from oarlock_common.serving import rpc
 from oarlock_common.tasks import in_background
 from oarlock_protos.v1 import learner_pb2 as pb
@@ -50,11 +51,17 @@ class Learner(Worker):
         return self._state(engine)
 
     def _hold(self, engine, step, weights):
+        engine.previous = engine.version.hash if hasattr(engine, "version") else ""
         engine.version = self.world.shared_memory[self.process] = WeightsVersion(step=step, hash=weights)
 
     def _state(self, engine):
         weights = WeightsManifest(version=engine.version, probe_token_ids=[1, 2], probe_logprobs=[-1])
-        return pb.LoadLearnerReply(weights=weights, incarnation=engine.loaded.incarnation)
+        weights.protocol = protocol = self.world.schedule.protocol
+        weights.patched_from = getattr(engine, "previous", "")
+        weights.shared.name = self.process.name
+        return pb.LoadLearnerReply(
+            weights=weights, incarnation=engine.loaded.incarnation, reads_packed_tokens=protocol > 0
+        )
 
     def _in_turn(self, engine, step, work):
         async def run():
@@ -72,7 +79,7 @@ class Learner(Worker):
         examples = [
             (example.prompt_ids[0], tuple(example.completion_ids), example.advantage)
             for chunk in chunks
-            for example in chunk.examples
+            for example in examples_in(chunk, memoryview(chunk.tokens))
         ]
         self.note("batch", step=header.step, lr=header.lr, examples=examples)
 
@@ -95,8 +102,7 @@ class Learner(Worker):
         if request.version != engine.version:
             raise SupersededError(f"The weights of step {request.version.step} are no longer held.")
         await self.work(engine, 0.2)
-        if not (transfer := self.world.transfers.setdefault(request.transfer_id, asyncio.Future())).done():
-            transfer.set_result(request.version)
+        self.world.deliver(request.transfer.id or request.transfer_id)
         return pb.PublishReply(sent_bytes=8)
 
     @rpc.handler
@@ -121,7 +127,3 @@ class Learner(Worker):
             checkpoints.seal(aside, request.step, engine.version.hash, engine.loaded, hashes)
         self.note("wrote", step=request.step, weights=engine.version.hash)
         return pb.WriteReply(weights_hash=engine.version.hash)
-
-    async def release(self):
-        self.world.shared_memory.pop(self.process, None)
-        await super().release()

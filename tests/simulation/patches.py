@@ -10,9 +10,10 @@ from types import SimpleNamespace
 from unittest import mock
 
 from oarlock.orchestrator.jobs import job
+from oarlock.orchestrator.rl import source
 from oarlock.orchestrator.rl.groups import Group
 from oarlock.orchestrator.workers import dispatch, learner, pool, registry, replicas, rewards
-from oarlock.state import store
+from oarlock.state import group_store, samples, store
 from oarlock_common import fault_points, files
 from oarlock_common.formats import checkpoints
 from oarlock_common.process import devices
@@ -57,6 +58,9 @@ def _simulated(world):
     yield rpc, "channel", world.network.channel
     yield trust, "credentials", lambda: None
     yield fault_points, "_hook", world.reach
+    if world.schedule.is_large:
+        yield from ((module, "ROW_GROUP_TOKENS", 1) for module in (source, samples))
+        yield group_store, "FEW_BYTES", 0
     yield devices, "cpu", lambda: Device(kind="cpu")
     yield job, "read_inputs", lambda settings, scorer, started: inputs_of(world.schedule, settings, scorer)
 
@@ -89,6 +93,7 @@ def _disk(world):
     yield sqlite3, "connect", connect_for_process
     yield files, "remove", remove_if_alive
     yield files, "sync", sync
+    yield samples, "os", SimpleNamespace(fsync=lambda descriptor: None)
 
 
 def _deterministic(world):

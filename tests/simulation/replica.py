@@ -1,8 +1,9 @@
 """A rollout replica that never samples the same token twice, so that a trained token can be traced to its weights."""
 
 import asyncio
+import time
 
-from oarlock_common.errors import RefusedError, UnavailableError, VerificationError
+from oarlock_common.errors import RefusedError, SupersededError, UnavailableError, VerificationError
 from oarlock_common.serving import rpc
 from oarlock_common.tasks import to_the_end
 from oarlock_protos.v1 import rollout_pb2 as pb
@@ -16,12 +17,20 @@ class Replica(Worker):
 
     name = "Rollout"
 
+    def __init__(self, world, name, process):
+        super().__init__(world, name, process)
+        self.info.host = f"machine-{int(name.rpartition('-')[2]) % (world.schedule.machines or 1)}"
+
     @rpc.handler
     async def Load(self, request):
-        reply = pb.LoadRolloutReply(weights_endpoint=self.info.address, max_sequences=4)
+        reply = pb.LoadRolloutReply(
+            weights_endpoint=self.info.address, max_sequences=4, protocol=self.world.schedule.protocol
+        )
 
         async def start():
-            await self.start_engine(request.job, gate=asyncio.Lock(), verified=None, is_corrupt=False)
+            await self.start_engine(
+                request.job, gate=asyncio.Lock(), receiving=asyncio.Lock(), verified=None, is_corrupt=False
+            )
             return reply
 
         def kept():
@@ -37,13 +46,50 @@ class Replica(Worker):
     @rpc.handler
     async def ReceiveWeights(self, request):
         engine, version = self.engine_for(request.job_id), request.weights.version
-        if not request.from_shared_memory:
-            transfer = self.world.transfers.setdefault(request.transfer_id, asyncio.Future())
+        async with engine.receiving:
+            if request.from_own_copy and engine.verified and engine.verified.version == version:
+                reply = pb.ReceiveWeightsReply(verification=engine.verified)
+            elif await self._stage(engine, request):
+                reply = await to_the_end(self._change_weights(engine, version, request.probe_limit))
+            else:
+                reply = pb.ReceiveWeightsReply(out_of_reach=True)
+            kept = self.world.shared_memory.get(self.process)
+            reply.kept_hash = kept.hash if kept and request.weights.protocol else ""
+            return reply
+
+    async def _stage(self, engine, request):
+        """Returns whether the request's sources have the version."""
+        version, copies, machines = request.weights.version, self.world.shared_memory, self.world.schedule.machines
+        if request.from_own_copy and copies.get(self.process) == version:
+            return True
+        if request.from_shared_memory:
+            owner = request.weights.shared.name
+            is_near = owner.startswith("rollout") or not machines
+            return is_near and any(p.name == owner and p.is_alive and held == version for p, held in copies.items())
+        if request.from_own_copy or (request.from_model_folder and self.world.schedule.seed % 2):
+            return False
+        if not request.from_model_folder:
+            transfer = self.world.transfers.setdefault(request.transfer.id or request.transfer_id, asyncio.Future())
             if not (await asyncio.wait([transfer], timeout=_STALL_S))[0]:
                 raise UnavailableError("The weight channel stalled.")
-        elif not any(learner.is_alive and held == version for learner, held in self.world.shared_memory.items()):
-            return pb.ReceiveWeightsReply(out_of_reach=True)
-        return await to_the_end(self._change_weights(engine, version, request.probe_limit))
+        await self.work(engine, 0.05)
+        copies[self.process] = version
+        return True
+
+    @rpc.handler
+    async def RelayWeights(self, request):
+        engine, deadline = self.engine_for(request.job_id), time.monotonic() + 2 * _STALL_S
+        while (held := self.world.shared_memory.get(self.process)) != request.version:
+            if held and held.step > request.version.step:
+                raise SupersededError("It no longer holds those weights.")
+            if time.monotonic() > deadline:
+                raise UnavailableError("Those weights have not come to it.")
+            await self.work(engine, 0.3)
+        if request.HasField("transfer"):
+            await self.work(engine, 0.1)
+            self.note("relayed", step=request.version.step)
+            self.world.deliver(request.transfer.id)
+        return pb.RelayWeightsReply(shared={"name": self.process.name})
 
     async def _change_weights(self, engine, version, limit):
         async with engine.gate:

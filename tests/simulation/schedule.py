@@ -25,7 +25,8 @@ CALLS = {
     "Save": 3,
     "Export": 1,
     "Publish": 4,
-    "ReceiveWeights": 6,
+    "ReceiveWeights": 12,
+    "RelayWeights": 4,
     "Generate": 10,
     "Add": 2,
     "Score": 10,
@@ -82,6 +83,9 @@ class Schedule:
     shared_memory: bool = False
     exact_replay: bool = True  # Otherwise a replay gives weights that differ in rounding, as on a GPU.
     bad_row: int | None = None  # Its prompt crashes any replica's engine.
+    protocol: int = 1  # 0 is the first release's: no packed tokens, relays or patches.
+    machines: int = 0  # Of the replicas, apart from the learner's. 0: they are on the learner's.
+    is_large: bool = False  # Its groups are written to the batch log as they finish.
 
 
 def draw(seed):
@@ -96,7 +100,7 @@ def draw(seed):
         steps=rng.randint(3, 5),
         rows=rng.randint(4, 7),
         max_staleness=max_staleness,
-        replicas=rng.randint(1, 2),
+        replicas=rng.choice([1, 1, 2, 2, 2, 5]),
         reward_services=rng.choice([1, 1, 2]),
         checkpoint_every=rng.randint(1, 3),
         checkpoints_kept=rng.randint(1, 2),
@@ -106,6 +110,9 @@ def draw(seed):
         shared_memory=rng.random() < 0.5,
         exact_replay=rng.random() < 0.7,
         bad_row=rng.randrange(4) if rng.random() < 0.04 else None,
+        protocol=int(rng.random() < 0.85),
+        machines=rng.choice([0, 2, 5]),
+        is_large=rng.random() < 0.3,
     )
 
 

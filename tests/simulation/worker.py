@@ -51,6 +51,7 @@ class Worker(WorkerService):
 
     async def release(self):
         self.engine = None
+        self.world.shared_memory.pop(self.process, None)
 
     @rpc.handler
     async def Check(self, request):

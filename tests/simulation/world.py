@@ -1,5 +1,6 @@
 """What the parts of one simulation share, and the points at which its faults are set off."""
 
+import asyncio
 import itertools
 import random
 from collections import Counter
@@ -17,7 +18,7 @@ class World:
         self.rng = random.Random(f"world {schedule.seed}")
         self.history, self.network = History(echo), Network(self)
         self.strike = None  # The cluster's function that carries out a fault.
-        self.shared_memory = {}  # The weights that each learner holds.
+        self.shared_memory = {}  # The weights that each learner or replica holds, by its process.
         self.transfers = {}  # The weight channel: a future for each transfer's id.
         self.tokens = itertools.count(1)
         self._passes = Counter()
@@ -41,6 +42,10 @@ class World:
             process.down_s = crash.lasts_s
             process.kill()
         return [fault for fault in due if fault.action in NETWORK_FAULTS]
+
+    def deliver(self, transfer_id):
+        if not (transfer := self.transfers.setdefault(transfer_id, asyncio.Future())).done():
+            transfer.set_result(None)
 
     def observe(self, direction, method, request, reply=None):
         """Notes the orchestrator's side of the calls that the checks need."""

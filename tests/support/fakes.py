@@ -43,6 +43,7 @@ class FakeLearner:
 
     description = "a fake learner"
     adapter_config_json = ""
+    reads_packed_tokens = not SCRIPT.get("needs_messages")
 
     def __init__(self, settings, model_dir, probe_ids):
         self.weights, self.step = bytes(32), 0
@@ -122,7 +123,10 @@ class FakeRollout:
         self.slots = asyncio.Semaphore(SCRIPT.get("slots", 10_000))
         note("engine")
         if SCRIPT.get("on_another_machine"):
-            shared_file.reading = lambda address: contextlib.nullcontext()
+            reading = shared_file.reading
+            shared_file.reading = lambda address: (
+                reading(address) if _is_a_replica(address.pid) else contextlib.nullcontext()
+            )
 
     async def generate(self, request, answers):
         self.calls += 1
@@ -199,3 +203,7 @@ def _first_to_claim(name):
     except FileExistsError:
         return False
     return True
+
+
+def _is_a_replica(pid):
+    return b"oarlock_rollout" in Path(f"/proc/{pid}/cmdline").read_bytes()

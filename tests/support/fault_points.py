@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import sqlite3
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +27,14 @@ def hook(point, **details):
         path.with_suffix(".pid").rename(path.with_suffix(".fired"))
         return _act(rule["action"], path.with_suffix(".released"), details)
     return None
+
+
+def timing_hook(point, **details):
+    """Also notes in the journal when the orchestrator passes the points of a step."""
+    if point in ("group_stored", "logged", "committed"):
+        with open(os.environ["FAKE_JOURNAL"], "a") as journal:
+            journal.write(json.dumps({"event": point, "step": details["step"], "at": time.time()}) + "\n")
+    return hook(point, **details)
 
 
 def _act(action, released, details):

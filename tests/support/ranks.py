@@ -106,10 +106,21 @@ class _Rank:
         }
 
     def hashes(self):
-        """Returns the hash that is taken layer by layer, and that of the whole snapshot."""
-        from oarlock_learner.weight_sync.sender import hash_tensors
+        """Returns the hash that is taken layer by layer, and that of the whole snapshot, which a sync must have."""
+        import torch
 
-        return self.engine.weights_hash(), hash_tensors(self.engine.snapshot())
+        from oarlock_common.weight_sync.weights import content_hash
+        from oarlock_learner.weight_sync.sender import hash_tensors
+        from oarlock_learner.weight_sync.snapshots import Snapshots
+
+        whole, broadcast = hash_tensors(self.engine.snapshot()), []
+        assert Snapshots().take(0, self.engine.weight_stream()).manifest.version.hash == whole
+        if not self.engine.adapter_config_json:
+            with mock.patch.object(self.engine._nccl, "send", lambda tensors, group: broadcast.extend(tensors)):
+                self.engine.broadcast_weights(None)
+            sent = [each.contiguous().view(-1).view(torch.uint8).numpy().data for each in broadcast]
+            assert content_hash(self.engine.weight_stream().specs, sent) == whole
+        return self.engine.weights_hash(), whole
 
     def weights_hash(self):
         return self.engine.weights_hash()

@@ -229,7 +229,7 @@ class _WeightSyncer:
     def __init__(self, *arguments, **options):
         pass
 
-    async def sync(self, weights):
+    async def sync(self, weights, tree):
         await asyncio.sleep(MINUTE)
         return 0
 

@@ -25,7 +25,7 @@ def assert_sound(job, steps, output="run", same_weights=True):
     checked = assert_records_sound(job, steps, output)
     weights = bytes(32)
     for line in job.metrics(output):
-        samples = job.samples(line["step"], output)
+        samples = sorted(job.samples(line["step"], output), key=lambda sample: sample["group"])
         tokens = [[s["prompt_ids"], s["completion_ids"], len(s["sampler_logprobs"]), s["advantage"]] for s in samples]
         weights = trained(weights, line["lr"], tokens)
     assert ((job.folder / output / "model" / "weights").read_bytes() == weights) == same_weights
@@ -47,7 +47,7 @@ def unbroken_weights(processes, run: Path):
     job = Job(id="j", settings_json=settings.model_dump_json(), model_dir=saved["model_dir"])
     learner.Load(pb.LoadLearnerRequest(job=job, probe_token_ids=saved["probe_token_ids"]))
     for line in read_jsonl(run / "metrics.jsonl"):
-        rows = pq.read_table(RunFolder(run).samples(line["step"]), columns=FOR_THE_LEARNER).to_pylist()
+        rows = pq.read_table(RunFolder(run).samples(line["step"]), columns=FOR_THE_LEARNER).sort_by("group").to_pylist()
         used = settings.replace("learner", micro_batch_tokens=line["micro_batch_tokens"]).model_dump_json()
         header = pb.StepHeader(
             job_id="j", step=line["step"], lr=line["lr"], settings_json=used, example_count=len(rows)

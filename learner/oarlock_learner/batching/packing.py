@@ -46,13 +46,35 @@ def shared_prefix_length(trees: Sequence[Tree]) -> int:
 
     A prompt's last token belongs to its branches, so it is never part of the prefix.
     """
-    prompts = (ModelInput.prompt_of(tree[0]).contents()[:-1] for tree in trees)
-    columns = zip(*prompts, strict=False) if len(trees) > 1 else ()
-    return sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, columns))
+    if len(trees) < 2:
+        return 0
+    prefix = ModelInput.prompt_of(trees[0][0]).contents()[:-1]
+    for before, tree in itertools.pairwise(trees):
+        if prefix and not _have_one_prompt(before[0], tree[0]):
+            other = ModelInput.prompt_of(tree[0]).contents()[:-1][: len(prefix)]
+            if other != prefix:
+                prefix = other[: next((i for i, each in enumerate(other) if each != prefix[i]), len(other))]
+    return len(prefix)
+
+
+def _have_one_prompt(first: Example, second: Example) -> bool:
+    is_same = first.prompt_ids is second.prompt_ids or np.array_equal(first.prompt_ids, second.prompt_ids)
+    return is_same and first.media == second.media
+
+
+def attention_pairs(tree: Tree) -> float:
+    """Returns about how many pairs of a query and a key a tree has, under full causal attention."""
+    prompt = len(tree[0].prompt_ids) - 1
+    return prompt**2 / 2 + sum(len(each.completion_ids) * (prompt + len(each.completion_ids) / 2) for each in tree)
 
 
 def pack_for_ranks(
-    examples: Sequence[Example], ranks: int, max_tokens: int, enough_tokens: int | None = None, in_pairs: bool = False
+    examples: Sequence[Example],
+    ranks: int,
+    max_tokens: int,
+    enough_tokens: int | None = None,
+    in_pairs: bool = False,
+    pairs_a_token: float = math.inf,
 ) -> list[list[Pack]]:
     """Packs the examples into micro-batches, balanced across ranks, and returns each rank's packs.
 
@@ -62,6 +84,8 @@ def pack_for_ranks(
     the prefix, or further if that saves repeating a long prefix. Without it, the prefix counts once per tree, since
     attention may copy its keys for each.
 
+    Ranks are balanced by cost: their tokens, and their `attention_pairs`, of which `pairs_a_token` cost as much as one.
+
     ZeRO needs every rank to run the same number of passes, so ranks with fewer get empty packs.
     """
     trees = _trees(examples, math.inf if in_pairs else max_tokens)
@@ -70,28 +94,32 @@ def pack_for_ranks(
     prefix = shared_prefix_length(trees) if enough_tokens else 0
     capacity = min(max_tokens - prefix, max(enough_tokens or max_tokens, _PREFIXES_A_PACK * prefix))
     shares: list[list[Pack]] = [[] for _ in range(ranks)]
-    loads = [0] * ranks
-    room: list[list[int]] = [[] for _ in range(ranks)]
-    for unit in sorted(units, key=lambda unit: sum(map(tree_tokens, unit)), reverse=True):
+    loads = [0.0] * ranks
+    room = np.full((ranks, len(units)), capacity)
+    sized = ((sum(map(tree_tokens, unit)), unit) for unit in units)
+    for size, unit in sorted(sized, key=lambda each: each[0], reverse=True):
         rank = loads.index(min(loads))
-        tokens = sum(tree_tokens(tree) - prefix for tree in unit)
-        loads[rank] += tokens
-        index = next((i for i, free in enumerate(room[rank]) if tokens <= free), len(room[rank]))
-        if index == len(room[rank]):
+        tokens = size - prefix * len(unit)
+        loads[rank] += tokens + (sum(map(attention_pairs, unit)) - len(unit) * prefix**2 / 2) / pairs_a_token
+        fits = room[rank, : len(shares[rank])] >= tokens
+        index = int(fits.argmax()) if fits.any() else len(shares[rank])
+        if index == len(shares[rank]):
             shares[rank].append([])
-            room[rank].append(capacity)
         shares[rank][index] += unit
-        room[rank][index] -= tokens
+        room[rank, index] -= tokens
     passes = max(map(len, shares))
     return [share + [[] for _ in range(passes - len(share))] for share in shares]
 
 
 def _trees(examples: Sequence[Example], max_tokens: float) -> list[Tree]:
     trees: list[Tree] = []
-    for _, siblings in itertools.groupby(examples, key=lambda example: (example.group, ModelInput.prompt_of(example))):
-        trees.append([])
-        for example in siblings:
-            if trees[-1] and tree_tokens(trees[-1]) + len(example.completion_ids) > max_tokens:
-                trees.append([])
+    tokens = 0  # Of the last tree.
+    for example in examples:
+        tokens += len(example.completion_ids)
+        last = trees[-1][0] if trees and tokens <= max_tokens else None
+        if last and last.group == example.group and _have_one_prompt(last, example):
             trees[-1].append(example)
+        else:
+            trees.append([example])
+            tokens = tree_tokens(trees[-1])
     return trees

@@ -10,7 +10,7 @@ from oarlock_learner.training.auxiliary_models import Critic, FrozenModel
 from oarlock_learner.training.per_token import PerToken, output_in
 from oarlock_learner.training.steps.token_advantages import scored_examples, token_advantages
 from oarlock_learner.training.zero_trainer import join_process_group
-from oarlock_learner.weight_sync.sender import HostTensor, hash_tensors
+from oarlock_learner.weight_sync.host_tensors import HostTensor, hash_tensors
 from oarlock_protos.v1.learner_pb2 import Annotation, Example
 
 
@@ -30,6 +30,8 @@ def annotations(
 
 
 class AuxiliaryEngine:
+    reads_packed_tokens = True
+
     def __init__(self, settings: JobSettings, model_dir: str, probe_ids: Sequence[int], name: str) -> None:
         ranks = settings.auxiliary_ranks[name]
         sharing = settings.learner.sequence_parallel

@@ -1,6 +1,7 @@
 """The training engine: a transformers model under DeepSpeed."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -22,17 +23,20 @@ from oarlock_learner.training.steps import reinforcement, supervised
 from oarlock_learner.training.steps.step import Models, Step
 from oarlock_learner.training.trainable_model import TrainableModel
 from oarlock_learner.training.zero_trainer import join_process_group
+from oarlock_learner.weight_sync.host_tensors import HostTensor, WeightStream
 from oarlock_learner.weight_sync.nccl_sender import NcclSender
-from oarlock_learner.weight_sync.sender import HostTensor
+from oarlock_protos.v1.common_pb2 import NcclGroup
 from oarlock_protos.v1.learner_pb2 import Annotation, Example, GroupLoss
 
 
 class DeepSpeedEngine:
+    reads_packed_tokens = True
+
     def __init__(self, settings: JobSettings, model_dir: str, probe_ids: Sequence[int]) -> None:
         device = join_process_group(settings)
         if settings.rollout.weight_transfer == "nccl" and (device.type != "cuda" or not installed_version("vllm")):
             raise InputError("rollout.weight_transfer=nccl needs a learner on NVIDIA GPUs, with vllm. Set it to host.")
-        self.broadcast = NcclSender(device).send
+        self._nccl = NcclSender(device)
         self.numerics = numerics(settings, device)
         self._settings = settings
         self._model_dir = model_dir
@@ -104,6 +108,18 @@ class DeepSpeedEngine:
 
     def snapshot(self) -> list[HostTensor]:
         return as_host_tensors(self._weights.trained())
+
+    def broadcast(self, tensors: Sequence[HostTensor], group: NcclGroup) -> None:
+        on_host = (torch.frombuffer(each.data, dtype=getattr(torch, each.spec.dtype)) for each in tensors)
+        self._nccl.send((each.to(self.trainer.device) for each in on_host), group)
+
+    def weight_stream(self) -> WeightStream:
+        stream = self._weights.trained_stream(self.trainer.on_pinned_host)
+        return stream if self.trainer.rank == 0 else WeightStream([], stream.data)
+
+    def broadcast_weights(self, group: NcclGroup) -> None:
+        tensors = self._weights.in_order(functools.partial(self.trainer.on_first_rank, device=self.trainer.device))
+        self._nccl.send(tensors, group)
 
     def weights_hash(self) -> str:
         return self._weights.trained_hash()

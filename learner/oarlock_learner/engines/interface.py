@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from oarlock_common.config.settings import JobSettings
-from oarlock_learner.weight_sync.sender import HostTensor
+from oarlock_learner.weight_sync.host_tensors import HostTensor, WeightStream
 from oarlock_protos.v1.common_pb2 import NcclGroup
 from oarlock_protos.v1.learner_pb2 import Annotation, Example, GroupLoss
 
@@ -14,6 +14,7 @@ class Engine(Protocol):
     """A training engine on one rank. Every rank makes the same calls in the same order.
 
     It may also have `numerics`, a text that is the same for two engines only if their steps give the same bits.
+    If it `declares` `reads_packed_tokens`, it gets read-only stand-ins for examples, which have only their fields.
     """
 
     description: str
@@ -51,7 +52,7 @@ class Engine(Protocol):
         """Returns QLoRA's base weights, dequantized, on rank 0. Empty on other ranks, or if they are not quantized."""
 
     def broadcast(self, tensors: Sequence[HostTensor], group: NcclGroup) -> None:
-        """Sends the tensors to a replica over NCCL. Called only on rank 0."""
+        """Sends the tensors to a replica over NCCL. Called only on rank 0, and not of a `StreamingEngine`."""
 
     def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         """Returns the log-probability, at temperature 1, of each token after the first."""
@@ -62,3 +63,18 @@ class Engine(Protocol):
 
     def export(self, folder: Path, stop_ids: Sequence[int]) -> None:
         """Writes a Hugging Face model folder, from rank 0."""
+
+
+class StreamingEngine(Protocol):
+    """An engine that `declares` these need not gather all its weights at once. Every rank makes the calls."""
+
+    def weight_stream(self) -> WeightStream:
+        """Returns what `snapshot` would, a few tensors at a time."""
+
+    def broadcast_weights(self, group: NcclGroup) -> None:
+        """Sends those tensors to a replica over NCCL, from device to device."""
+
+
+def declares(engine: Engine, name: str) -> bool:
+    """Whether the engine's own class has this ability. A subclass may override the methods that it stands in for."""
+    return bool(vars(type(engine)).get(name))

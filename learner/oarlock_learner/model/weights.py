@@ -1,5 +1,6 @@
 """Gathers a model's weights into whole tensors in host memory, a layer at a time, under their checkpoint names."""
 
+import functools
 import itertools
 import logging
 import re
@@ -13,7 +14,7 @@ from transformers.core_model_loading import dot_natural_key, revert_weight_conve
 from oarlock_common.weight_sync import weights
 from oarlock_common.weight_sync.adapters import merged
 from oarlock_learner.model.lora import Adapter, is_transposed
-from oarlock_learner.weight_sync.sender import HostTensor, hash_tensors
+from oarlock_learner.weight_sync.host_tensors import HostTensor, WeightStream
 from oarlock_protos.v1.common_pb2 import TensorSpec
 
 log = logging.getLogger(__name__)
@@ -42,20 +43,27 @@ class Weights:
 
     def trained_hash(self) -> str:
         """Returns the hash of `trained()`, on the rank that gets the tensors. It holds one layer at a time."""
+        return weights.content_hash(*self.trained_stream(self._fetch))
+
+    def trained_stream(self, fetch: Fetcher) -> WeightStream:
+        """Returns `as_host_tensors(self.trained())`, but fetches a layer at a time."""
         if self.adapter:
-            return hash_tensors(as_host_tensors(self.trained()))
+            return WeightStream.of(as_host_tensors(self.trained()))
+        named = (item for outline in self._outlines for item in outline.items())
+        return WeightStream([_spec(*item) for item in _widest_first(named)], map(_bytes, self.in_order(fetch)))
+
+    def in_order(self, fetch: Fetcher) -> Iterator[Tensor]:
+        """Yields the model's tensors in the order of a weight sync, which has the widest dtype first."""
         layers = self._layers()
-        outlines = [self._as_saved({name: _outline(tensor) for name, tensor in layer}) for layer in layers]
-        specs = [_spec(*item) for item in _widest_first(item for each in outlines for item in each.items())]
+        for width in sorted({tensor.itemsize for each in self._outlines for tensor in each.values()}, reverse=True):
+            for layer, outline in zip(layers, self._outlines, strict=True):
+                if any(tensor.itemsize == width for tensor in outline.values()):
+                    tensors = self._as_saved(self._fetched(layer, fetch)).values()
+                    yield from (tensor for tensor in tensors if tensor.itemsize == width)
 
-        def pieces() -> Iterator[memoryview]:
-            for width in sorted({tensor.itemsize for each in outlines for tensor in each.values()}, reverse=True):
-                for layer, outline in zip(layers, outlines, strict=True):
-                    if any(tensor.itemsize == width for tensor in outline.values()):
-                        tensors = self._as_saved(self._fetched(layer)).values()
-                        yield from (_bytes(tensor) for tensor in tensors if tensor.itemsize == width)
-
-        return weights.content_hash(specs, pieces())
+    @functools.cached_property
+    def _outlines(self) -> list[Tensors]:
+        return [self._as_saved({name: _outline(tensor) for name, tensor in layer}) for layer in self._layers()]
 
     def saved_names(self) -> set[str]:
         """Returns the checkpoint name of each of the model's tensors, with all the names of those that are tied."""
@@ -116,8 +124,8 @@ class Weights:
         ordered = sorted(named.values(), key=lambda item: dot_natural_key(_base_name(item[0])))
         return [list(layer) for _, layer in itertools.groupby(ordered, key=lambda item: _layer_of(item[0]))]
 
-    def _fetched(self, tensors: Iterable[tuple[str, Tensor]]) -> Tensors:
-        return self._fetch((_base_name(name), self._plain(name, tensor)) for name, tensor in tensors)
+    def _fetched(self, tensors: Iterable[tuple[str, Tensor]], fetch: Fetcher | None = None) -> Tensors:
+        return (fetch or self._fetch)((_base_name(name), self._plain(name, tensor)) for name, tensor in tensors)
 
     def _plain(self, name: str, tensor: Tensor) -> Tensor:
         if getattr(tensor, "quant_state", None) is None:

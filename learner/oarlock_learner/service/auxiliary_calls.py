@@ -24,6 +24,7 @@ async def load(
     others = (member.call(member.Load(for_auxiliary(name))) for name, member in rank_group.auxiliary_models.items())
     reply, *replies = await all_of([own, *others])
     reply.description = "; ".join(each.description for each in (reply, *replies))
+    reply.reads_packed_tokens &= all(each.reads_packed_tokens for each in replies)
     return reply
 
 
@@ -58,7 +59,9 @@ async def _annotate(rank_group: RankGroup, chunks: list[pb.StepChunk], by_the_ra
     It goes chunk by chunk, so that no reply is too large for one message.
     """
     for chunk in chunks if rank_group.auxiliary_models else ():
-        asked = pb.StepChunk(header=chunks[0].header, examples=chunk.examples)
+        asked = pb.StepChunk()
+        asked.CopyFrom(chunk)
+        asked.header.CopyFrom(chunks[0].header)
 
         def call(stub: Any, asked: pb.StepChunk = asked) -> Awaitable[pb.AnnotateReply]:
             return stub.Annotate(iter([asked]))

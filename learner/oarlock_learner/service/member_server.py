@@ -14,6 +14,7 @@ from oarlock_learner import progress
 from oarlock_learner.service.checkpoint_shares import hash_here
 from oarlock_learner.service.rank_group import Call, RankGroup
 from oarlock_learner.service.server import check_model
+from oarlock_learner.service.shared_batch import SharedBatch
 from oarlock_protos.v1 import learner_pb2 as pb
 from oarlock_protos.v1.learner_pb2_grpc import LearnerServicer
 
@@ -48,20 +49,24 @@ class MemberService(WorkerService, LearnerServicer):
 
     @rpc.handler
     async def Step(self, stream: AsyncIterator[pb.StepChunk]) -> pb.StepReply:
-        chunks = [chunk async for chunk in stream]
-        reply = await self._relay(lambda stub: stub.Step(iter(chunks)))
+        batch = await SharedBatch.receive(stream)
+        reply = await self._relay(lambda stub: stub.Step(iter(batch.chunks)))
         self.info.version = str(reply.weights.version.step)
         return reply
 
     @rpc.handler
     async def Evaluate(self, stream: AsyncIterator[pb.StepChunk]) -> pb.EvaluateReply:
-        chunks = [chunk async for chunk in stream]
-        return await self._relay(lambda stub: stub.Evaluate(iter(chunks)))
+        batch = await SharedBatch.receive(stream)
+        return await self._relay(lambda stub: stub.Evaluate(iter(batch.chunks)))
 
     @rpc.handler
     async def Annotate(self, stream: AsyncIterator[pb.StepChunk]) -> pb.AnnotateReply:
-        chunks = [chunk async for chunk in stream]
-        return await self._relay(lambda stub: stub.Annotate(iter(chunks)))
+        batch = await SharedBatch.receive(stream)
+        return await self._relay(lambda stub: stub.Annotate(iter(batch.chunks)))
+
+    @rpc.handler
+    async def Publish(self, request: pb.PublishRequest) -> pb.PublishReply:
+        return await self._relay(lambda stub: stub.Publish(request))
 
     @rpc.handler
     async def Save(self, request: pb.WriteRequest) -> pb.WriteReply:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -14,6 +14,7 @@ from oarlock_common.serving.network import free_port, reachable_address
 from oarlock_common.serving.trust import Credentials
 from oarlock_common.serving.worker import WorkerService
 from oarlock_common.tasks import first_of
+from oarlock_learner.service.shared_batch import for_another_machine
 from oarlock_protos.v1.common_pb2 import UnloadRequest
 from oarlock_protos.v1.learner_pb2 import GangPlace, LoadLearnerRequest
 from oarlock_protos.v1.learner_pb2_grpc import LearnerStub
@@ -41,7 +42,11 @@ class Member:
         self._metadata = (*rpc.bearer(credentials), ("oarlock-instance", info.instance))
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
-        return lambda request: getattr(LearnerStub(self._channel), method)(request, metadata=self._metadata)
+        def start(request: Any) -> Any:
+            sent = for_another_machine(request) if isinstance(request, Iterator) else request
+            return getattr(LearnerStub(self._channel), method)(sent, metadata=self._metadata)
+
+        return start
 
     def Load(self, request: LoadLearnerRequest, **_: Any) -> Any:
         placed = LoadLearnerRequest(place=self._place)

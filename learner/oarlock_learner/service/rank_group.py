@@ -91,7 +91,9 @@ class RankGroup:
             self._ranks.append(
                 await EngineProcess.start(f"rank {rank}", "oarlock_learner.service.rank", LearnerStub, environment)
             )
-        return await self.all_ranks(lambda stub: stub.Load(request, wait_for_ready=True))
+        first, *others = await all_of(part.call(part.stub.Load(request, wait_for_ready=True)) for part in self._parts)
+        first.reads_packed_tokens &= all(each.reads_packed_tokens for each in others)
+        return first
 
     async def all_ranks(self, call: Call) -> Any:
         """Makes a call on every rank, and returns the first rank's reply once all have answered."""

@@ -9,7 +9,7 @@ from typing import TypeVar
 from prometheus_client import Counter, Gauge, Histogram
 
 from oarlock_common.config.settings import JobSettings
-from oarlock_common.errors import InputError, RefusedError, UnavailableError
+from oarlock_common.errors import InputError, RefusedError, SupersededError, UnavailableError
 from oarlock_common.files import atomic_write, sync_all
 from oarlock_common.formats import checkpoints
 from oarlock_common.formats.model_files import weights_fingerprint
@@ -23,6 +23,7 @@ from oarlock_learner.batching.packing import trained_count
 from oarlock_learner.service import auxiliary_calls, members, watchdog
 from oarlock_learner.service.checkpoint_shares import hash_everywhere
 from oarlock_learner.service.rank_group import RankGroup, ranks_by_node
+from oarlock_learner.service.shared_batch import SharedBatch, examples_of
 from oarlock_protos.v1 import learner_pb2 as pb
 from oarlock_protos.v1.common_pb2 import Job, NcclGroup, WeightsManifest
 from oarlock_protos.v1.learner_pb2_grpc import LearnerServicer
@@ -121,7 +122,8 @@ class LearnerService(WorkerService, LearnerServicer):
 
     @rpc.handler
     async def Step(self, stream: AsyncIterator[pb.StepChunk]) -> pb.StepReply:
-        header, chunks = await self._receive(stream)
+        batch = await self._receive(stream)
+        header = batch.header
         accepted = self._accepted
         expected = self._weights.version.step + 1
         if accepted and accepted.step == header.step:
@@ -129,47 +131,51 @@ class LearnerService(WorkerService, LearnerServicer):
                 raise RefusedError(f"Step {header.step} was taken with another batch; step {header.step + 1} is next.")
         elif header.step == expected:
             training = self._on_ranks(
-                "step", header.job_id, header.step - 1, lambda rank_group: self._train(rank_group, chunks)
+                "step", header.job_id, header.step - 1, lambda rank_group: self._train(rank_group, batch)
             )
             self._accepted = accepted = _Accepted(header.step, header.batch_hash, training)
         else:
             raise RefusedError(f"Step {header.step} is out of order; step {expected} is next.")
         return await asyncio.shield(accepted.reply)
 
-    async def _train(self, rank_group: RankGroup, chunks: list[pb.StepChunk]) -> pb.StepReply:
-        header = chunks[0].header
-        reply = await auxiliary_calls.step(rank_group, chunks)
+    async def _train(self, rank_group: RankGroup, batch: SharedBatch) -> pb.StepReply:
+        header = batch.header
+        reply = await auxiliary_calls.step(rank_group, batch.chunks)
         tokens = JobSettings.model_validate_json(header.settings_json).learner.micro_batch_tokens
         reply.metrics.update(StepResult(micro_batch_tokens=tokens).flat())
         if rank_group is self._rank_group:
             self._hold(reply.weights)
         self._samples.inc(header.example_count)
-        self._tokens.inc(sum(trained_count(example) for chunk in chunks for example in chunk.examples))
+        self._tokens.inc(sum(map(trained_count, examples_of(batch.chunks))))
         self._skipped.inc(reply.metrics.get("skipped_updates", 0))
         return reply
 
     @rpc.handler
     async def Evaluate(self, stream: AsyncIterator[pb.StepChunk]) -> pb.EvaluateReply:
-        header, chunks = await self._receive(stream)
+        batch = await self._receive(stream)
+        header = batch.header
 
         async def evaluate(rank_group: RankGroup) -> pb.EvaluateReply:
-            return await auxiliary_calls.evaluate(rank_group, chunks)
+            return await auxiliary_calls.evaluate(rank_group, batch.chunks)
 
         return await asyncio.shield(self._on_ranks("evaluate", header.job_id, header.step, evaluate))
 
-    async def _receive(self, stream: AsyncIterator[pb.StepChunk]) -> tuple[pb.StepHeader, list[pb.StepChunk]]:
-        chunks = [chunk async for chunk in stream]
-        header = chunks[0].header if chunks else pb.StepHeader()
-        self.require_job(header.job_id)
-        _check_examples(header, chunks, self._settings.traits.rl_loss)
-        return header, chunks
+    async def _receive(self, stream: AsyncIterator[pb.StepChunk]) -> SharedBatch:
+        batch = await SharedBatch.receive(stream)
+        self.require_job(batch.header.job_id)
+        _check_examples(batch.header, examples_of(batch.chunks), self._settings.traits.rl_loss)
+        return batch
 
     @rpc.handler
     async def Publish(self, request: pb.PublishRequest) -> pb.PublishReply:
         async def publish(rank_group: RankGroup) -> pb.PublishReply:
-            return await rank_group.first_rank(lambda stub: stub.Publish(request))
+            ranks = rank_group.all_ranks if request.HasField("nccl") else rank_group.first_rank
+            return await ranks(lambda stub: stub.Publish(request))
 
         if request.HasField("nccl"):  # A collective on the engine's thread, which hangs if the replica dies.
+            self.require_job(request.job_id)
+            if request.version != self._weights.version:
+                raise SupersededError(f"The weights of step {request.version.step} are no longer held.")
             reply = await asyncio.shield(self._on_ranks("publish", request.job_id, request.version.step, publish))
         else:
             with self._seconds.labels("publish").time():
@@ -279,8 +285,7 @@ def check_model(job: Job) -> None:
         )
 
 
-def _check_examples(header: pb.StepHeader, chunks: list[pb.StepChunk], sampled: bool) -> None:
-    examples = [example for chunk in chunks for example in chunk.examples]
+def _check_examples(header: pb.StepHeader, examples: list[pb.Example], sampled: bool) -> None:
     if len(examples) != header.example_count:
         raise InputError(f"Step {header.step} announced {header.example_count} examples and sent {len(examples)}.")
     for index, example in enumerate(examples):

@@ -86,11 +86,12 @@ class FrozenModel:
         if given := PerToken.given(examples, self._entry.output):
             return given
         batches = [batch for update in updates if self._actor for batch in update.batches]
+        of_all_ranks = not batches or settings.has_token_advantages
         like = self._actor.policy if self._actor else self.policy
         batches = batches or micro_batches(like, self._device, settings, examples)
         sampling = sampling_params(settings.rollout)
         with self._on_device() as forward:
-            return PerToken.computed(examples, batches, lambda batch: forward(batch, sampling))
+            return PerToken.computed(examples, batches, lambda batch: forward(batch, sampling), of_all_ranks)
 
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[Any]:

@@ -1,8 +1,9 @@
-"""Per-token values, such as log-probabilities or advantages, for each example's trained tokens, held on every rank."""
+"""Per-token values, such as log-probabilities or advantages, for each example's trained tokens."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,14 +29,21 @@ class PerToken:
     def given(cls, examples: Sequence[Example], output: str) -> Self | None:
         """Returns the values that another learner service put in `example.known`, or None if any example lacks them."""
         found = [output_in(example.known, output) for example in examples]
-        return cls(examples, map(torch.tensor, map(list, found))) if all(found) else None
+        return cls(examples, (torch.from_numpy(np.array(each, np.float32)) for each in found)) if all(found) else None
 
     @classmethod
     @torch.no_grad()
     def computed(
-        cls, examples: Sequence[Example], batches: Iterable[PlannedBatch], forward: Callable[[MicroBatch], Any]
+        cls,
+        examples: Sequence[Example],
+        batches: Iterable[PlannedBatch],
+        forward: Callable[[MicroBatch], Any],
+        of_all_ranks: bool = True,
     ) -> Self:
-        """Runs `forward` on this rank's `batches`, and all-gathers its first result for every example. A collective."""
+        """Runs `forward` on this rank's `batches`, and keeps its first result for each example. A collective.
+
+        Without `of_all_ranks`, the results are not all-gathered, so only this rank's examples have any.
+        """
         places = {id(example): place for place, example in enumerate(examples)}
         passes = []  # Copied to the host only after the last pass, so that the device never idles between passes.
         for planned in batches:
@@ -47,8 +55,8 @@ class PerToken:
         for scored, values in passes:
             parts = values.cpu().split([trained_count(example) for example in scored])
             own += [(places[id(example)], part.numpy()) for example, part in zip(scored, parts, strict=True)]
-        found = dict(from_all_ranks(own))
-        return cls(examples, (torch.from_numpy(found[place]) for place in range(len(examples))))
+        found = dict(from_all_ranks(own) if of_all_ranks else own)
+        return cls([examples[place] for place in found], map(torch.from_numpy, found.values()))
 
     def __getitem__(self, example: Example) -> Tensor:
         return self._values[id(example)]

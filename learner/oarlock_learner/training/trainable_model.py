@@ -33,7 +33,7 @@ class TrainableModel:
         if settings.learner.gradient_checkpointing:
             self.policy.model.gradient_checkpointing_enable({"use_reentrant": False})
         self.trainer = ZeroTrainer(self.policy, settings, device)
-        self.weights = Weights(self.policy.model, self.adapter, self.trainer.on_host)
+        self.weights = Weights(self.policy.model, self.adapter, self.trainer.on_first_rank)
 
     def scores(self, settings: JobSettings, examples: Sequence[Example]) -> PerToken:
         """Returns the model's per-token log-probabilities or values, under its current weights. A collective."""

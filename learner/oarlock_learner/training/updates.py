@@ -1,6 +1,7 @@
 """The update loop that every loss shares: mini-batches, micro-batches, forward and backward passes, and metrics."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,8 @@ from oarlock_protos.v1.learner_pb2 import Example
 
 # A CPU multiplies at nearly its full rate with this many rows. More would only take memory, and spill out of cache.
 ENOUGH_CPU_TOKENS = 768
+# A layer of width w takes about 24 w^2 operations for a token, and 4 w for each key that the token attends to.
+_PAIRS_A_TOKEN_BY_WIDTH = 6
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,9 @@ def micro_batches(
     # Each rank computes the packing for all, so they must agree, even if one of them has fallen back to another kernel.
     elif all(from_all_ranks([policy.attention == "varlen"])):
         enough_tokens = max_tokens
-    shares = pack_for_ranks(examples, dist.get_world_size() // sharing, max_tokens, enough_tokens, in_pairs)
+    pairs_a_token = _PAIRS_A_TOKEN_BY_WIDTH * getattr(policy.model.config.get_text_config(), "hidden_size", math.inf)
+    ranks = dist.get_world_size() // sharing
+    shares = pack_for_ranks(examples, ranks, max_tokens, enough_tokens, in_pairs, pairs_a_token)
     own = shares[dist.get_rank() // sharing]
     return [functools.partial(policy.collate, pack, device, 2 if in_pairs else 1) for pack in own]
 

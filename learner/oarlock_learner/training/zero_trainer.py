@@ -29,6 +29,7 @@ from oarlock_learner.model.policy import Policy
 from oarlock_protos.v1.common_pb2 import SamplingParams
 
 TAG = "state"
+HOST = torch.device("cpu")
 _OFFLOADED = [OffloadStateTypeEnum.optim_states, OffloadStateTypeEnum.hp_params]
 
 
@@ -210,19 +211,29 @@ class ZeroTrainer:
         progress.advance()
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None
 
-    def on_host(self, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
-        """Gathers the tensors into host memory on rank 0, and returns nothing on other ranks. A collective.
+    def on_first_rank(self, tensors: Iterable[tuple[str, Tensor]], device: torch.device = HOST) -> dict[str, Tensor]:
+        """Gathers the tensors to `device` on rank 0, and returns nothing on other ranks. A collective.
 
-        Tensors that are already whole in host memory are not copied.
+        Tensors that are already whole on that device are not copied.
         """
         self._release_gathered()
         copies = {}
         for name, tensor in tensors:
             with gathered([tensor]):
                 if self.rank == 0:
-                    copies[name] = tensor.detach().to("cpu", copy=self._partitioned)
+                    copies[name] = tensor.detach().to(device, copy=self._partitioned)
             progress.advance()
         return copies
+
+    def on_pinned_host(self, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+        """Is `on_first_rank` through torch's cache of pinned memory, which a GPU fills several times as fast.
+
+        That cache is never freed, so it is for a few tensors at a time.
+        """
+        if self.device.type != "cuda":
+            return self.on_first_rank(tensors)
+        wholes = self.on_first_rank(tensors, self.device).items()
+        return {name: torch.empty(each.shape, dtype=each.dtype, pin_memory=True).copy_(each) for name, each in wholes}
 
     def save(self, folder: Path) -> None:
         self._engine.save_checkpoint(

@@ -1,12 +1,11 @@
-"""Sends a snapshot to a replica's GPUs, in the form that vLLM's NCCL engine takes: one broadcast for each tensor."""
+"""Sends the weights to a replica's GPUs, in the form that vLLM's NCCL engine takes: one broadcast for each tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from oarlock_learner import progress
-from oarlock_learner.weight_sync.sender import HostTensor
 from oarlock_protos.v1.common_pb2 import NcclGroup
 
 
@@ -15,23 +14,22 @@ class NcclSender:
         self._device = device
         self._joined: dict[str, tuple[NcclGroup, Any]] = {}  # By replica.
 
-    def send(self, tensors: Sequence[HostTensor], group: NcclGroup) -> None:
-        """Broadcasts the tensors to one replica.
+    def send(self, tensors: Iterable[torch.Tensor], group: NcclGroup) -> None:
+        """Broadcasts tensors that are on the device to one replica. A rank that is given none joins no group.
 
         Call it on the engine's thread, between steps: two communicators at work on one GPU can deadlock each other.
         """
-        torch.cuda.synchronize(self._device)  # ZeRO's last collectives may still be queued.
-        communicator = self._communicator(group)
-        stream = torch.cuda.current_stream(self._device)
-        try:
-            for tensor in tensors:
-                values = torch.frombuffer(tensor.data, dtype=getattr(torch, tensor.spec.dtype)).to(self._device)
-                communicator.broadcast(values, src=0, stream=stream)
+        for tensor in tensors:
+            torch.cuda.synchronize(self._device)  # The collective that gathered it may still be queued.
+            communicator = self._communicator(group)
+            stream = torch.cuda.current_stream(self._device)
+            try:
+                communicator.broadcast(tensor.contiguous(), src=0, stream=stream)
                 stream.synchronize()
-                progress.advance()
-        except Exception:
-            self._leave(group.replica)
-            raise
+            except Exception:
+                self._leave(group.replica)
+                raise
+            progress.advance()
 
     def _communicator(self, group: NcclGroup) -> Any:
         from vllm.distributed.weight_transfer.nccl_common import trainer_init

@@ -1,81 +1,34 @@
-"""Sends a snapshot of the weights to one replica over ZeroMQ."""
+"""Sends a snapshot of the weights to one replica, as patches or whole."""
 
-import asyncio
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import AsyncIterator
 
-import zmq
-import zmq.asyncio
+from oarlock_common.weight_sync import weights
+from oarlock_common.weight_sync.sending import send_buckets
+from oarlock_common.weight_sync.weights import Bucket
+from oarlock_learner.weight_sync.host_tensors import HostTensor, hash_tensors
+from oarlock_learner.weight_sync.patch_choice import PatchChoice
+from oarlock_learner.weight_sync.snapshots import Snapshot
+from oarlock_protos.v1.common_pb2 import Transfer
 
-from oarlock_common.errors import UnavailableError
-from oarlock_common.fault_points import fault_point
-from oarlock_common.serving import trust
-from oarlock_common.weight_sync import patches, weights
-from oarlock_common.weight_sync.weight_channel import secure_sender
-from oarlock_protos.v1.common_pb2 import TensorSpec
-
-
-@dataclass(frozen=True)
-class HostTensor:
-    spec: TensorSpec
-    data: memoryview  # Flat bytes.
+__all__ = ["HostTensor", "hash_tensors", "send"]  # Custom engines import the first two from here.
 
 
-def hash_tensors(tensors: Sequence[HostTensor]) -> str:
-    return weights.content_hash((tensor.spec for tensor in tensors), (tensor.data for tensor in tensors))
+async def send(snapshot: Snapshot, transfer: Transfer, stall_s: float, choice: PatchChoice | None = None) -> int:
+    """Sends the snapshot, and returns the number of bytes sent. `choice` is told how fast whole buckets went."""
+    has_base = transfer.protocol and transfer.kept_hash == snapshot.manifest.patched_from
+    patches = snapshot.patches if has_base else {}
+    step = snapshot.manifest.version.step
+    timed = choice.bytes_to_time(step, len(snapshot.data), bool(patches)) if choice else 0
 
+    async def buckets() -> AsyncIterator[Bucket]:
+        started = time.monotonic()
+        for offset, size in weights.bucket_extents(snapshot.manifest.tensors):
+            if offset >= timed and offset in patches:
+                yield Bucket(offset, size, patches[offset], is_patch=True)
+                continue
+            yield Bucket(offset, size, snapshot.data[offset : offset + size])
+            if choice and offset < timed <= offset + size:
+                choice.note_link(step, offset + size, time.monotonic() - started)
 
-def _buckets(tensors: Sequence[HostTensor]) -> Iterator[memoryview]:
-    for tensor in tensors:
-        for start in range(0, len(tensor.data), weights.BUCKET_BYTES):
-            yield tensor.data[start : start + weights.BUCKET_BYTES]
-
-
-class Patches:
-    """The deltas, bucket by bucket, between two versions of the same tensors.
-
-    They are computed on first use, once for all replicas.
-    """
-
-    def __init__(self, old: Sequence[HostTensor], new: Sequence[HostTensor]) -> None:
-        self._pairs = list(zip(_buckets(old), _buckets(new), strict=True))
-        self._made: list[bytes | None] = []
-        self._making = asyncio.Lock()
-
-    async def of_bucket(self, index: int) -> bytes | None:
-        async with self._making:
-            while len(self._made) <= index:
-                self._made.append(await asyncio.to_thread(patches.make, *self._pairs[len(self._made)]))
-                if len(self._made) == len(self._pairs):
-                    self._pairs.clear()  # The next snapshot can then take the old version's memory.
-        return self._made[index]
-
-
-async def send(
-    tensors: Sequence[HostTensor], endpoint: str, transfer_id: str, stall_s: float, changes: Patches | None = None
-) -> int:
-    """Sends the tensors to a replica, as patches if `changes` has them, and returns the number of bytes sent.
-
-    Each transfer has a separate socket, so a slow replica holds up no other.
-    """
-    socket = zmq.asyncio.Context.instance().socket(zmq.PUSH)
-    socket.sndhwm = weights.QUEUED_BUCKETS
-    socket.sndtimeo = stall_ms = int(stall_s * 1000)
-    offset = sent = linger_ms = 0
-    try:
-        if credentials := trust.credentials():
-            secure_sender(socket, credentials)
-        socket.connect(endpoint)
-        for index, bucket in enumerate(_buckets(tensors)):
-            patch = await changes.of_bucket(index) if changes else None
-            body: list[bytes | memoryview] = [patch, len(bucket).to_bytes(8)] if patch else [bucket]
-            await socket.send_multipart([transfer_id.encode(), offset.to_bytes(8), *body], copy=False)
-            offset = offset + len(bucket)
-            sent = sent + sum(map(len, body))
-            fault_point("bucket_sent", sent=sent)
-        linger_ms = stall_ms  # The last buckets are still queued.
-    except zmq.Again:
-        raise UnavailableError(f"The weight channel to {endpoint} stalled after {sent} bytes.") from None
-    finally:
-        socket.close(linger=linger_ms)
-    return sent
+    return await send_buckets(buckets(), transfer, stall_s)

@@ -93,7 +93,7 @@ class SharedMemory(_message.Message):
     def __init__(self, pid: _Optional[int] = ..., descriptor: _Optional[int] = ..., name: _Optional[str] = ...) -> None: ...
 
 class WeightsManifest(_message.Message):
-    __slots__ = ("version", "tensors", "probe_token_ids", "probe_logprobs", "adapter_config_json", "base_hash", "shared")
+    __slots__ = ("version", "tensors", "probe_token_ids", "probe_logprobs", "adapter_config_json", "base_hash", "shared", "protocol", "patched_from")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     PROBE_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -101,6 +101,8 @@ class WeightsManifest(_message.Message):
     ADAPTER_CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
     BASE_HASH_FIELD_NUMBER: _ClassVar[int]
     SHARED_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    PATCHED_FROM_FIELD_NUMBER: _ClassVar[int]
     version: WeightsVersion
     tensors: _containers.RepeatedCompositeFieldContainer[TensorSpec]
     probe_token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -108,4 +110,20 @@ class WeightsManifest(_message.Message):
     adapter_config_json: str
     base_hash: str
     shared: SharedMemory
-    def __init__(self, version: _Optional[_Union[WeightsVersion, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., probe_token_ids: _Optional[_Iterable[int]] = ..., probe_logprobs: _Optional[_Iterable[float]] = ..., adapter_config_json: _Optional[str] = ..., base_hash: _Optional[str] = ..., shared: _Optional[_Union[SharedMemory, _Mapping]] = ...) -> None: ...
+    protocol: int
+    patched_from: str
+    def __init__(self, version: _Optional[_Union[WeightsVersion, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., probe_token_ids: _Optional[_Iterable[int]] = ..., probe_logprobs: _Optional[_Iterable[float]] = ..., adapter_config_json: _Optional[str] = ..., base_hash: _Optional[str] = ..., shared: _Optional[_Union[SharedMemory, _Mapping]] = ..., protocol: _Optional[int] = ..., patched_from: _Optional[str] = ...) -> None: ...
+
+class Transfer(_message.Message):
+    __slots__ = ("id", "endpoint", "protocol", "kept_hash", "key")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ENDPOINT_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    KEPT_HASH_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    endpoint: str
+    protocol: int
+    kept_hash: str
+    key: bytes
+    def __init__(self, id: _Optional[str] = ..., endpoint: _Optional[str] = ..., protocol: _Optional[int] = ..., kept_hash: _Optional[str] = ..., key: _Optional[bytes] = ...) -> None: ...

@@ -40,19 +40,21 @@ class GangPlace(_message.Message):
     def __init__(self, first_rank: _Optional[int] = ..., ranks: _Optional[int] = ..., world_size: _Optional[int] = ..., store: _Optional[str] = ...) -> None: ...
 
 class LoadLearnerReply(_message.Message):
-    __slots__ = ("description", "weights", "base", "incarnation")
+    __slots__ = ("description", "weights", "base", "incarnation", "reads_packed_tokens")
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     BASE_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    READS_PACKED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     description: str
     weights: _common_pb2.WeightsManifest
     base: _common_pb2.WeightsManifest
     incarnation: str
-    def __init__(self, description: _Optional[str] = ..., weights: _Optional[_Union[_common_pb2.WeightsManifest, _Mapping]] = ..., base: _Optional[_Union[_common_pb2.WeightsManifest, _Mapping]] = ..., incarnation: _Optional[str] = ...) -> None: ...
+    reads_packed_tokens: bool
+    def __init__(self, description: _Optional[str] = ..., weights: _Optional[_Union[_common_pb2.WeightsManifest, _Mapping]] = ..., base: _Optional[_Union[_common_pb2.WeightsManifest, _Mapping]] = ..., incarnation: _Optional[str] = ..., reads_packed_tokens: _Optional[bool] = ...) -> None: ...
 
 class StepHeader(_message.Message):
-    __slots__ = ("job_id", "step", "batch_hash", "lr", "settings_json", "example_count", "skip_updates")
+    __slots__ = ("job_id", "step", "batch_hash", "lr", "settings_json", "example_count", "skip_updates", "wants_patches")
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     BATCH_HASH_FIELD_NUMBER: _ClassVar[int]
@@ -60,6 +62,7 @@ class StepHeader(_message.Message):
     SETTINGS_JSON_FIELD_NUMBER: _ClassVar[int]
     EXAMPLE_COUNT_FIELD_NUMBER: _ClassVar[int]
     SKIP_UPDATES_FIELD_NUMBER: _ClassVar[int]
+    WANTS_PATCHES_FIELD_NUMBER: _ClassVar[int]
     job_id: str
     step: int
     batch_hash: str
@@ -67,10 +70,11 @@ class StepHeader(_message.Message):
     settings_json: str
     example_count: int
     skip_updates: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, job_id: _Optional[str] = ..., step: _Optional[int] = ..., batch_hash: _Optional[str] = ..., lr: _Optional[float] = ..., settings_json: _Optional[str] = ..., example_count: _Optional[int] = ..., skip_updates: _Optional[_Iterable[int]] = ...) -> None: ...
+    wants_patches: bool
+    def __init__(self, job_id: _Optional[str] = ..., step: _Optional[int] = ..., batch_hash: _Optional[str] = ..., lr: _Optional[float] = ..., settings_json: _Optional[str] = ..., example_count: _Optional[int] = ..., skip_updates: _Optional[_Iterable[int]] = ..., wants_patches: _Optional[bool] = ...) -> None: ...
 
 class Example(_message.Message):
-    __slots__ = ("group", "prompt_ids", "completion_ids", "sampler_logprobs", "versions", "advantage", "trained", "no_verdict", "side", "margin", "targets", "labels", "known", "media")
+    __slots__ = ("group", "prompt_ids", "completion_ids", "sampler_logprobs", "versions", "advantage", "trained", "no_verdict", "side", "margin", "targets", "labels", "known", "media", "packed")
     GROUP_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
     COMPLETION_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -85,6 +89,7 @@ class Example(_message.Message):
     LABELS_FIELD_NUMBER: _ClassVar[int]
     KNOWN_FIELD_NUMBER: _ClassVar[int]
     MEDIA_FIELD_NUMBER: _ClassVar[int]
+    PACKED_FIELD_NUMBER: _ClassVar[int]
     group: int
     prompt_ids: _containers.RepeatedScalarFieldContainer[int]
     completion_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -99,7 +104,28 @@ class Example(_message.Message):
     labels: _containers.RepeatedScalarFieldContainer[float]
     known: Annotation
     media: _containers.RepeatedCompositeFieldContainer[_common_pb2.Media]
-    def __init__(self, group: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., completion_ids: _Optional[_Iterable[int]] = ..., sampler_logprobs: _Optional[_Iterable[float]] = ..., versions: _Optional[_Iterable[int]] = ..., advantage: _Optional[float] = ..., trained: _Optional[_Iterable[bool]] = ..., no_verdict: _Optional[bool] = ..., side: _Optional[str] = ..., margin: _Optional[float] = ..., targets: _Optional[_Iterable[int]] = ..., labels: _Optional[_Iterable[float]] = ..., known: _Optional[_Union[Annotation, _Mapping]] = ..., media: _Optional[_Iterable[_Union[_common_pb2.Media, _Mapping]]] = ...) -> None: ...
+    packed: PackedTokens
+    def __init__(self, group: _Optional[int] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., completion_ids: _Optional[_Iterable[int]] = ..., sampler_logprobs: _Optional[_Iterable[float]] = ..., versions: _Optional[_Iterable[int]] = ..., advantage: _Optional[float] = ..., trained: _Optional[_Iterable[bool]] = ..., no_verdict: _Optional[bool] = ..., side: _Optional[str] = ..., margin: _Optional[float] = ..., targets: _Optional[_Iterable[int]] = ..., labels: _Optional[_Iterable[float]] = ..., known: _Optional[_Union[Annotation, _Mapping]] = ..., media: _Optional[_Iterable[_Union[_common_pb2.Media, _Mapping]]] = ..., packed: _Optional[_Union[PackedTokens, _Mapping]] = ...) -> None: ...
+
+class PackedTokens(_message.Message):
+    __slots__ = ("prompt_at", "prompt_length", "completion_at", "completion_length", "logprobs_length", "mask_length", "versions", "version_lengths")
+    PROMPT_AT_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    COMPLETION_AT_FIELD_NUMBER: _ClassVar[int]
+    COMPLETION_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    MASK_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    VERSION_LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    prompt_at: int
+    prompt_length: int
+    completion_at: int
+    completion_length: int
+    logprobs_length: int
+    mask_length: int
+    versions: _containers.RepeatedScalarFieldContainer[int]
+    version_lengths: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, prompt_at: _Optional[int] = ..., prompt_length: _Optional[int] = ..., completion_at: _Optional[int] = ..., completion_length: _Optional[int] = ..., logprobs_length: _Optional[int] = ..., mask_length: _Optional[int] = ..., versions: _Optional[_Iterable[int]] = ..., version_lengths: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Annotation(_message.Message):
     __slots__ = ("logprobs", "reference_logprobs", "values", "outputs")
@@ -133,12 +159,20 @@ class AnnotateReply(_message.Message):
     def __init__(self, annotations: _Optional[_Iterable[_Union[Annotation, _Mapping]]] = ...) -> None: ...
 
 class StepChunk(_message.Message):
-    __slots__ = ("header", "examples")
+    __slots__ = ("header", "examples", "tokens", "shared", "shared_at", "shared_length")
     HEADER_FIELD_NUMBER: _ClassVar[int]
     EXAMPLES_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
+    SHARED_AT_FIELD_NUMBER: _ClassVar[int]
+    SHARED_LENGTH_FIELD_NUMBER: _ClassVar[int]
     header: StepHeader
     examples: _containers.RepeatedCompositeFieldContainer[Example]
-    def __init__(self, header: _Optional[_Union[StepHeader, _Mapping]] = ..., examples: _Optional[_Iterable[_Union[Example, _Mapping]]] = ...) -> None: ...
+    tokens: bytes
+    shared: _common_pb2.SharedMemory
+    shared_at: int
+    shared_length: int
+    def __init__(self, header: _Optional[_Union[StepHeader, _Mapping]] = ..., examples: _Optional[_Iterable[_Union[Example, _Mapping]]] = ..., tokens: _Optional[bytes] = ..., shared: _Optional[_Union[_common_pb2.SharedMemory, _Mapping]] = ..., shared_at: _Optional[int] = ..., shared_length: _Optional[int] = ...) -> None: ...
 
 class StepReply(_message.Message):
     __slots__ = ("metrics", "weights", "numerics")
@@ -176,20 +210,22 @@ class EvaluateReply(_message.Message):
     def __init__(self, groups: _Optional[_Iterable[_Union[GroupLoss, _Mapping]]] = ...) -> None: ...
 
 class PublishRequest(_message.Message):
-    __slots__ = ("job_id", "version", "endpoint", "transfer_id", "kept_hash", "nccl")
+    __slots__ = ("job_id", "version", "endpoint", "transfer_id", "kept_hash", "nccl", "transfer")
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ENDPOINT_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
     KEPT_HASH_FIELD_NUMBER: _ClassVar[int]
     NCCL_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_FIELD_NUMBER: _ClassVar[int]
     job_id: str
     version: _common_pb2.WeightsVersion
     endpoint: str
     transfer_id: str
     kept_hash: str
     nccl: _common_pb2.NcclGroup
-    def __init__(self, job_id: _Optional[str] = ..., version: _Optional[_Union[_common_pb2.WeightsVersion, _Mapping]] = ..., endpoint: _Optional[str] = ..., transfer_id: _Optional[str] = ..., kept_hash: _Optional[str] = ..., nccl: _Optional[_Union[_common_pb2.NcclGroup, _Mapping]] = ...) -> None: ...
+    transfer: _common_pb2.Transfer
+    def __init__(self, job_id: _Optional[str] = ..., version: _Optional[_Union[_common_pb2.WeightsVersion, _Mapping]] = ..., endpoint: _Optional[str] = ..., transfer_id: _Optional[str] = ..., kept_hash: _Optional[str] = ..., nccl: _Optional[_Union[_common_pb2.NcclGroup, _Mapping]] = ..., transfer: _Optional[_Union[_common_pb2.Transfer, _Mapping]] = ...) -> None: ...
 
 class PublishReply(_message.Message):
     __slots__ = ("sent_bytes",)

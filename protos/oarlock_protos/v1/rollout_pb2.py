@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from oarlock_protos.v1 import common_pb2 as oarlock__protos_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1foarlock_protos/v1/rollout.proto\x12\noarlock.v1\x1a\x1eoarlock_protos/v1/common.proto\"\x1e\n\x0cSleepRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\"\x0c\n\nSleepReply\"C\n\x12LoadRolloutRequest\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.oarlock.v1.Job\x12\x0f\n\x07restart\x18\x02 \x01(\x08\"n\n\x10LoadRolloutReply\x12\x13\n\x0b\x64\x65scription\x18\x01 \x01(\t\x12\x18\n\x10weights_endpoint\x18\x02 \x01(\t\x12\x15\n\rmax_sequences\x18\x03 \x01(\x03\x12\x14\n\x0c\x63\x61\x63he_tokens\x18\x04 \x01(\x03\"\xc0\x01\n\x15ReceiveWeightsRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12,\n\x07weights\x18\x02 \x01(\x0b\x32\x1b.oarlock.v1.WeightsManifest\x12\x13\n\x0btransfer_id\x18\x03 \x01(\t\x12\x1a\n\x12\x66rom_shared_memory\x18\x04 \x01(\x08\x12#\n\x04nccl\x18\x05 \x01(\x0b\x32\x15.oarlock.v1.NcclGroup\x12\x13\n\x0bprobe_limit\x18\x06 \x01(\x01\"\xa0\x01\n\x0cVerification\x12+\n\x07version\x18\x01 \x01(\x0b\x32\x1a.oarlock.v1.WeightsVersion\x12\x10\n\x08\x63ompared\x18\x02 \x01(\x03\x12\x0b\n\x03gap\x18\x03 \x01(\x01\x12\r\n\x05limit\x18\x04 \x01(\x01\x12\x10\n\x08long_gap\x18\x05 \x01(\x01\x12\x12\n\nlong_limit\x18\x06 \x01(\x01\x12\x0f\n\x07seconds\x18\x07 \x01(\x01\"\x81\x01\n\x13ReceiveWeightsReply\x12\x11\n\tprobe_gap\x18\x01 \x01(\x01\x12\x14\n\x0cout_of_reach\x18\x02 \x01(\x08\x12\x11\n\tkept_hash\x18\x03 \x01(\t\x12.\n\x0cverification\x18\x04 \x01(\x0b\x32\x18.oarlock.v1.Verification\"\xee\x01\n\x0fGenerateRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x12\n\nprompt_ids\x18\x02 \x03(\x05\x12\r\n\x05seeds\x18\x03 \x03(\x03\x12\x16\n\x0emax_new_tokens\x18\x04 \x01(\x05\x12\x13\n\x0btemperature\x18\x05 \x01(\x01\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\x05\x12\x13\n\x0bmin_version\x18\x07 \x01(\x03\x12,\n\x08sampling\x18\x08 \x01(\x0b\x32\x1a.oarlock.v1.SamplingParams\x12 \n\x05media\x18\t \x03(\x0b\x32\x11.oarlock.v1.Media\"T\n\nCompletion\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x10\n\x08versions\x18\x03 \x03(\x03\x12\x0f\n\x07\x63ut_off\x18\x04 \x01(\x08\"\x9a\x01\n\rGenerateReply\x12+\n\x0b\x63ompletions\x18\x01 \x03(\x0b\x32\x16.oarlock.v1.Completion\x12+\n\x07weights\x18\x02 \x03(\x0b\x32\x1a.oarlock.v1.WeightsVersion\x12/\n\rverifications\x18\x03 \x03(\x0b\x32\x18.oarlock.v1.Verification2\xe2\x02\n\x07Rollout\x12\x44\n\x04Load\x12\x1e.oarlock.v1.LoadRolloutRequest\x1a\x1c.oarlock.v1.LoadRolloutReply\x12<\n\x06Unload\x12\x19.oarlock.v1.UnloadRequest\x1a\x17.oarlock.v1.UnloadReply\x12T\n\x0eReceiveWeights\x12!.oarlock.v1.ReceiveWeightsRequest\x1a\x1f.oarlock.v1.ReceiveWeightsReply\x12\x42\n\x08Generate\x12\x1b.oarlock.v1.GenerateRequest\x1a\x19.oarlock.v1.GenerateReply\x12\x39\n\x05Sleep\x12\x18.oarlock.v1.SleepRequest\x1a\x16.oarlock.v1.SleepReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1foarlock_protos/v1/rollout.proto\x12\noarlock.v1\x1a\x1eoarlock_protos/v1/common.proto\"\x1e\n\x0cSleepRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\"\x0c\n\nSleepReply\"C\n\x12LoadRolloutRequest\x12\x1c\n\x03job\x18\x01 \x01(\x0b\x32\x0f.oarlock.v1.Job\x12\x0f\n\x07restart\x18\x02 \x01(\x08\"\x98\x01\n\x10LoadRolloutReply\x12\x13\n\x0b\x64\x65scription\x18\x01 \x01(\t\x12\x18\n\x10weights_endpoint\x18\x02 \x01(\t\x12\x15\n\rmax_sequences\x18\x03 \x01(\x03\x12\x14\n\x0c\x63\x61\x63he_tokens\x18\x04 \x01(\x03\x12\x10\n\x08protocol\x18\x05 \x01(\x05\x12\x16\n\x0ekeyed_endpoint\x18\x06 \x01(\t\"\x9a\x02\n\x15ReceiveWeightsRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12,\n\x07weights\x18\x02 \x01(\x0b\x32\x1b.oarlock.v1.WeightsManifest\x12\x13\n\x0btransfer_id\x18\x03 \x01(\t\x12\x1a\n\x12\x66rom_shared_memory\x18\x04 \x01(\x08\x12#\n\x04nccl\x18\x05 \x01(\x0b\x32\x15.oarlock.v1.NcclGroup\x12\x13\n\x0bprobe_limit\x18\x06 \x01(\x01\x12&\n\x08transfer\x18\x07 \x01(\x0b\x32\x14.oarlock.v1.Transfer\x12\x15\n\rfrom_own_copy\x18\x08 \x01(\x08\x12\x19\n\x11\x66rom_model_folder\x18\t \x01(\x08\"z\n\x13RelayWeightsRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12+\n\x07version\x18\x02 \x01(\x0b\x32\x1a.oarlock.v1.WeightsVersion\x12&\n\x08transfer\x18\x03 \x01(\x0b\x32\x14.oarlock.v1.Transfer\"Q\n\x11RelayWeightsReply\x12\x12\n\nsent_bytes\x18\x01 \x01(\x03\x12(\n\x06shared\x18\x02 \x01(\x0b\x32\x18.oarlock.v1.SharedMemory\"\xa0\x01\n\x0cVerification\x12+\n\x07version\x18\x01 \x01(\x0b\x32\x1a.oarlock.v1.WeightsVersion\x12\x10\n\x08\x63ompared\x18\x02 \x01(\x03\x12\x0b\n\x03gap\x18\x03 \x01(\x01\x12\r\n\x05limit\x18\x04 \x01(\x01\x12\x10\n\x08long_gap\x18\x05 \x01(\x01\x12\x12\n\nlong_limit\x18\x06 \x01(\x01\x12\x0f\n\x07seconds\x18\x07 \x01(\x01\"\x81\x01\n\x13ReceiveWeightsReply\x12\x11\n\tprobe_gap\x18\x01 \x01(\x01\x12\x14\n\x0cout_of_reach\x18\x02 \x01(\x08\x12\x11\n\tkept_hash\x18\x03 \x01(\t\x12.\n\x0cverification\x18\x04 \x01(\x0b\x32\x18.oarlock.v1.Verification\"\xee\x01\n\x0fGenerateRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x12\n\nprompt_ids\x18\x02 \x03(\x05\x12\r\n\x05seeds\x18\x03 \x03(\x03\x12\x16\n\x0emax_new_tokens\x18\x04 \x01(\x05\x12\x13\n\x0btemperature\x18\x05 \x01(\x01\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\x05\x12\x13\n\x0bmin_version\x18\x07 \x01(\x03\x12,\n\x08sampling\x18\x08 \x01(\x0b\x32\x1a.oarlock.v1.SamplingParams\x12 \n\x05media\x18\t \x03(\x0b\x32\x11.oarlock.v1.Media\"T\n\nCompletion\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x10\n\x08versions\x18\x03 \x03(\x03\x12\x0f\n\x07\x63ut_off\x18\x04 \x01(\x08\"\x9a\x01\n\rGenerateReply\x12+\n\x0b\x63ompletions\x18\x01 \x03(\x0b\x32\x16.oarlock.v1.Completion\x12+\n\x07weights\x18\x02 \x03(\x0b\x32\x1a.oarlock.v1.WeightsVersion\x12/\n\rverifications\x18\x03 \x03(\x0b\x32\x18.oarlock.v1.Verification2\xb2\x03\n\x07Rollout\x12\x44\n\x04Load\x12\x1e.oarlock.v1.LoadRolloutRequest\x1a\x1c.oarlock.v1.LoadRolloutReply\x12<\n\x06Unload\x12\x19.oarlock.v1.UnloadRequest\x1a\x17.oarlock.v1.UnloadReply\x12T\n\x0eReceiveWeights\x12!.oarlock.v1.ReceiveWeightsRequest\x1a\x1f.oarlock.v1.ReceiveWeightsReply\x12N\n\x0cRelayWeights\x12\x1f.oarlock.v1.RelayWeightsRequest\x1a\x1d.oarlock.v1.RelayWeightsReply\x12\x42\n\x08Generate\x12\x1b.oarlock.v1.GenerateRequest\x1a\x19.oarlock.v1.GenerateReply\x12\x39\n\x05Sleep\x12\x18.oarlock.v1.SleepRequest\x1a\x16.oarlock.v1.SleepReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,20 +38,24 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SLEEPREPLY']._serialized_end=123
   _globals['_LOADROLLOUTREQUEST']._serialized_start=125
   _globals['_LOADROLLOUTREQUEST']._serialized_end=192
-  _globals['_LOADROLLOUTREPLY']._serialized_start=194
-  _globals['_LOADROLLOUTREPLY']._serialized_end=304
-  _globals['_RECEIVEWEIGHTSREQUEST']._serialized_start=307
-  _globals['_RECEIVEWEIGHTSREQUEST']._serialized_end=499
-  _globals['_VERIFICATION']._serialized_start=502
-  _globals['_VERIFICATION']._serialized_end=662
-  _globals['_RECEIVEWEIGHTSREPLY']._serialized_start=665
-  _globals['_RECEIVEWEIGHTSREPLY']._serialized_end=794
-  _globals['_GENERATEREQUEST']._serialized_start=797
-  _globals['_GENERATEREQUEST']._serialized_end=1035
-  _globals['_COMPLETION']._serialized_start=1037
-  _globals['_COMPLETION']._serialized_end=1121
-  _globals['_GENERATEREPLY']._serialized_start=1124
-  _globals['_GENERATEREPLY']._serialized_end=1278
-  _globals['_ROLLOUT']._serialized_start=1281
-  _globals['_ROLLOUT']._serialized_end=1635
+  _globals['_LOADROLLOUTREPLY']._serialized_start=195
+  _globals['_LOADROLLOUTREPLY']._serialized_end=347
+  _globals['_RECEIVEWEIGHTSREQUEST']._serialized_start=350
+  _globals['_RECEIVEWEIGHTSREQUEST']._serialized_end=632
+  _globals['_RELAYWEIGHTSREQUEST']._serialized_start=634
+  _globals['_RELAYWEIGHTSREQUEST']._serialized_end=756
+  _globals['_RELAYWEIGHTSREPLY']._serialized_start=758
+  _globals['_RELAYWEIGHTSREPLY']._serialized_end=839
+  _globals['_VERIFICATION']._serialized_start=842
+  _globals['_VERIFICATION']._serialized_end=1002
+  _globals['_RECEIVEWEIGHTSREPLY']._serialized_start=1005
+  _globals['_RECEIVEWEIGHTSREPLY']._serialized_end=1134
+  _globals['_GENERATEREQUEST']._serialized_start=1137
+  _globals['_GENERATEREQUEST']._serialized_end=1375
+  _globals['_COMPLETION']._serialized_start=1377
+  _globals['_COMPLETION']._serialized_end=1461
+  _globals['_GENERATEREPLY']._serialized_start=1464
+  _globals['_GENERATEREPLY']._serialized_end=1618
+  _globals['_ROLLOUT']._serialized_start=1621
+  _globals['_ROLLOUT']._serialized_end=2055
 # @@protoc_insertion_point(module_scope)

@@ -26,32 +26,60 @@ class LoadRolloutRequest(_message.Message):
     def __init__(self, job: _Optional[_Union[_common_pb2.Job, _Mapping]] = ..., restart: _Optional[bool] = ...) -> None: ...
 
 class LoadRolloutReply(_message.Message):
-    __slots__ = ("description", "weights_endpoint", "max_sequences", "cache_tokens")
+    __slots__ = ("description", "weights_endpoint", "max_sequences", "cache_tokens", "protocol", "keyed_endpoint")
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_ENDPOINT_FIELD_NUMBER: _ClassVar[int]
     MAX_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    KEYED_ENDPOINT_FIELD_NUMBER: _ClassVar[int]
     description: str
     weights_endpoint: str
     max_sequences: int
     cache_tokens: int
-    def __init__(self, description: _Optional[str] = ..., weights_endpoint: _Optional[str] = ..., max_sequences: _Optional[int] = ..., cache_tokens: _Optional[int] = ...) -> None: ...
+    protocol: int
+    keyed_endpoint: str
+    def __init__(self, description: _Optional[str] = ..., weights_endpoint: _Optional[str] = ..., max_sequences: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., protocol: _Optional[int] = ..., keyed_endpoint: _Optional[str] = ...) -> None: ...
 
 class ReceiveWeightsRequest(_message.Message):
-    __slots__ = ("job_id", "weights", "transfer_id", "from_shared_memory", "nccl", "probe_limit")
+    __slots__ = ("job_id", "weights", "transfer_id", "from_shared_memory", "nccl", "probe_limit", "transfer", "from_own_copy", "from_model_folder")
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
     FROM_SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
     NCCL_FIELD_NUMBER: _ClassVar[int]
     PROBE_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_FIELD_NUMBER: _ClassVar[int]
+    FROM_OWN_COPY_FIELD_NUMBER: _ClassVar[int]
+    FROM_MODEL_FOLDER_FIELD_NUMBER: _ClassVar[int]
     job_id: str
     weights: _common_pb2.WeightsManifest
     transfer_id: str
     from_shared_memory: bool
     nccl: _common_pb2.NcclGroup
     probe_limit: float
-    def __init__(self, job_id: _Optional[str] = ..., weights: _Optional[_Union[_common_pb2.WeightsManifest, _Mapping]] = ..., transfer_id: _Optional[str] = ..., from_shared_memory: _Optional[bool] = ..., nccl: _Optional[_Union[_common_pb2.NcclGroup, _Mapping]] = ..., probe_limit: _Optional[float] = ...) -> None: ...
+    transfer: _common_pb2.Transfer
+    from_own_copy: bool
+    from_model_folder: bool
+    def __init__(self, job_id: _Optional[str] = ..., weights: _Optional[_Union[_common_pb2.WeightsManifest, _Mapping]] = ..., transfer_id: _Optional[str] = ..., from_shared_memory: _Optional[bool] = ..., nccl: _Optional[_Union[_common_pb2.NcclGroup, _Mapping]] = ..., probe_limit: _Optional[float] = ..., transfer: _Optional[_Union[_common_pb2.Transfer, _Mapping]] = ..., from_own_copy: _Optional[bool] = ..., from_model_folder: _Optional[bool] = ...) -> None: ...
+
+class RelayWeightsRequest(_message.Message):
+    __slots__ = ("job_id", "version", "transfer")
+    JOB_ID_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_FIELD_NUMBER: _ClassVar[int]
+    job_id: str
+    version: _common_pb2.WeightsVersion
+    transfer: _common_pb2.Transfer
+    def __init__(self, job_id: _Optional[str] = ..., version: _Optional[_Union[_common_pb2.WeightsVersion, _Mapping]] = ..., transfer: _Optional[_Union[_common_pb2.Transfer, _Mapping]] = ...) -> None: ...
+
+class RelayWeightsReply(_message.Message):
+    __slots__ = ("sent_bytes", "shared")
+    SENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
+    sent_bytes: int
+    shared: _common_pb2.SharedMemory
+    def __init__(self, sent_bytes: _Optional[int] = ..., shared: _Optional[_Union[_common_pb2.SharedMemory, _Mapping]] = ...) -> None: ...
 
 class Verification(_message.Message):
     __slots__ = ("version", "compared", "gap", "limit", "long_gap", "long_limit", "seconds")

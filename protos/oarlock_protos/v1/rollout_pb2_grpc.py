@@ -51,6 +51,11 @@ class RolloutStub:
                 request_serializer=oarlock__protos_dot_v1_dot_rollout__pb2.ReceiveWeightsRequest.SerializeToString,
                 response_deserializer=oarlock__protos_dot_v1_dot_rollout__pb2.ReceiveWeightsReply.FromString,
                 _registered_method=True)
+        self.RelayWeights = channel.unary_unary(
+                '/oarlock.v1.Rollout/RelayWeights',
+                request_serializer=oarlock__protos_dot_v1_dot_rollout__pb2.RelayWeightsRequest.SerializeToString,
+                response_deserializer=oarlock__protos_dot_v1_dot_rollout__pb2.RelayWeightsReply.FromString,
+                _registered_method=True)
         self.Generate = channel.unary_unary(
                 '/oarlock.v1.Rollout/Generate',
                 request_serializer=oarlock__protos_dot_v1_dot_rollout__pb2.GenerateRequest.SerializeToString,
@@ -89,6 +94,13 @@ class RolloutServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RelayWeights(self, request, context):
+        """Passes a version that it has, or is about to get, on to another replica. ABORTED if it has moved on from it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Generate(self, request, context):
         """Samples one prompt's group.
         """
@@ -120,6 +132,11 @@ def add_RolloutServicer_to_server(servicer, server):
                     servicer.ReceiveWeights,
                     request_deserializer=oarlock__protos_dot_v1_dot_rollout__pb2.ReceiveWeightsRequest.FromString,
                     response_serializer=oarlock__protos_dot_v1_dot_rollout__pb2.ReceiveWeightsReply.SerializeToString,
+            ),
+            'RelayWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.RelayWeights,
+                    request_deserializer=oarlock__protos_dot_v1_dot_rollout__pb2.RelayWeightsRequest.FromString,
+                    response_serializer=oarlock__protos_dot_v1_dot_rollout__pb2.RelayWeightsReply.SerializeToString,
             ),
             'Generate': grpc.unary_unary_rpc_method_handler(
                     servicer.Generate,
@@ -214,6 +231,33 @@ class Rollout:
             '/oarlock.v1.Rollout/ReceiveWeights',
             oarlock__protos_dot_v1_dot_rollout__pb2.ReceiveWeightsRequest.SerializeToString,
             oarlock__protos_dot_v1_dot_rollout__pb2.ReceiveWeightsReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RelayWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/oarlock.v1.Rollout/RelayWeights',
+            oarlock__protos_dot_v1_dot_rollout__pb2.RelayWeightsRequest.SerializeToString,
+            oarlock__protos_dot_v1_dot_rollout__pb2.RelayWeightsReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import xxhash
 
 from oarlock.hub.models import ModelFolder
@@ -164,8 +165,11 @@ class Tokens:
 
         An output layer may have more rows than the tokenizer has tokens. Such ids are skipped.
         """
-        known = [token for token in self._without_stop(ids) if token < self._size]
-        return self.tokenizer.decode(known, skip_special_tokens=not keep_special)
+        return self.tokenizer.decode(self._known(self._without_stop(ids)), skip_special_tokens=not keep_special)
+
+    def _known(self, ids: Sequence[int]) -> np.ndarray:
+        array = np.asarray(ids, np.int64)
+        return array[array < self._size]
 
     def special_in(self, ids: Sequence[int]) -> list[str]:
         """Returns the special tokens in a completion, apart from its stop token."""
@@ -176,7 +180,7 @@ class Tokens:
 
     def spell(self, ids: int | Sequence[int]) -> str:
         """Decodes token ids, keeping special tokens."""
-        return self.tokenizer.decode([t for t in ([ids] if isinstance(ids, int) else ids) if t < self._size])
+        return self.tokenizer.decode(self._known([ids] if isinstance(ids, int) else ids))
 
 
 def _overlapping(offsets: Sequence[Span], start: int, end: int) -> range:

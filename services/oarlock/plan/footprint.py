@@ -120,9 +120,8 @@ def _ranks(settings: JobSettings, shapes: Shapes, placement: Placement) -> list[
         processes += [_Process(service, device, usage) for device in devices]
     first = placement.learners["learner"][0]
     is_sent = not settings.rollout.shared_memory or any(each[0].host != first.host for each in placement.replicas)
-    # The last weights are kept to compute the next sync's patches, which only full fine-tuning in bf16 uses.
-    keeps_last = is_sent and settings.learner.dtype == "bf16" and not settings.lora
-    extra = ranks.first_rank_bytes(settings, shapes["policy"], first.kind == "cpu", keeps_last)
+    makes_patches = is_sent and settings.learner.dtype == "bf16" and not settings.lora
+    extra = ranks.first_rank_bytes(settings, shapes["policy"], first.kind == "cpu", makes_patches)
     return [*processes, _Process("learner", first, Usage(host=extra))]
 
 
@@ -158,9 +157,11 @@ def _replicas(
     if placement.replicas and not shape.allows_tensor_parallel(size):
         heads = f"{shape.heads} attention heads and {shape.key_heads} key heads"
         problems.append(f"rollout.tensor_parallel_size is {size}, which does not divide the model's {heads}.")
+    with_a_copy = {placement.learners["learner"][0].host}
     for devices, share in zip(placement.replicas, shares, strict=True):
         first = devices[0]
-        beside = first.host == placement.learners["learner"][0].host
+        beside = first.host in with_a_copy
+        with_a_copy.add(first.host)
         if share is None:
             usage = services.cpu_replica_usage(settings, shape, first.memory_bytes, beside)
         else:

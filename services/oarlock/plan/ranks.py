@@ -25,10 +25,15 @@ _ZERO_SIZES = {
     "stage3_max_reuse_distance": 1e9,
     "sub_group_size": 1e9,
 }
-# For a token: its id, log-probability and version as they arrive and as they are parsed; and its tensors in a pass.
-_MESSAGE_BYTES = 20
+# For a token: its id and log-probability, once for each machine; the outputs of models on it; the same on every rank,
+# with returns and advantages, where those differ by token; and its tensors in a pass.
+_SHARED_BYTES = 8
+_OUTPUT_BYTES = 8
+_TOKEN_ADVANTAGE_BYTES = 64
 _TENSOR_BYTES = 56
 _EXPORT_SHARD = 5e9
+_WAITING_BYTES = 0.5e9  # Gathered, and not yet in the snapshot.
+_PATCH_SHARE = 0.15  # Of the weights, at most.
 
 
 def _zero_size(settings: JobSettings, name: str) -> float:
@@ -157,7 +162,9 @@ def rank_usage(settings: JobSettings, shapes: Shapes, service: str, node_ranks: 
     tokens = step_tokens(settings)
     context = 0 if on_cpu else GPU_CONTEXT
     device: list[Parts] = [{"runtime": context, BATCH: _TENSOR_BYTES * tokens / learner.ranks}]
-    host: list[Parts] = [{"runtime": _CPU_PROCESS if on_cpu else _GPU_PROCESS, BATCH: _MESSAGE_BYTES * tokens}]
+    outputs = _TOKEN_ADVANTAGE_BYTES if settings.has_token_advantages else _OUTPUT_BYTES
+    batch = (_SHARED_BYTES / node_ranks + outputs) * tokens
+    host: list[Parts] = [{"runtime": _CPU_PROCESS if on_cpu else _GPU_PROCESS, BATCH: batch}]
     work: list[Parts] = []  # One model works at a time.
     idle = context
     loading = 0.0
@@ -185,11 +192,8 @@ def rank_usage(settings: JobSettings, shapes: Shapes, service: str, node_ranks: 
     return Usage(added(*device, largest(*work)), largest(added(*host), added(*host[:1], {"loading": loading})), idle)
 
 
-def first_rank_bytes(settings: JobSettings, shape: Shape, on_cpu: bool, keeps_last: bool) -> Parts:
-    """Returns the host memory that rank 0 needs beyond the other ranks', for weight sync or else for the export.
-
-    `keeps_last` is whether the last weights snapshot is still held while the next is taken.
-    """
+def first_rank_bytes(settings: JobSettings, shape: Shape, on_cpu: bool, makes_patches: bool) -> Parts:
+    """Returns the host memory that rank 0 needs beyond the other ranks', for weight sync or else for the export."""
     item = item_bytes(settings.learner.dtype)
     is_at_hand = on_cpu and settings.learner.stage < 3  # The weights need not be gathered, nor copied to the host.
     export = {"export": 0 if is_at_hand and not settings.lora else min(item * shape.parameters, _EXPORT_SHARD)}
@@ -197,8 +201,10 @@ def first_rank_bytes(settings: JobSettings, shape: Shape, on_cpu: bool, keeps_la
         return export
     version = item * trained_parameters(settings, shape)
     base = item * shape.parameters if settings.lora and settings.lora.quantize != "none" else 0
-    gathering = {"weight snapshots": max(base, 0 if is_at_hand else version)}
-    return added({"weight snapshots": base + version * (1 + keeps_last)}, largest(gathering, export))
+    on_the_way = min(version, _WAITING_BYTES + 2 * item * max(shape.table, shape.layer_parameters))
+    gathering = {"weight snapshots": max(base, 0 if is_at_hand else on_the_way)}
+    copies = 0 if settings.rollout.weight_transfer == "nccl" else 1 + makes_patches * _PATCH_SHARE
+    return added({"weight snapshots": base + version * copies}, largest(gathering, export))
 
 
 def disk_bytes(settings: JobSettings, shapes: Shapes) -> float:

@@ -24,7 +24,7 @@ _CPU_CACHE_BOUNDS = (256 << 20, 2 << 30)
 PARENT_PROCESS = 0.05e9
 _REWARD_WORKER = 0.04e9
 _ORCHESTRATOR_PROCESS = 0.2e9
-_ORCHESTRATOR_TOKEN_BYTES = 64
+_ORCHESTRATOR_TOKEN_BYTES = 16  # An id, a log-probability and the text, in a heap with gaps.
 _STEPS_IN_HAND = 2
 
 
@@ -69,9 +69,9 @@ def beyond_share(settings: JobSettings, shape: Shape) -> Parts:
     return {"runtime": ranks.GPU_CONTEXT, "buffers": layer / settings.rollout.tensor_parallel_size}
 
 
-def _staged_bytes(settings: JobSettings, shape: Shape, beside_learner: bool) -> float:
+def _staged_bytes(settings: JobSettings, shape: Shape, beside: bool) -> float:
     """Returns the host memory in which a replica stages a weight sync. 0 with shared memory or NCCL."""
-    if (beside_learner and settings.rollout.shared_memory) or settings.rollout.weight_transfer == "nccl":
+    if (beside and settings.rollout.shared_memory) or settings.rollout.weight_transfer == "nccl":
         return 0
     is_quantized = settings.lora and settings.lora.quantize != "none"
     staged = ranks.trained_parameters(settings, shape) + (shape.parameters if is_quantized else 0)
@@ -79,7 +79,7 @@ def _staged_bytes(settings: JobSettings, shape: Shape, beside_learner: bool) -> 
 
 
 def gpu_replica_usage(settings: JobSettings, shape: Shape, gpu_bytes: float, share: float, beside: bool) -> Usage:
-    """Returns a replica's memory for each of its GPUs. `beside` is whether it shares a host with learner rank 0."""
+    """Returns a replica's memory for each of its GPUs. `beside` is whether its host has a copy of the weights."""
     size = settings.rollout.tensor_parallel_size
     fixed = within_share(settings, shape, gpu_bytes)
     # A share near 1 overlaps the allowance beyond it, since vLLM counts part of its runtime within its share.

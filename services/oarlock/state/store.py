@@ -1,6 +1,5 @@
 """A run's stored state: the ledger, and the files derived from it."""
 
-import asyncio
 import json
 import math
 from collections import deque
@@ -29,6 +28,7 @@ class RunStore:
         self._samples_bytes = sum(size for _, size in self._samples)
 
     def close(self) -> None:
+        self.batches.discard_drafts()
         self.groups.close()
         self.ledger.close()
 
@@ -37,6 +37,7 @@ class RunStore:
     ) -> None:
         """Records the settings, and makes the derived files agree with the ledger again after any crash."""
         self.ledger.record_settings(settings.model_dump_json(), inputs, skipped, reward)
+        self.batches.discard_drafts()
         self._eval_setup = inputs["eval"]
         self._samples_limit = settings.storage.samples_gb * 1e9
         write_job_file(self.folder, settings)
@@ -56,8 +57,6 @@ class RunStore:
                 file.write(_lines([metrics]))
 
         await self.ledger.write(commit)
-        while self.groups.prune_some(step):
-            await asyncio.sleep(0)
         return metrics
 
     def write_samples(self, step: int, with_tokens: bool) -> None:

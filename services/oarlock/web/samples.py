@@ -18,7 +18,7 @@ def read_samples(folder: RunFolder, step: int, order: str, offset: int) -> dict[
         file = pq.ParquetFile(folder.samples(step))
         if "completion" not in file.schema_arrow.names:
             return {"total": 0, "samples": [], "note": "This job samples nothing. `oarlock preview` shows its rows."}
-        table = file.read(columns=list(_COLUMNS))
+        table = file.read(columns=[*_COLUMNS, "group"]).sort_by("group").drop_columns("group")
     except (OSError, pa.ArrowException):
         return {"total": 0, "samples": [], "note": f"No samples of step {step} are kept."}
     if direction := {"best": "descending", "worst": "ascending"}.get(order):

@@ -1,4 +1,4 @@
-"""Shared memory for weight sync: an anonymous file (memfd) that the same user's local processes can map.
+"""Shared memory for weights and batches: an anonymous file (memfd) that the same user's local processes can map.
 
 Unlike a file in /dev/shm, it meets no container's limit and cannot be left behind. A reader holds a shared lock on it,
 and its owner rewrites it only under an exclusive one.
@@ -6,6 +6,7 @@ and its owner rewrites it only under an exclusive one.
 
 import contextlib
 import fcntl
+import functools
 import mmap
 import os
 import uuid
@@ -13,26 +14,48 @@ import weakref
 from collections.abc import Iterator
 from typing import BinaryIO
 
+import numpy as np
+
 from oarlock_protos.v1.common_pb2 import SharedMemory
 
 
 class SharedFile:
-    def __init__(self, size: int) -> None:
-        name = f"oarlock-weights-{uuid.uuid4().hex}"
+    def __init__(self, size: int = 0) -> None:
+        name = f"oarlock-{uuid.uuid4().hex}"
         self._descriptor = os.memfd_create(name)
         weakref.finalize(self, os.close, self._descriptor)
         os.fchmod(self._descriptor, 0o600)
         os.ftruncate(self._descriptor, size)
-        self.memory = mmap.mmap(self._descriptor, size)
+        self._views: list[weakref.ref[np.ndarray]] = []
         self.address = SharedMemory(pid=os.getpid(), descriptor=self._descriptor, name=name)
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
+    @functools.cached_property
+    def memory(self) -> mmap.mmap:
+        return mmap.mmap(self._descriptor, 0)
+
+    def view(self) -> memoryview:
+        """Returns the file's bytes. `lock` fails for as long as any part of them is referred to."""
+        array = np.frombuffer(self.memory if self.size else bytearray(), np.uint8)
+        self._views = [*(each for each in self._views if each() is not None), weakref.ref(array)]
+        return array.data
+
+    def append(self, data: bytes) -> int:
+        """Adds bytes at the end, and returns their offset."""
+        with open(self._descriptor, "ab", closefd=False) as file:
+            file.write(data)
+            return file.tell() - len(data)
 
     @property
     def path(self) -> str:
         return _path(self.address)
 
     def lock(self) -> bool:
-        """Takes the exclusive lock, to rewrite the file. Returns False if a process is reading it."""
-        return _lock(self._descriptor, fcntl.LOCK_EX)
+        """Takes the exclusive lock, to rewrite the file. Returns False if this process or another is reading it."""
+        return all(each() is None for each in self._views) and _lock(self._descriptor, fcntl.LOCK_EX)
 
     def unlock(self) -> None:
         fcntl.flock(self._descriptor, fcntl.LOCK_UN)

@@ -1,14 +1,13 @@
-import zlib
-
 import numpy as np
 import pytest
+import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
 from oarlock_common.errors import OarlockError
 from oarlock_common.weight_sync import patches
 
-WORDS = 70_000  # So that a gap can exceed 16 bits.
+WORDS = 300_000  # So that a gap can exceed 16 bits, and there are two blocks.
 OLD = np.random.default_rng(0).integers(1 << 16, size=WORDS, dtype=np.uint16)
 
 
@@ -37,9 +36,26 @@ def test_what_a_patch_would_not_shrink_goes_whole(old, new):
     assert patches.make(memoryview(old), memoryview(new)) is None
 
 
+@pytest.mark.parametrize("share", [0, 0.001, 0.1, 0.18])
+def test_changes_of_any_size_at_any_share_and_alignment(share):
+    rng = np.random.default_rng(2)
+    new = np.where(rng.random(WORDS) < share, rng.integers(1 << 16, size=WORDS, dtype=np.uint16), OLD)
+    held = memoryview(bytearray(2) + OLD.tobytes())[2:]
+    patches.apply(patches.make(held, raw(new)), held)
+    assert held == new.tobytes()
+
+
 @pytest.mark.parametrize(
-    "patch", [b"junk", zlib.compress(b"12345"), zlib.compress(b"\xff" * 6), zlib.compress(bytes(600))]
+    "content",
+    [
+        None,
+        b"123",
+        b"\xff" * 6,
+        b"\1\0\0\0" + b"\7\0\0" + b"\x80" + b"\1\0",
+        b"\1\0\0\0" + bytes(3) + b"\xc0" + bytes(6),
+    ],
+    ids=["not Zstandard", "no count", "too many words", "a word past the end", "more changes than places"],
 )
-def test_a_damaged_patch_is_an_error(patch):
+def test_a_damaged_patch_is_an_error(content):
     with pytest.raises(OarlockError, match="damaged"):
-        patches.apply(patch, memoryview(bytearray(20)))
+        patches.apply(zstandard.compress(content) if content else b"junk", memoryview(bytearray(24)))

@@ -87,3 +87,15 @@ def test_prompts_with_the_same_ids_share_nothing_from_where_their_media_differ()
 def test_media_are_refused_and_not_trained_as_their_placeholder_tokens():
     with pytest.raises(InputError, match="only text is supported"):
         collate([[with_image("cat")]], torch.device("cpu"))
+
+
+def test_ranks_are_balanced_by_the_cost_of_attention_too():
+    lengths = [32_000, *[4000] * 24]
+    examples = [Example(group=n, prompt_ids=[n], completion_ids=[0] * length) for n, length in enumerate(lengths)]
+
+    def sequences_on_each(**options):
+        return [sum(map(len, packs)) for packs in pack_for_ranks(examples, 2, 32_768, **options)]
+
+    assert sequences_on_each() == [9, 16]
+    # A sequence costs 32,000 + 32,000**2 / 2 / 24,000 = 53,333, or 4,333. So the long one weighs as much as 12.3.
+    assert sequences_on_each(pairs_a_token=24_000) == [7, 18]

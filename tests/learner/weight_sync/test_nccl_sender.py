@@ -7,10 +7,9 @@ import pytest
 import torch
 
 from oarlock_learner.weight_sync.nccl_sender import NcclSender
-from oarlock_learner.weight_sync.sender import HostTensor
-from oarlock_protos.v1.common_pb2 import NcclGroup, TensorSpec
+from oarlock_protos.v1.common_pb2 import NcclGroup
 
-TENSORS = [HostTensor(TensorSpec(name="w", dtype="uint8"), memoryview(bytearray(4)))]
+TENSORS = [torch.zeros(4)]
 
 
 @pytest.fixture
@@ -42,3 +41,8 @@ def test_a_communicator_that_fails_is_destroyed(library):
     with pytest.raises(RuntimeError):
         NcclSender(torch.device("cpu")).send(TENSORS, NcclGroup(replica="rollout-0"))
     assert calls(library)[-1] == "destroy"
+
+
+def test_a_rank_that_has_no_tensors_joins_no_group(library):
+    NcclSender(torch.device("cpu")).send([], NcclGroup(replica="rollout-0"))
+    assert calls(library) == []

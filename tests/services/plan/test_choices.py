@@ -184,7 +184,7 @@ def test_a_critic_and_a_reference_count_with_their_own_models_and_ranks(example,
 
 def test_the_orchestrator_holds_two_steps(example):
     assert (
-        role(make_plan(example("usual"), gpus(8)), "orchestrator").host["the step's batch"] == 2 * 64 * 512 * 16 * 8192
+        role(make_plan(example("usual"), gpus(8)), "orchestrator").host["the step's batch"] == 2 * 16 * 512 * 16 * 8192
     )
 
 
@@ -232,7 +232,7 @@ def test_qlora_is_advised_where_lora_is_not_enough(example):
 
 
 def test_too_little_host_memory_is_named(example):
-    plan = make_plan(example("large"), gpus(64, host_gb=200))
+    plan = make_plan(example("large"), gpus(64, host_gb=80))
     assert plan.reasons[0].startswith("Host memory of node 0") and plan.advice[0].startswith("Use a machine with")
 
 

@@ -45,7 +45,7 @@ def train_step(models: Models, step: Step) -> StepResult:
     early = updates if kl.in_reward and kl.coef else updates[1:]
     batches = [batch for update in early for batch in update.batches]
     old = PerToken.given(_examples(early), "logprobs") or PerToken.computed(
-        _examples(early), batches, lambda batch: trainer.forward(batch, sampling)
+        _examples(early), batches, lambda batch: trainer.forward(batch, sampling), of_all_ranks=by_token
     )
     first_logprobs: dict[int, Tensor] = {}  # By the id of a pass's first example, for the epochs after the first.
 

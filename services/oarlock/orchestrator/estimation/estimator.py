@@ -25,6 +25,7 @@ class Estimator:
         self._allowed_s = settings.timeouts.advantage_s
         self._is_custom = is_custom_function(settings.loss.advantage)
         self._child: Child | None = None
+        self._asking = asyncio.Lock()
 
     async def start(self) -> None:
         """Loads a custom function, unless its worker is running. Raises InputError if its file cannot be imported."""
@@ -42,9 +43,10 @@ class Estimator:
         """Returns the advantages of each group's completions, from their rewards and their lengths."""
         if not self._is_custom:
             return [advantages(rewards, lengths, self._loss) for rewards, lengths in given]
-        await self.start()
-        task = "for one group (timeouts.advantage_s)"
-        return [await self._ask({"rewards": r, "lengths": n}, self._allowed_s, task) for r, n in given]
+        async with self._asking:
+            await self.start()
+            task = "for one group (timeouts.advantage_s)"
+            return [await self._ask({"rewards": r, "lengths": n}, self._allowed_s, task) for r, n in given]
 
     async def _ask(self, request: dict[str, Any], allowed_s: float, task: str) -> list[float]:
         assert self._child

@@ -155,7 +155,8 @@ class Job:
             log.info("No GPU is visible to torch, so training runs on the CPU.")
         order = DataOrder(len(inputs.train), settings.train.batch_size, settings.data.shuffle, settings.seed)
         cursor = resume_cursor(ledger, inputs.fingerprints)
-        parts = (self._registry, ledger, self._store.groups, self._learner, self.activity, self._metrics)
+        store = self._store
+        parts = (self._registry, ledger, store.groups, store.batches, self._learner, self.activity, self._metrics)
         last_step = self._last_step(order, cursor)
         reward = resume_reward(ledger, inputs.scorer)
         return Context(settings, inputs, *parts, order, cursor, last_step, reward)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import time
+from collections import deque
 
 from oarlock.orchestrator.jobs.checkpoints import Checkpoints
 from oarlock.orchestrator.jobs.disk import has_room, wait_for_room
@@ -12,6 +13,7 @@ from oarlock.orchestrator.jobs.lr_schedule import learning_rate
 from oarlock.orchestrator.jobs.replay_check import replay_differs
 from oarlock.orchestrator.monitoring.progress import Progress
 from oarlock.orchestrator.sources.base import BatchSource, Context
+from oarlock.state.batch_log import Sample
 from oarlock.state.ledger import Intent, Metrics
 from oarlock.state.store import RunStore
 from oarlock_common.config.run_settings import CheckpointSettings
@@ -41,6 +43,7 @@ class StepLoop:
         self._progress = progress
         self._skipped_in_a_row: dict[str, int] = {}  # Steps with no update applied, by model.
         self._last_commit = 0.0
+        self._unsent: dict[int, deque[Sample]] = {}  # The batch that was last logged, by its step.
         self._commit_task: asyncio.Task[None] | None = None
         self._forecast = StepForecast(self._ledger)
         self._explained_risk = False
@@ -125,9 +128,11 @@ class StepLoop:
             batch_hash = await to_the_end(asyncio.to_thread(self._store.batches.write, step, batch.samples))
         lr = learning_rate(self._settings.train, step, self._last_step)
         metrics = {**batch.metrics, "batch_seconds": self._activity.seconds["batch"]}
-        return await self._ledger.write(
-            lambda ledger: ledger.record_intent(step, batch_hash, lr, batch.cursor, batch.rows, batch.dropped, metrics)
-        )
+        record = (step, batch_hash, lr, batch.cursor, batch.rows, batch.dropped, metrics)
+        intent = await self._ledger.write(lambda ledger: ledger.record_intent(*record))
+        self._unsent = {step: deque(batch.samples)}
+        self._source.logged(step)
+        return intent
 
     async def _train_and_commit(self, intent: Intent) -> WeightsManifest:
         fault_point("logged", step=intent.step)
@@ -139,10 +144,11 @@ class StepLoop:
         return reply.weights
 
     async def _train(self, intent: Intent) -> StepReply:
-        """Runs a step on the learner. The batch is read back from the log, so what is logged is what was trained."""
+        """Runs a step on the learner. Unless its batch has only just been logged, it is read from the log."""
         started = time.monotonic()
-        examples = await asyncio.to_thread(self._store.batches.read, intent.step, intent.batch_hash)
-        reply = await self._learner.step(intent, examples)
+        if (samples := self._unsent.pop(intent.step, None)) is None:
+            samples = deque(await asyncio.to_thread(self._store.batches.read, intent.step, intent.batch_hash))
+        reply = await self._learner.step(intent, samples)
         self._forecast.note(intent, time.monotonic() - started)
         return reply
 
@@ -158,6 +164,7 @@ class StepLoop:
             **dict(sorted(result.flat().items())),
             "seconds": seconds,
             "learner_seconds": self._activity.seconds["learner"],
+            "learner_idle": max(0.0, 1 - self._activity.seconds["learner"] / seconds),
             "tokens_per_second": intent.batch_metrics["tokens"] / seconds,
             "samples_per_second": intent.batch_metrics["samples"] / seconds,
         }

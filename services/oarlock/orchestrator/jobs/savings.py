@@ -108,7 +108,7 @@ class Savings:
         return True
 
     def _smaller_micro_batch(self, failure: LearnerFailure) -> int:
-        lengths = [len(example.prompt_ids) + len(example.completion_ids) for example in failure.examples]
+        lengths = failure.lengths
         tokens = min(failure.micro_batch_tokens, sum(lengths))
         if tokens <= max(lengths, default=0):  # The longest sequence gets a pass whatever the limit.
             return 0
@@ -137,7 +137,7 @@ class Savings:
         settings = self._settings
         left = [f"{saving} ({self._obstacle(saving)})" for saving in self._candidates(failure)]
         left += ["more learner.ranks", "devices with more memory"]
-        if failure.examples:
+        if failure.lengths:
             left += ["learner.sequence_parallel", "a lower data.max_length"]
         left += [f"{name}.ranks" for name in settings.auxiliary_models if name not in settings.auxiliary_ranks]
         if not settings.lora or settings.lora.quantize == "none":

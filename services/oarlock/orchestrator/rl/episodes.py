@@ -5,6 +5,9 @@ Tokens are only appended, so sampled ones stay as they are.
 
 import json
 import uuid
+from collections.abc import Sequence
+
+import numpy as np
 
 from oarlock.data.dataset import Record
 from oarlock.data.feedback import feedback_ids, new_prompt_ids
@@ -14,6 +17,7 @@ from oarlock.orchestrator.sources.base import Context
 from oarlock.orchestrator.workers.rewards import EpisodeRoute, RewardPool
 from oarlock_common.errors import InputError
 from oarlock_common.formats.model_input import ModelInput
+from oarlock_common.formats.runs import Runs
 from oarlock_common.seeds import derive_seed
 from oarlock_common.tasks import all_of
 from oarlock_protos.v1.reward_pb2 import Action, PlayReply, PlayRequest, ScoreSample, Turn, Verdict
@@ -61,7 +65,7 @@ class Episodes:
         for turn in range(self._max_turns):
             seed = derive_seed(completion.seed, "turn", turn) if turn else completion.seed
             [reply] = await self._sampler.continue_from(
-                request, completion.prompt.followed_by(completion.token_ids + between), [seed]
+                request, completion.prompt.followed_by([*completion.token_ids, *between]), [seed]
             )
             _append(completion, feedback, between, reply)
             history.actions.append(Action(text=reply.text, spelled=self._tokens.spell(reply.token_ids)))
@@ -96,7 +100,7 @@ class Episodes:
             return self._tokens.encode_further(played.feedback.content, special=True)
         try:
             return feedback_ids(
-                self._tokens, record.encoded, played.feedback.role, played.feedback.content, reply.token_ids
+                self._tokens, record.encoded, played.feedback.role, played.feedback.content, list(reply.token_ids)
             )
         except InputError as error:
             raise _Failed(f"the environment's feedback cannot be used: {error}") from None
@@ -104,10 +108,10 @@ class Episodes:
 
 def _append(completion: Completion, feedback: Turn, between: list[int], reply: Completion) -> None:
     completion.turns += [*([feedback] if completion.turns else []), Turn(role="assistant", content=reply.text)]
-    completion.token_ids += between + reply.token_ids
-    completion.logprobs += [0.0] * len(between) + reply.logprobs
-    completion.versions += [FROM_ENVIRONMENT] * len(between) + reply.versions
-    completion.text = reply.text
+    completion.token_ids = _joined(np.int32, completion.token_ids, between, reply.token_ids)
+    completion.logprobs = _joined(np.float32, completion.logprobs, [0.0] * len(between), reply.logprobs)
+    completion.versions += Runs.of([FROM_ENVIRONMENT] * len(between)) + reply.versions
+    completion.utf8 = reply.utf8
     completion.after_reasoning = reply.after_reasoning
     completion.cut_off = reply.cut_off
     completion.replicas = list(dict.fromkeys(completion.replicas + reply.replicas))
@@ -115,6 +119,10 @@ def _append(completion: Completion, feedback: Turn, between: list[int], reply: C
         *completion.weights,
         *(version for version in reply.weights if version not in completion.weights),
     ]
+
+
+def _joined(kind: type, *parts: Sequence[float]) -> memoryview:
+    return np.concatenate([np.asarray(part, kind) for part in parts]).data
 
 
 def _total(replies: list[PlayReply]) -> Verdict:

@@ -3,9 +3,13 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
 
 from oarlock.data.dataset import Record
 from oarlock_common.formats.model_input import ModelInput
+from oarlock_common.formats.runs import Runs
 from oarlock_protos.v1.common_pb2 import SamplingParams, WeightsVersion
 from oarlock_protos.v1.reward_pb2 import Turn, Verdict
 
@@ -27,11 +31,11 @@ class Completion:
 
     seed: int
     prompt: ModelInput
-    # An entry for each token after the prompt.
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
-    text: str = ""  # Of the model's last turn.
+    # An entry for each token after the prompt. They are views of arrays, since lists would take eight times the memory.
+    token_ids: Sequence[int] = ()
+    logprobs: Sequence[float] = ()
+    versions: Runs = field(default_factory=Runs)
+    utf8: bytes = b""  # The text of the model's last turn. One emoji would make a `str` take four bytes a character.
     after_reasoning: str | None = None  # As in `ScoreSample`.
     cut_off: bool = False  # Truncated by the length limit.
     replicas: list[str] = field(default_factory=list)
@@ -41,14 +45,21 @@ class Completion:
     environment: Verdict | None = None
 
     @property
-    def trained(self) -> list[bool]:
-        """The loss mask over `token_ids`, which leaves out the environment's tokens. Empty means all are trained."""
-        return [version != FROM_ENVIRONMENT for version in self.versions] if len(self.turns) > 1 else []
+    def text(self) -> str:
+        return self.utf8.decode()
 
     @property
-    def sampled_ids(self) -> list[int]:
-        mask = self.trained
-        return [token for token, keep in zip(self.token_ids, mask, strict=True) if keep] if mask else self.token_ids
+    def trained(self) -> Sequence[Any]:
+        """The loss mask over `token_ids`, which leaves out the environment's tokens. Empty means all are trained."""
+        return (np.asarray(self.versions) != FROM_ENVIRONMENT).data if len(self.turns) > 1 else ()
+
+    @property
+    def sampled_ids(self) -> Sequence[int]:
+        return np.asarray(self.token_ids)[np.asarray(mask)].data if (mask := self.trained) else self.token_ids
+
+    @property
+    def sampled_count(self) -> int:
+        return len(self.token_ids) - self.versions.count(FROM_ENVIRONMENT)
 
     @property
     def failure(self) -> str:

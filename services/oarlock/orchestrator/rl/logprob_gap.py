@@ -73,7 +73,7 @@ def _fresh_tokens(step: int, samples: Sequence[Sample]) -> int:
     count = 0
     for sample in samples:
         if sample.advantage and any(weights.startswith(f"{step - 1}:") for weights in sample.weights):
-            count += sum(int(version == step - 1) for version in sample.versions)
+            count += sample.versions.count(step - 1)
             if count >= _STEADY_TOKENS:
                 return _STEADY_TOKENS
     return count

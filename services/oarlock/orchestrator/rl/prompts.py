@@ -50,11 +50,6 @@ class Prompts:
                 self._drawn[place] = _Drawn(step, in_background(self._make(request, start.epoch, records, number)))
         return [self._drawn[place].outcome for place in places], end
 
-    def draw_ahead(self, step: int, end: Cursor) -> None:
-        """Starts the rollouts of later steps, as far ahead as `rollout.max_staleness` allows."""
-        for upcoming in range(step + 1, min(step + self._ahead, self._context.last_step) + 1):
-            _, end = self.draw(upcoming, end)
-
     async def _make(
         self, request: GroupRequest, epoch: int, records: asyncio.Task[list[Record]], number: int
     ) -> Outcome:

@@ -3,19 +3,23 @@
 import asyncio
 import logging
 
+import numpy as np
+
 from oarlock.data.dataset import Record
 from oarlock.orchestrator.rl.groups import Completion, GroupRequest
 from oarlock.orchestrator.sources.base import Context
 from oarlock.orchestrator.workers.replicas import ReplicaPool
-from oarlock.state.group_store import key_of
+from oarlock.state.group_store import FEW_BYTES, key_of
 from oarlock_common.answers.extraction import after_reasoning, opens_reasoning
 from oarlock_common.formats.model_input import ModelInput
+from oarlock_common.formats.runs import Runs
+from oarlock_common.tasks import to_the_end
+from oarlock_protos.v1.common_pb2 import WeightsVersion
 from oarlock_protos.v1.rollout_pb2 import GenerateReply, GenerateRequest
 
 log = logging.getLogger(__name__)
 
 _PROMPT_END = 12  # So many of a prompt's last tokens show whether it opens the reasoning.
-_FEW_BYTES = 8192  # A reply of this size is decoded sooner than a thread would take it.
 
 
 class Sampler:
@@ -27,6 +31,8 @@ class Sampler:
         self._store = context.groups
         self._model = (context.inputs.fingerprints["model"], self._settings.rollout.dtype, self._settings.lora)
         self._has_warned = False
+        # Decoding holds the GIL, so more threads would only keep the event loop waiting for it.
+        self._decoding = asyncio.Lock()
 
     async def completions(self, request: GroupRequest, record: Record, seeds: list[int]) -> list[Completion]:
         return await self.continue_from(request, record.encoded.sequences[0], seeds)
@@ -48,30 +54,42 @@ class Sampler:
         options = [(field.name, value) for field, value in request.sampling.ListFields() if field.name != "temperature"]
         key = key_of(self._model, call.SerializeToString(), *options)
         call.MergeFrom(GenerateRequest(job_id=self._job_id, sampling=request.sampling))
-        if stored := self._store.get(key):
-            replica = stored[0]
-            reply = GenerateReply.FromString(stored[1])
-        else:
-            replica, reply = await self._replicas.generate(call)
-            self._store.put(key, request.needed_until, replica, reply.SerializeToString())
-        if reply.ByteSize() <= _FEW_BYTES:
-            return self._decoded(prompt, seeds, replica, reply)
-        return await asyncio.to_thread(self._decoded, prompt, seeds, replica, reply)
+        if await self._store.size_of(key) is not None:
+            async with self._decoding:  # After a restart, all of a step's groups are found here at once.
+                if stored := await self._store.get(key):
+                    return await self._decode(prompt, seeds, *stored)
+        replica, data = await self._generate(call)
+        await to_the_end(self._store.put(key, request.needed_until, replica, data))
+        async with self._decoding:
+            return await self._decode(prompt, seeds, replica, data)
 
-    def _decoded(self, prompt: ModelInput, seeds: list[int], replica: str, reply: GenerateReply) -> list[Completion]:
+    async def _generate(self, call: GenerateRequest) -> tuple[str, bytes]:
+        replica, reply = await self._replicas.generate(call)
+        return replica, reply.SerializeToString()
+
+    async def _decode(self, prompt: ModelInput, seeds: list[int], replica: str, data: bytes) -> list[Completion]:
+        if len(data) <= FEW_BYTES:
+            return self._decoded(prompt, seeds, replica, data)
+        return await asyncio.to_thread(self._decoded, prompt, seeds, replica, data)
+
+    def _decoded(self, prompt: ModelInput, seeds: list[int], replica: str, data: bytes) -> list[Completion]:
+        reply = GenerateReply.FromString(data)
+        # Copied, since any part of a message keeps all of it in memory.
+        weights = [WeightsVersion(step=each.step, hash=each.hash) for each in reply.weights]
         tokens = self._tokens
         keeps_special = self._settings.rollout.keep_special_tokens
         is_opened = opens_reasoning(tokens.spell(prompt.ids[-_PROMPT_END:]))
         completions = []
         for seed, sampled in zip(seeds, reply.completions, strict=True):
-            ids = list(sampled.token_ids)
-            completion = Completion(seed, prompt, ids, list(sampled.logprobs), list(sampled.versions))
-            completion.text = tokens.decode(ids, keeps_special)
+            ids = np.array(sampled.token_ids, np.int32).data
+            text = tokens.decode(ids, keeps_special)
+            logprobs = np.array(sampled.logprobs, np.float32).data
+            completion = Completion(seed, prompt, ids, logprobs, Runs.of(sampled.versions), text.encode())
             completion.cut_off = sampled.cut_off
             completion.replicas = [replica]
-            completion.weights = reply.weights
+            completion.weights = weights
             if (special := tokens.special_in(ids)) or is_opened:
-                spelled = tokens.decode(ids, keep_special=True) if special else completion.text
+                spelled = tokens.decode(ids, keep_special=True) if special else text
                 completion.after_reasoning = tokens.without_special(after_reasoning(spelled, is_opened))
             if special and not (keeps_special or self._has_warned):
                 self._has_warned = True

@@ -5,19 +5,17 @@ from collections.abc import Sequence
 
 from oarlock.orchestrator.rl.groups import FROM_ENVIRONMENT, Group, score_of
 from oarlock.state.batch_log import Sample
-
-
-def samples_of(groups: Sequence[Group], advantages: Sequence[Sequence[float]], epoch: int) -> list[Sample]:
-    """Returns a sample for each completion. `epoch` is -1 in an evaluation."""
-    return [each for number, group in enumerate(groups) for each in _samples(group, number, advantages[number], epoch)]
+from oarlock_common.formats.runs import Runs
 
 
 def oldest_version(samples: Sequence[Sample], newest: int) -> int:
     """Returns the step of the oldest weights that sampled any token, or `newest` if there is none."""
-    return min((version for each in samples for version in set(each.versions) - {FROM_ENVIRONMENT}), default=newest)
+    versions = {version for each in samples for version in Runs.of(each.versions).values}
+    return min(versions - {FROM_ENVIRONMENT}, default=newest)
 
 
-def _samples(group: Group, number: int, advantages: Sequence[float], epoch: int) -> list[Sample]:
+def samples_of(group: Group, number: int, advantages: Sequence[float], epoch: int) -> list[Sample]:
+    """Returns a sample for each of a group's completions. `epoch` is -1 in an evaluation."""
     prompt = group.prompt
     arguments = group.record.encoded.arguments_json
     return [
@@ -34,7 +32,7 @@ def _samples(group: Group, number: int, advantages: Sequence[float], epoch: int)
             advantage=advantage,
             no_verdict=score_of(verdict) is None,
             prompt=prompt,
-            completion=completion.transcript,
+            completion=completion.transcript.encode() if completion.turns else completion.utf8,
             turns=json.dumps([{"role": t.role, "content": t.content} for t in completion.turns])
             if completion.turns
             else None,

@@ -10,12 +10,13 @@ from oarlock.orchestrator.sources.base import Context
 from oarlock.orchestrator.workers.rewards import Reward, RewardPool
 from oarlock.state.group_store import key_of
 from oarlock_common.errors import OarlockError
-from oarlock_common.tasks import all_of, first_of
+from oarlock_common.tasks import all_of, first_of, to_the_end
 from oarlock_protos.v1.reward_pb2 import ScoreReply, ScoreRequest, ScoreSample, Verdict
 
 log = logging.getLogger(__name__)
 
 _RETRY_S = 2.0
+_FEW_TOKENS = 4096  # A request for so many is built sooner than a thread would take it.
 _FIRST_PATIENCE_S, _LATER_PATIENCE_S = 60, 1800  # A reward that has never worked is unlikely to recover.
 
 
@@ -27,6 +28,7 @@ class Scoring:
         self._limits = context.settings.reward
         self._pool = pool
         self._replay = replay
+        self._preparing = asyncio.Lock()  # Building a request holds the GIL, so more threads would not help.
 
     async def verdicts(self, reward: Reward, group: Group) -> list[Verdict] | None:
         """Returns a group's scores under `reward`, or None if that reward is retired first.
@@ -35,23 +37,20 @@ class Scoring:
         """
         if not reward.loaded.is_set():
             await first_of(reward.loaded.wait(), reward.retired.wait())
-        # A query is decoded from all of its tokens.
-        with_query = reward.traits.needs_query
-        request = ScoreRequest(
-            samples=await asyncio.to_thread(self._samples, group, True) if with_query else self._samples(group, False),
-            step=group.request.needed_until - 1,
-            last_step=self._context.last_step,
-            max_new_tokens=self._context.settings.max_sampled_tokens,
-        )
-        key = key_of(reward.version, request.SerializeToString(deterministic=True))
-        if stored := self._context.groups.get(key):
+        tokens = sum(len(each.token_ids) + len(each.prompt.ids) for each in group.completions)
+        async with self._preparing:
+            request, key = (
+                await asyncio.to_thread(self._request, reward, group)
+                if tokens > _FEW_TOKENS
+                else self._request(reward, group)
+            )
+        if stored := await self._context.groups.get(key):
             given: list[Verdict] | None = list(ScoreReply.FromString(stored[1]).verdicts)
         elif not request.samples:
             given = []
         elif (given := await self._pool.score(reward, request)) and all(each.HasField("score") for each in given):
-            self._context.groups.put(
-                key, group.request.needed_until, "", ScoreReply(verdicts=given).SerializeToString()
-            )
+            scores = ScoreReply(verdicts=given).SerializeToString()
+            await to_the_end(self._context.groups.put(key, group.request.needed_until, "", scores))
         if given is None:
             return None
         in_order = iter(given)
@@ -59,6 +58,16 @@ class Scoring:
             Verdict(error=completion.failure) if completion.failure else next(in_order)
             for completion in group.completions
         ]
+
+    def _request(self, reward: Reward, group: Group) -> tuple[ScoreRequest, bytes]:
+        """Returns the request that scores a group, and its key in the group store."""
+        request = ScoreRequest(
+            samples=self._samples(group, reward.traits.needs_query),
+            step=group.request.needed_until - 1,
+            last_step=self._context.last_step,
+            max_new_tokens=self._context.settings.max_sampled_tokens,
+        )
+        return request, key_of(reward.version, request.SerializeToString(deterministic=True))
 
     def _samples(self, group: Group, with_query: bool) -> list[ScoreSample]:
         spell = self._context.inputs.tokens.spell
@@ -73,7 +82,7 @@ class Scoring:
                 completion_ids=completion.sampled_ids,
                 cut_off=completion.cut_off,
                 rendered_prompt=spell(completion.prompt.ids) if with_query else "",
-                query=spell(completion.prompt.ids + completion.token_ids) if with_query else "",
+                query=spell([*completion.prompt.ids, *completion.token_ids]) if with_query else "",
                 turns=completion.turns,
                 environment=completion.environment,
             )

@@ -18,6 +18,7 @@ from oarlock.orchestrator.rl.prompts import Prompts
 from oarlock.orchestrator.rl.samples import oldest_version, samples_of
 from oarlock.orchestrator.rl.scoring import describe_missing
 from oarlock.orchestrator.rl.shadow import Shadow
+from oarlock.orchestrator.rl.step_samples import StepSamples
 from oarlock.orchestrator.rl.summaries import judged, sizes, summarize
 from oarlock.orchestrator.rl.swaps import Swaps
 from oarlock.orchestrator.sources.base import Batch, BatchSource, Context, count, describe_updates
@@ -27,6 +28,7 @@ from oarlock.orchestrator.workers.verification import Verifications
 from oarlock.records.run_folder import RunFolder
 from oarlock.state.batch_log import prune_oldest, write_samples
 from oarlock.state.ledger import Metrics
+from oarlock.state.samples import ROW_GROUP_TOKENS
 from oarlock_common.algorithms.estimators import is_tied
 from oarlock_common.config.sampling import sampling_params
 from oarlock_common.config.settings import JobSettings
@@ -67,7 +69,11 @@ class SampledSource(BatchSource):
         self._scoring = self._maker.scoring
         self._swaps, self._shadow = Swaps(context, self._rewards, self._scoring), Shadow(context, self._scoring)
         self._may_load = asyncio.Event()
+        self._committed = asyncio.Queue[int]()  # Steps whose stored groups are no longer needed.
         self._full_batch = min(settings.train.batch_size, len(inputs.train))
+        self._samples: dict[int, StepSamples] = {}  # Of the steps that are being sampled.
+        step_tokens = self._full_batch * settings.rollout.group_size * (settings.data.max_length or 0)
+        self._writes_ahead = step_tokens > ROW_GROUP_TOKENS
         self._ends: dict[int, Cursor] = {}  # The cursor after each of the last two steps.
 
     def describe_step(self) -> str:
@@ -86,6 +92,7 @@ class SampledSource(BatchSource):
     def publish(self, weights: WeightsManifest, base: WeightsManifest) -> None:
         self._gap_limits.note(weights)
         self._replicas.publish(weights, base)
+        self._committed.put_nowait(weights.version.step)
 
     def check_step(self, metrics: Metrics) -> None:
         check_gaps(metrics, self._settings.rollout.max_logprob_gap)
@@ -98,10 +105,15 @@ class SampledSource(BatchSource):
             await self._may_load.wait()
             await self._replicas.run()
 
-        await all_of([self._rewards.run(), replicas(), self._shadow.run()])
+        async def prune_groups() -> None:
+            while True:
+                await self._context.groups.prune(await self._committed.get())
+
+        await all_of([self._rewards.run(), replicas(), self._shadow.run(), prune_groups()])
 
     async def close(self) -> None:
         self._swaps.end()
+        await all_of(each.close() for each in self._samples.values())
         await self._prompts.close()
         await self._estimator.close()
 
@@ -109,11 +121,35 @@ class SampledSource(BatchSource):
         return self._ends.get(step - 1, self._context.cursor)
 
     def prepare(self, step: int) -> None:
-        self._prompts.draw(step, self._start_of(step))
+        self._draw(step, self._start_of(step))
+
+    def _draw(self, step: int, start: Cursor, count: int | None = None) -> tuple[list[asyncio.Task[Outcome]], Cursor]:
+        pending, end = self._prompts.draw(step, start, count)
+        if step not in self._samples:
+            is_replaced = self._dynamic_sampling.is_replaced
+            self._samples[step] = StepSamples(step, start.epoch, self._context.batches, self._estimator, is_replaced)
+        if self._writes_ahead:
+            self._samples[step].follow(pending)
+        return pending, end
+
+    def _draw_ahead(self, step: int, end: Cursor) -> None:
+        """Starts the rollouts of later steps, as far ahead as `rollout.max_staleness` allows."""
+        rollout = self._settings.rollout
+        # Replacing a tied group moves later prompts to other steps, so those steps cannot be written ahead yet.
+        draw = self._prompts.draw if rollout.replace_tied else self._draw
+        for upcoming in range(step + 1, min(step + (rollout.max_staleness or 0), self._context.last_step) + 1):
+            _, end = draw(upcoming, end)
+
+    def logged(self, step: int) -> None:
+        self._samples.pop(step, None)
+        self._prompts.forget_before(self._ends[step])
+        if self._settings.rollout.max_staleness and step < self._context.last_step:
+            self.prepare(step + 1)
 
     async def batch(self, step: int) -> Batch:
         start = self._start_of(step)
         self._prompts.forget_before(start)
+        self._samples.pop(step - 1, None)
         outcomes, end, version = await self._fill(step, start)
         self._ends = {step - 1: start, step: end}
         groups = [outcome.group for outcome in outcomes if outcome.group]
@@ -136,8 +172,8 @@ class SampledSource(BatchSource):
         """Samples until the batch is full. Returns the outcomes, the cursor after them, and the reward's version."""
         wanted = batch_size = self._settings.train.batch_size
         while True:
-            pending, end = self._prompts.draw(step, start, wanted)
-            self._prompts.draw_ahead(step, end)
+            pending, end = self._draw(step, start, wanted)
+            self._draw_ahead(step, end)
             # Against a full batch, or one bad row at the end of an epoch would look like an outage.
             rows = max(self._full_batch, len(pending))
             outcomes = await collect(map(asyncio.shield, pending), out_of=rows)
@@ -157,9 +193,9 @@ class SampledSource(BatchSource):
         groups = [outcome.group for outcome in outcomes if outcome.group]
         lost = {each.record.row: each.given_up or each.record.note for each in outcomes if not each.group}
         replaced = {group.record.row: _TIED for group in set(groups) - set(trained)}
-        scored = [(group.rewards, [len(each.sampled_ids) for each in group.completions]) for group in trained]
-        samples = await asyncio.to_thread(samples_of, trained, await self._estimator.of(scored), epoch)
-        oldest = await asyncio.to_thread(oldest_version, samples, step - 1)
+        numbers = {outcome.group: number for number, outcome in enumerate(outcomes)}
+        samples = await self._samples[step].of({numbers[group]: group for group in trained})
+        oldest = oldest_version(samples, step - 1)
         metrics = {
             "epoch": epoch,
             "cut_rows": 0,
@@ -173,6 +209,7 @@ class SampledSource(BatchSource):
             "staleness": step - 1 - oldest,
             **self._gap_limits.of_step(step, samples, step - 1 - oldest),
             **self._replicas.meter.read(),
+            "reward_idle": self._rewards.idle.read(),
         }
         if self._settings.kl.in_reward:
             metrics["kl_coef"] = kl_coef(self._settings.kl, self._context.ledger.intent(step - 1))
@@ -208,7 +245,8 @@ class SampledSource(BatchSource):
 
     def _keep_completions(self, step: int, groups: list[Group]) -> None:
         path = RunFolder(Path(self._settings.output_dir)).held_out_samples(step)
-        write_samples(path, samples_of(groups, [[0.0] * len(group.completions) for group in groups], epoch=-1))
+        each = (samples_of(group, number, [0.0] * len(group.completions), -1) for number, group in enumerate(groups))
+        write_samples(path, [sample for samples in each for sample in samples])
         prune_oldest(path.parent, self._settings.storage.samples_gb * 1e9)
 
     def merit(self, evaluation: Metrics) -> float | None:

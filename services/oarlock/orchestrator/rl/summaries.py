@@ -27,14 +27,14 @@ def summarize(groups: Sequence[Group]) -> Metrics:
         **{name: _mean(values) for name, values in sorted(extras.items())},
         "no_verdict": _mean(reward is None for reward in verdicts),
         "cut_off": _mean(completion.cut_off for completion in completions),
-        "completion_length": _mean(len(completion.sampled_ids) for completion in completions),
+        "completion_length": _mean(completion.sampled_count for completion in completions),
         **({"turns": _mean((len(a.turns) + 1) // 2 for a in completions)} if any(a.turns for a in completions) else {}),
     }
 
 
 def sizes(groups: Sequence[Group]) -> Metrics:
     completions = [completion for group in groups for completion in group.completions]
-    return {"samples": len(completions), "tokens": sum(len(completion.sampled_ids) for completion in completions)}
+    return {"samples": len(completions), "tokens": sum(completion.sampled_count for completion in completions)}
 
 
 def judged(groups: Sequence[Group], correctness: Correctness) -> Metrics:

@@ -140,6 +140,7 @@ class Swaps:
             if not record.dropped:
                 text = str(record.encoded.arguments.get("answer", "Yes."))
                 ids = tokens.encode(text, rendered=True).ids
-                completion = Completion(0, record.encoded.sequences[0], ids, text=text, environment=Verdict(score=0))
+                prompt = record.encoded.sequences[0]
+                completion = Completion(0, prompt, ids, utf8=text.encode(), environment=Verdict(score=0))
                 groups.append(Group(record, GroupRequest(self._sealed + 1, UNSCALED, 0), [completion]))
         return groups

@@ -13,7 +13,7 @@ from oarlock.orchestrator.monitoring.metrics import JobMetrics
 from oarlock.orchestrator.sources.inputs import Inputs
 from oarlock.orchestrator.workers.learner import Learner
 from oarlock.orchestrator.workers.registry import Registry
-from oarlock.state.batch_log import Sample
+from oarlock.state.batch_log import BatchLog, Sample
 from oarlock.state.group_store import GroupStore
 from oarlock.state.ledger import Ledger, Metrics
 from oarlock_common.config.settings import JobSettings, TrainSettings
@@ -34,6 +34,7 @@ class Context:
     registry: Registry
     ledger: Ledger
     groups: GroupStore
+    batches: BatchLog
     learner: Learner
     activity: Activity
     metrics: JobMetrics
@@ -73,9 +74,13 @@ class BatchSource:
     async def batch(self, step: int) -> Batch:
         """Returns a step's batch.
 
-        Steps are requested in order, once the previous step's weights are published. A step may be requested again.
+        Steps are requested in order, once the previous step's weights are published. A step may be requested again,
+        until it is logged.
         """
         raise NotImplementedError
+
+    def logged(self, step: int) -> None:
+        """Tells the source that the batch that it last gave is in the log, so that it can free it."""
 
     def prepare(self, step: int) -> None:
         """May start on the next batch, in the background, while the loop is busy with something else."""

@@ -75,7 +75,7 @@ class Generation:
         try:
             async with self._colocation.replica(), asyncio.timeout(self._timeouts.generate_s) as work.deadline:
                 work.started = self._dispatcher.clock()  # It may have waited a whole step for a colocated learner.
-                with self._meter.generating():
+                with self._meter.generating(), self._meter.idle.working(replica.remote.name):
                     reply = await replica.remote.call("Generate", request, None)
         finally:
             work.deadline = None

@@ -5,7 +5,8 @@ import contextlib
 import re
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,16 +14,16 @@ from typing import Any
 from oarlock.orchestrator.workers.pool import none_came
 from oarlock.orchestrator.workers.registry import TICK_S, Registry
 from oarlock.orchestrator.workers.remote import Remote
+from oarlock.state.batch_log import Sample
 from oarlock.state.ledger import Intent
 from oarlock_common.config.run_settings import TimeoutSettings
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import DamagedError, InputError, OarlockError, SupersededError, UnavailableError
 from oarlock_common.fault_points import fault_point
 from oarlock_common.files import move_into_place, remove, writing
+from oarlock_common.formats.packed_tokens import CHUNK_BYTES, packed_chunks
 from oarlock_protos.v1 import learner_pb2 as pb
 from oarlock_protos.v1.common_pb2 import Job, NcclGroup, WeightsVersion
-
-CHUNK_BYTES = 2 << 20
 
 
 @dataclass
@@ -32,7 +33,7 @@ class LearnerFailure(Exception):
     cause: OarlockError
     task: str = ""  # What it was doing. Empty if it was idle.
     step: int = 0  # The step that it was training.
-    examples: Sequence[pb.Example] = ()
+    lengths: Sequence[int] = ()  # Of the sequences that it was given.
     micro_batch_tokens: int = 0
 
 
@@ -47,6 +48,8 @@ class Learner:
         self.micro_batch_tokens = settings.learner.micro_batch_tokens
         self.savings: dict[str, Any] = {}  # Memory settings that replace the job's, by dotted name.
         self.replays_as_logged = True
+        self._reads_packed_tokens = False
+        self.keepers: set[Remote] = set()  # The replicas that keep a copy of the weights, and so can take patches.
         # The colocation lock: entered for work on the learner's devices, which replicas may have to vacate first.
         self.device_lock: Callable[[], contextlib.AbstractAsyncContextManager[None]] = contextlib.nullcontext
         self._engine = asyncio.Lock()  # Keeps NCCL weight syncs and the ranks' work apart, in order of asking.
@@ -124,9 +127,11 @@ class Learner:
             reply = await self._call("Load", request, self._timeouts.load_s, "loading")
         self.step_reached = reply.weights.version.step
         self.incarnation = reply.incarnation
+        self._reads_packed_tokens = reply.reads_packed_tokens
         return reply
 
-    async def step(self, intent: Intent, examples: Sequence[pb.Example]) -> pb.StepReply:
+    async def step(self, intent: Intent, samples: deque[Sample]) -> pb.StepReply:
+        """Trains on `samples`. Each is taken from the queue as it is sent, so that its memory is freed."""
         # The math as logged, but today's memory settings: a step that ran out of memory must be able to shrink.
         logged = JobSettings.model_validate_json(intent.settings_json)
         memory = self.settings.learner
@@ -140,14 +145,20 @@ class Learner:
             batch_hash=intent.batch_hash,
             lr=intent.lr,
             settings_json=settings.with_values(self.savings).model_dump_json(),
-            example_count=len(examples),
+            example_count=len(samples),
             skip_updates=intent.result.skip_updates,
+            wants_patches=bool(self.keepers),
         )
-        work = (f"step {intent.step}", intent.step, examples, tokens)
+        work = (f"step {intent.step}", intent.step, _lengths(samples), tokens)
+        taken = (samples.popleft() for _ in range(len(samples)))
+        if self._reads_packed_tokens:
+            chunks = packed_chunks(header, taken)
+        else:
+            chunks = step_chunks(header, map(Sample.example, taken))
         async with self._busy():
             if self.step_began is None:
                 self.step_began = time.monotonic()
-            reply = await self._call("Step", step_chunks(header, examples), self._timeouts.step_s, *work)
+            reply = await self._call("Step", chunks, self._timeouts.step_s, *work)
             self.step_reached = intent.step
             self.step_began = None
         return reply
@@ -156,7 +167,7 @@ class Learner:
         memory = {**self.savings, "learner.micro_batch_tokens": self.micro_batch_tokens}
         settings = self.settings.with_values(memory).model_dump_json()
         header = pb.StepHeader(job_id=self.job_id, step=step, settings_json=settings, example_count=len(examples))
-        work = (f"the evaluation of step {step}", 0, examples, self.micro_batch_tokens)
+        work = (f"the evaluation of step {step}", 0, _lengths(examples), self.micro_batch_tokens)
         return (await self._call("Evaluate", step_chunks(header, examples), self._timeouts.step_s, *work)).groups
 
     async def publish(self, version: WeightsVersion, **destination: Any) -> pb.PublishReply:
@@ -195,7 +206,11 @@ def remove_leftover(path: Path) -> None:
         remove(path)
 
 
-def step_chunks(header: pb.StepHeader, examples: Sequence[pb.Example]) -> Iterator[pb.StepChunk]:
+def _lengths(sequences: Iterable[Sample | pb.Example]) -> list[int]:
+    return [len(each.prompt_ids) + len(each.completion_ids) for each in sequences]
+
+
+def step_chunks(header: pb.StepHeader, examples: Iterable[pb.Example]) -> Iterator[pb.StepChunk]:
     chunk = pb.StepChunk(header=header)
     size = 0
     for example in examples:

@@ -13,6 +13,7 @@ from oarlock.orchestrator.workers.generation import Generation
 from oarlock.orchestrator.workers.learner import Learner, LearnerFailure
 from oarlock.orchestrator.workers.pool import Pool
 from oarlock.orchestrator.workers.registry import TICK_S, Registry
+from oarlock.orchestrator.workers.relays import RelayTree
 from oarlock.orchestrator.workers.remote import Remote
 from oarlock.orchestrator.workers.rollout_meter import RolloutMeter
 from oarlock.orchestrator.workers.verification import Verifications
@@ -45,13 +46,14 @@ class ReplicaPool(Pool):
     ) -> None:
         super().__init__(registry, settings, activity)
         self.job = Job()
-        self.meter = RolloutMeter()
+        self.meter = RolloutMeter(lambda: len(self._dispatcher.replicas))
         self._learner = learner
         self._timeouts = settings.timeouts
         self._metrics = metrics
         self._dispatcher = dispatcher = Dispatcher(registry.clock)
         self._latest: WeightsManifest | None = None
         self._base = WeightsManifest()
+        self._trees: dict[tuple[int, str], RelayTree] = {}  # Of those two.
         self._news: dict[Replica, asyncio.Event] = {}  # Set when the replica may need a weight sync.
         self._syncing: dict[Replica, tuple[int, float]] = {}  # The step, and since when.
         self._sync_s = 0.5  # The quickest recent weight sync.
@@ -66,6 +68,7 @@ class ReplicaPool(Pool):
     def publish(self, weights: WeightsManifest, base: WeightsManifest) -> None:
         """Announces new weights, and returns at once. Each replica syncs when it can, so a slow one delays no other."""
         self._latest = weights
+        self._trees = {key: self._trees.get(key) or RelayTree() for key in map(_key, (weights, base))}
         self._base = base
         self._sync_s *= 1.5
         for news in self._news.values():
@@ -116,14 +119,17 @@ class ReplicaPool(Pool):
         self._to_restart.discard(remote.name)
         log.info("%s: %s", remote.name, loaded.description)
         replica = Replica(remote, max_sequences=loaded.max_sequences, cache_tokens=loaded.cache_tokens)
+        self.meter.idle.note_time()
         self._dispatcher.replicas.append(replica)
         self._news[replica] = asyncio.Event()
         try:
-            syncer = WeightSyncer(self._learner, remote, loaded.weights_endpoint, self._settings, self._verifications)
+            syncer = WeightSyncer(self._learner, remote, loaded, self._settings, self._verifications)
             await self._follow(replica, syncer)
         finally:
+            self.meter.idle.note_time()
             self._dispatcher.replicas.remove(replica)
             del self._news[replica]
+            self._learner.keepers.discard(remote)
 
     async def _follow(self, replica: Replica, syncer: WeightSyncer) -> NoReturn:
         news = self._news[replica]
@@ -168,7 +174,7 @@ class ReplicaPool(Pool):
         try:
             for each in [self._base, weights] if weights.base_hash and replica.version < 0 else [weights]:
                 with self.meter.syncing():
-                    sent_bytes += await syncer.sync(each)
+                    sent_bytes += await syncer.sync(each, self._trees.get(_key(each)) or RelayTree())
         finally:
             del self._syncing[replica]
             replica.expected_until = 0
@@ -198,6 +204,10 @@ class ReplicaPool(Pool):
     def _sync_weights(self, replica: Replica) -> None:
         if news := self._news.get(replica):
             news.set()
+
+
+def _key(weights: WeightsManifest) -> tuple[int, str]:
+    return weights.version.step, weights.version.hash
 
 
 def _has_long_probe(weights: WeightsManifest) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from oarlock.orchestrator.monitoring.activity import Activity
+from oarlock.orchestrator.workers.idle_meter import IdleMeter
 from oarlock.orchestrator.workers.pool import Pool
 from oarlock.orchestrator.workers.registry import TICK_S, Registry
 from oarlock.orchestrator.workers.remote import Remote
@@ -59,6 +60,7 @@ class RewardPool(Pool):
         self._load = load
         self._wanted = [self.active]
         self._news: dict[Remote, asyncio.Event] = {}  # Of each service that has loaded the job.
+        self.idle = IdleMeter(lambda: len(self._news))
         self._busy: Counter[Remote] = Counter()  # Its calls and episodes.
         self._answered_at: dict[Remote, float] = {}  # When each last ended a call to score or play.
         self._playing = asyncio.Semaphore(MAX_STREAMS // 4)
@@ -80,10 +82,12 @@ class RewardPool(Pool):
 
     async def serve_with(self, remote: Remote) -> None:
         await remote.call("Load", self._load, self._settings.timeouts.start_s)
+        self.idle.note_time()
         self._news[remote] = asyncio.Event()
         try:
             await first_of(self._drained(remote), self._follow(remote))
         finally:
+            self.idle.note_time()
             del self._news[remote]
             self._answered_at.pop(remote, None)
 
@@ -166,7 +170,8 @@ class RewardPool(Pool):
                 await asyncio.sleep(left_s)
             raise DeadlineError(f"{remote.name}: no answer within {score_s:g} s (timeouts.score_s).")
 
-        reply = await first_of(remote.call(method, request, None), silence())
+        with self.idle.working(remote.name):
+            reply = await first_of(remote.call(method, request, None), silence())
         self._answered_at[remote] = clock()
         return reply
 

@@ -4,15 +4,18 @@ import math
 from collections import defaultdict
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from oarlock.records.run_folder import RunFolder
+from oarlock.state.samples import SCHEMA, read_rows
 from oarlock.tools.audit.records import Breach, Records, Step
 from oarlock_common.config.objective_settings import is_custom_function
 from oarlock_common.files import hash_file
 
 Sample = dict[str, Any]
+
+_COLUMNS = [name for name in SCHEMA.names if name not in ("prompt", "prompt_ids", "completion", "turns", "arguments")]
 
 
 def check_samples(step: Step, records: Records, folder: RunFolder) -> int | None:
@@ -21,7 +24,7 @@ def check_samples(step: Step, records: Records, folder: RunFolder) -> int | None
     if path is None:
         return None
     try:
-        samples = pq.ParquetFile(path).read().to_pylist()
+        samples = [_with_lengths(row) for row in read_rows(path, _COLUMNS)]
         used = {(sample["epoch"], sample["row"]) for sample in samples}
         if used != {(step.epoch, row) for row in step.rows}:
             raise Breach("G4", f"the samples of step {step.number} are not of the rows that the ledger records.")
@@ -34,6 +37,11 @@ def check_samples(step: Step, records: Records, folder: RunFolder) -> int | None
     if step.settings["reward"] and hash_file(path) != step.batch_hash:
         raise Breach("G1", f"{path} is not the batch that was trained in step {step.number}.")
     return len(samples)
+
+
+def _with_lengths(row: Sample) -> Sample:
+    """Returns the row with lengths in place of its tokens and log-probabilities, which take most of a step's memory."""
+    return row | {name: len(row[name]) for name in ("completion_ids", "sampler_logprobs") if name in row}
 
 
 def _check_sampled(step: Step, samples: list[Sample], records: Records) -> None:
@@ -53,12 +61,12 @@ def _check_sampled(step: Step, samples: list[Sample], records: Records) -> None:
 def _check_versions(step: Step, sample: Sample, records: Records) -> None:
     versions = sample["versions"]
     where = f"in step {step.number}, a completion of row {sample['row']}"
-    if not len(versions) == len(sample["completion_ids"]) == len(sample["sampler_logprobs"]):
+    if not len(versions) == sample["completion_ids"] == sample["sampler_logprobs"]:
         raise Breach("G5", f"{where} lacks a version or a log-probability for some token.")
-    if sample["trained"]:  # Tokens outside the loss mask are an environment's, and have the version -1.
-        if sample["trained"] != [version >= 0 for version in versions]:
-            raise Breach("G5", f"{where} trains on other tokens than those that were sampled.")
-        versions = [version for version in versions if version >= 0]
+    # Tokens outside the loss mask are an environment's, and have the version -1.
+    if sample["trained"] and not np.array_equal(sample["trained"], np.asarray(versions) >= 0):
+        raise Breach("G5", f"{where} trains on other tokens than those that were sampled.")
+    versions = [version for version in versions.values if version >= 0 or not sample["trained"]]
     newest = step.number - 1
     limit = step.settings["rollout"]["max_staleness"]
     if outside := [version for version in versions if not newest - limit <= version <= newest]:

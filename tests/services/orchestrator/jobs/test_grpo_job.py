@@ -19,6 +19,7 @@ from oarlock_common.serving.rpc import CHANNEL_OPTIONS
 from tests.support.jobs import read_jsonl, write_jsonl
 from tests.support.models import BOS, VOCAB_SIZE
 from tests.support.processes import wait_until
+from tests.support.soundness import assert_sound
 
 
 @pytest.mark.slow
@@ -41,6 +42,7 @@ def test_a_run_leaves_its_records(job):
     assert {"loss", "lr", "grad_norm", "seconds", "reward", "reward_version", "logprob_gap"} <= metrics[0].keys()
     assert metrics[0]["reward"] == pytest.approx(sum(sample["reward"] for sample in job.samples(1)) / 16)
     assert all(line["push_bytes"] == 0 < line["push_seconds"] and line["generation_seconds"] > 0 for line in metrics)
+    assert all(0 < line[f"{role}_idle"] < 1 for line in metrics for role in ("learner", "rollout", "reward"))
     assert [line["step"] for line in read_jsonl(job.output / "eval.jsonl")] == [0, 2, 4, 5]
     assert sorted(row for rows in job.rows_by_step()[:3] for row in rows) == list(range(10))  # G4
     assert {version for step in range(1, 6) for s in job.samples(step) for version in s["versions"]} == {0, 1, 2, 3, 4}
@@ -55,8 +57,9 @@ def test_a_run_leaves_its_records(job):
 
 @pytest.mark.slow
 def test_a_replica_that_cannot_reach_the_learners_memory_uses_the_weight_channel(job):
-    assert "tried again" not in job.run(script={"on_another_machine": True}).stderr
+    assert "tried again" not in job.run(script={"on_another_machine": True, "needs_messages": True}).stderr
     assert [line["push_bytes"] for line in job.metrics()] == [32, 32, 32]
+    assert_sound(job, 3)  # With an engine that takes only plain messages, as a custom one may.
 
 
 @pytest.mark.slow

@@ -34,7 +34,7 @@ class Fleet:
     def __init__(self, *services, **sections):
         self.dispatcher = Dispatcher(lambda: time.monotonic())
         self.generation = Generation(
-            self.dispatcher, Colocation(False, None), RolloutMeter(), job_settings(**sections), None
+            self.dispatcher, Colocation(False, None), RolloutMeter(lambda: 0), job_settings(**sections), None
         )
         for service in services:
             self.add(service)
