@@ -1,6 +1,7 @@
 """Times Oarlock and TRL in turn, on the same work: python -m benchmarks.speed GSM8K_FOLDER [OPTIONS]"""
 
 import argparse
+import dataclasses
 import shutil
 import statistics
 import subprocess
@@ -11,7 +12,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.speed import machine, sides, workloads
+from benchmarks.speed import learning, machine, sides, workloads
 from benchmarks.speed.arithmetic import needed_flop
 from benchmarks.speed.sides import ON_GPU, TRL_SETTINGS, Result
 from benchmarks.speed.workloads import Workload
@@ -19,14 +20,20 @@ from oarlock_common.process import devices
 
 WARM_UP_STEPS = 1
 # What `--trl all` found on the CPU of docs/measurements.md.
-FASTEST_ON_CPU = {"A": "generate-2", "B": "generate-2", "C": "padding-free-2"}
+FASTEST_ON_CPU = {
+    "A": "generate-2",
+    "B": "generate-2",
+    "C": "padding-free-2",
+    "D": "generate-1",
+    "demo": learning.TRL_SETTING,
+}
 PHASES = ("generation", "passes", "update")
 
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gsm8k", type=Path, help="a folder with GSM8K's train.jsonl")
-    parser.add_argument("--workloads", nargs="+", choices="ABC", default="ABC")
+    parser.add_argument("--workloads", nargs="+", choices="ABCDE", default="ABCDE")
     parser.add_argument("--steps", type=int, default=3, help="timed, after one to warm up")
     parser.add_argument("--dtype", choices=["fp32", "bf16"], default="bf16" if ON_GPU else "fp32")
     parser.add_argument("--model", default=workloads.MODEL)
@@ -46,6 +53,8 @@ def arguments() -> argparse.Namespace:
 
 def run_trl(work: Workload, folder: Path, wanted: list[str]) -> Iterator[Result]:
     settings = [name for name in TRL_SETTINGS[work.kind] if name in wanted or "all" in wanted]
+    if work.has_long_tail:  # Its lengths are set through `generate`.
+        settings = [name for name in settings if name.startswith("generate")]
     for setting in settings or [FASTEST_ON_CPU[work.name]]:
         try:
             yield sides.run_trl(work, folder / setting, setting)
@@ -90,6 +99,17 @@ def report(work: Workload, results: list[Result], flop: float, rate: float) -> N
         )
 
 
+def by_the_clock(folder: Path, options: argparse.Namespace) -> None:
+    """Workload E: the demo's whole task, from the command to the saved model."""
+    work = dataclasses.replace(learning.demo(folder, seed=0), model=options.model, dtype=options.dtype)
+    ours, *theirs = sides.run_oarlock(work, folder / "oarlock"), *run_trl(work, folder, options.trl)
+    for result in (ours, *theirs):
+        in_steps = sum(step["seconds"] for step in result.steps)
+        print(f"Workload E, {result.trainer}: {result.seconds:.0f} s, of which {in_steps:.0f} are in steps")
+    if theirs:
+        print(f"Against the fastest: {min(each.seconds for each in theirs) / ours.seconds:.2f} times as fast\n")
+
+
 def main() -> None:
     options = arguments()
     rate, steps = machine.matrix_rate(options.dtype), WARM_UP_STEPS + options.steps
@@ -97,6 +117,9 @@ def main() -> None:
     print(f"Matrix-multiply rate: {rate / 1e9:.0f} GFLOP/s\n", flush=True)
     with tempfile.TemporaryDirectory(prefix="oarlock-bench-") as scratch:
         for name in options.workloads:
+            if name == "E":
+                by_the_clock(Path(scratch, name), options)
+                continue
             work = workloads.on_gsm8k(name, options.gsm8k, steps, model=options.model, dtype=options.dtype)
             folder = Path(scratch, name)
             results = [sides.run_oarlock(work, folder / "oarlock"), *run_trl(work, folder, options.trl)]

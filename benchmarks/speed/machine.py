@@ -58,7 +58,7 @@ def run_measured(command: list[str], environment: dict[str, str], log: Path, gpu
                 with contextlib.suppress(psutil.Error):
                     family = {p.pid: f"{p.pid} {' '.join(p.cmdline())}" for p in [root, *root.children(recursive=True)]}
                 peaks.on_gpus = max(peaks.on_gpus, _gpu_bytes() if gpu else 0)
-            sizes = {name: _resident(pid) for pid, name in family.items()}
+            sizes = {name: resident(pid) for pid, name in family.items()}
             peaks.together = max(peaks.together, sum(now for now, _ in sizes.values()))
             peaks.by_command |= {name: peak for name, (_, peak) in sizes.items() if peak}
             turn += 1
@@ -68,7 +68,7 @@ def run_measured(command: list[str], environment: dict[str, str], log: Path, gpu
     return peaks
 
 
-def _resident(pid: int) -> tuple[int, int]:
+def resident(pid: int) -> tuple[int, int]:
     """Now, and at most."""
     try:
         status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())

@@ -24,8 +24,8 @@ def main() -> None:
     work = dataclasses.replace(work, batch_size=options.prompts)
     with tempfile.TemporaryDirectory(prefix="oarlock-bench-") as scratch:
         steps = sides.run_oarlock(work, Path(scratch, "job"), ["rollout.shared_memory=false"]).steps
-    # A step's line has the push that came before its batch, so the first is of the whole starting model.
-    whole, measured = steps[0]["push_bytes"], steps[FIRST : LAST + 1]
+        whole = sum(path.stat().st_size for path in Path(scratch, "job", "run", "model").glob("*.safetensors"))
+    measured = steps[FIRST : LAST + 1]  # A step's line has the sync that came before its batch.
     for number, step in enumerate(steps):
         print(f"Weights of step {number}: {step['push_bytes']:,} bytes in {step['push_seconds']:.2f} s")
     sizes = [step["push_bytes"] for step in measured]

@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import os
 import sys
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +41,7 @@ _TRL_ON_CPU = {
     "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
     "VLLM_CPU_KVCACHE_SPACE": "2",
 }
+_LONG_TAIL = {"OARLOCK_ROLLOUT_ENGINE": "tests.support.long_tail_engine:LongTailVllmEngine"}
 
 
 @dataclass(frozen=True)
@@ -47,10 +50,13 @@ class Result:
     steps: list[dict[str, Any]]  # Each has `seconds`, and of those, `generation`, `passes` and `update`.
     peaks: Peaks
     learner_bytes: int
+    seconds: float  # From the command to its end, with the model saved.
 
 
 def _environment() -> dict[str, str]:
-    return {**child_environment(), "OMP_NUM_THREADS": str(devices.cpu_cores())}
+    environment = child_environment()
+    path = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), str(Path(__file__).parents[2])]))
+    return {**environment, "PYTHONPATH": path, "OMP_NUM_THREADS": str(devices.cpu_cores())}
 
 
 def run_trl(work: Workload, folder: Path, setting: str) -> Result:
@@ -59,8 +65,11 @@ def run_trl(work: Workload, folder: Path, setting: str) -> Result:
     module = "benchmarks.speed.trl_trainer"
     command = [sys.executable, "-m", module, str(folder), json.dumps(TRL_SETTINGS[work.kind][setting])]
     environment = {**({} if ON_GPU else _TRL_ON_CPU), "VLLM_HOST_IP": "127.0.0.1", **_environment()}
+    started = time.monotonic()
     peaks = run_measured(command, environment, folder / "log", ON_GPU)
-    return Result(f"TRL, {setting}", read_rows(folder / "steps.jsonl"), peaks, peaks.of(module))
+    return Result(
+        f"TRL, {setting}", read_rows(folder / "steps.jsonl"), peaks, peaks.of(module), time.monotonic() - started
+    )
 
 
 def run_oarlock(work: Workload, folder: Path, overrides: Sequence[str] = ()) -> Result:
@@ -81,9 +90,11 @@ def run_oarlock(work: Workload, folder: Path, overrides: Sequence[str] = ()) -> 
         job["rollout"] = {"group_size": GROUP_SIZE, "max_new_tokens": work.max_new_tokens, "max_staleness": 0}
     (folder / "job.yaml").write_text(json.dumps(job))
     command = [sys.executable, "-m", "oarlock", "run", str(folder / "job.yaml"), *overrides]
-    peaks = run_measured(command, _environment(), folder / "log", ON_GPU)
+    started = time.monotonic()
+    peaks = run_measured(command, _environment() | (_LONG_TAIL if work.has_long_tail else {}), folder / "log", ON_GPU)
+    seconds = time.monotonic() - started
     steps = [
         line | {phase: line.get(f"{phase}_seconds", 0) for phase in ("generation", "passes", "update")}
         for line in read_rows(folder / "run" / "metrics.jsonl")
     ]
-    return Result("Oarlock", steps, peaks, peaks.of("oarlock_learner.service.rank"))
+    return Result("Oarlock", steps, peaks, peaks.of("oarlock_learner.service.rank"), seconds)

@@ -15,10 +15,10 @@ from typing import Any
 import torch
 import trl
 from datasets import Dataset
-from transformers import TrainerCallback
+from transformers import LogitsProcessor, TrainerCallback
 
 from benchmarks.speed import workloads
-from benchmarks.speed.workloads import GROUP_SIZE, Workload
+from benchmarks.speed.workloads import GROUP_SIZE, LONG_TAIL, Workload
 
 
 def now() -> float:
@@ -77,6 +77,19 @@ def for_a_batch(reward: Callable[..., float]) -> Callable[..., list[float]]:
     return score
 
 
+class LongTail(LogitsProcessor):
+    """Ends the completions of one call to `generate` at workload D's lengths."""
+
+    def __init__(self, end_token: int) -> None:
+        self._end_token, self._length = end_token, 0
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        self._length += 1
+        has_ended = torch.tensor(LONG_TAIL, device=scores.device) <= self._length
+        scores[:, self._end_token] = torch.where(has_ended, 1e9, -torch.inf)
+        return scores
+
+
 def build_trainer(work: Workload, folder: Path, settings: dict[str, Any]) -> Any:
     samples = work.batch_size * (GROUP_SIZE if work.kind == "grpo" else 1)
     rows_a_pass = min(samples, settings.pop("per_device_train_batch_size", samples))
@@ -115,7 +128,11 @@ def main(folder: Path, settings: dict[str, Any]) -> None:
     stopwatch.time(trainer, "training_step", "step")
     if work.kind == "grpo":
         stopwatch.time(trainer, "_generate_single_turn", "generation")
+    if work.has_long_tail:
+        generate, end_token = trainer.model.generate, trainer.processing_class.eos_token_id
+        trainer.model.generate = lambda **options: generate(**options, logits_processor=[LongTail(end_token)])
     trainer.train()
+    trainer.save_model()
 
 
 if __name__ == "__main__":

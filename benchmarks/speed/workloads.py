@@ -10,6 +10,8 @@ from typing import Any
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUP_SIZE = 8
 SHOTS = 4
+# The lengths of a step's completions in workload D, a group after the other.
+LONG_TAIL = (32, 48, 64, 96, 128, 192, 320, 1024, 40, 56, 80, 112, 160, 256, 448, 640)
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Workload:
     lr: float = 1e-6
     schedule: str = "constant"
     seed: int = 0
+    has_long_tail: bool = False
 
 
 def without_ties(completion: str, **columns: Any) -> float:
@@ -51,8 +54,9 @@ def require_gsm8k(parser: argparse.ArgumentParser, folder: Path) -> None:
 
 
 def on_gsm8k(name: str, folder: Path, steps: int, **options: Any) -> Workload:
-    """A is GRPO, B is GRPO with a four-shot prompt, and C is SFT."""
-    rows, batch_size = read_rows(folder / "train.jsonl"), {"A": 4, "B": 2, "C": 16}[name]
+    """A is GRPO, B is GRPO with a four-shot prompt, C is SFT, and D is GRPO with lengths in a long tail."""
+    rows, batch_size = read_rows(folder / "train.jsonl"), {"A": 4, "B": 2, "C": 16, "D": 2}[name]
+    options |= {"has_long_tail": True, "max_new_tokens": max(LONG_TAIL)} if name == "D" else {}
     shots = [m for row in rows[-SHOTS:] for m in turn("user", row["question"]) + turn("assistant", row["answer"])]
     chosen = [
         {"prompt": (shots if name == "B" else []) + turn("user", row["question"])}
