@@ -16,7 +16,7 @@ from oarlock.tools.credentials import make_credentials
 from oarlock.tools.doctor import machine, software
 from oarlock.tools.doctor.job import fit
 from oarlock_common.process import devices
-from tests.support.processes import free_port
+from oarlock_common.serving.network import free_port
 from tests.support.settings import make_settings
 
 LLAMA_70B = {"hidden_size": 8192, "num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8}

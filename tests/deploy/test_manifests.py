@@ -20,10 +20,11 @@ from oarlock.launch.cluster_file import load_cluster
 from oarlock.plan.hardware import RunningServices, identical_gpus
 from oarlock.plan.job import make_plan
 from oarlock.plan.report import as_json
+from oarlock_common.serving.network import free_port
 from oarlock_protos.v1.orchestrator_pb2 import Device, ServiceInfo
 from tests.support.configs import config_folder
 from tests.support.network import Network
-from tests.support.processes import FAKE_ENGINES, ROOT, free_port, wait_until
+from tests.support.processes import FAKE_ENGINES, ROOT, wait_until
 from tests.support.soundness import assert_sound
 
 DEPLOY = ROOT / "deploy"

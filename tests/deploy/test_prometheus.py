@@ -10,7 +10,8 @@ import urllib.request
 import pytest
 import yaml
 
-from tests.support.processes import ROOT, free_port, wait_until
+from oarlock_common.serving.network import free_port
+from tests.support.processes import ROOT, wait_until
 from tests.support.standing import submit, up
 
 FOLDER = ROOT / "deploy" / "prometheus"

@@ -8,7 +8,8 @@ import pytest
 import yaml
 
 from oarlock_common.process.devices import cpu_cores
-from tests.support.processes import FAKE_ENGINES, free_port, wait_until
+from oarlock_common.serving.network import free_port
+from tests.support.processes import FAKE_ENGINES, wait_until
 from tests.support.ray_nodes import RAY, RayNodes
 from tests.support.soundness import assert_records_sound, assert_sound, has_unbroken_weights
 

@@ -8,7 +8,8 @@ import urllib.request
 import pytest
 import yaml
 
-from tests.support.processes import SHARED, free_port
+from oarlock_common.serving.network import free_port
+from tests.support.processes import SHARED
 from tests.support.soundness import assert_records_sound
 
 GSM8K = SHARED / "data" / "gsm8k"

@@ -10,9 +10,10 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
+from oarlock_common.serving.network import free_port
 from tests.support import oracle
 from tests.support.jobs import write_jsonl
-from tests.support.processes import SHARED, free_port
+from tests.support.processes import SHARED
 
 pytestmark = pytest.mark.slow
 

@@ -6,9 +6,10 @@ import signal
 import psutil
 import pytest
 
+from oarlock_common.serving.network import free_port
 from tests.support.by_hand import kill
 from tests.support.jobs import read_jsonl, write_jsonl
-from tests.support.processes import free_port, wait_until
+from tests.support.processes import wait_until
 from tests.support.soundness import assert_sound
 
 pytestmark = pytest.mark.slow

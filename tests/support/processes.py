@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -31,11 +30,6 @@ def wait_until(condition, timeout_s=WAIT_S):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.05)
     return value
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 class Command:

@@ -5,8 +5,9 @@ import sys
 
 import grpc
 
+from oarlock_common.serving.network import free_port
 from oarlock_common.serving.rpc import CHANNEL_OPTIONS
-from tests.support.processes import FAKE_ENGINES, free_port
+from tests.support.processes import FAKE_ENGINES
 
 
 def start_service(processes, role, folder, script=None, real=False, env=None):

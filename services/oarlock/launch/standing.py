@@ -15,11 +15,10 @@ from oarlock.jobs.placement import Layout, visible_gpus
 from oarlock.launch import roles
 from oarlock.launch.cluster_file import ClusterSettings
 from oarlock.launch.local_workers import LocalWorkers
-from oarlock.launch.supervisor import Supervisor
+from oarlock.launch.supervisor import Supervisor, with_ports
 from oarlock_common.errors import InputError, OarlockError, UnavailableError
 from oarlock_common.files import Lock, writing
 from oarlock_common.process.environment import child_environment, python_module
-from oarlock_common.serving.network import free_port
 from oarlock_common.serving.service import bind_address, run_process
 
 # A shell loop that restarts the supervisor if a signal kills it, once its services have had time to exit.
@@ -72,8 +71,7 @@ def start(settings: ClusterSettings) -> None:
     _plan(settings)
     folder = Path(settings.state_dir or "")
     logs = folder / "logs"
-    if not settings.port:  # Chosen here, so that the address outlasts a restart of the supervisor.
-        settings = settings.model_copy(update={"port": free_port("127.0.0.1")})
+    settings = with_ports(settings)  # Here, so that they outlast a restart of the supervisor too.
     command = ["/bin/sh", "-c", _KEEPER, "oarlock-keeper", *python_module(__spec__.name, settings.model_dump_json())]
     with writing(logs), (logs / "supervisor.log").open("ab") as log:
         streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}

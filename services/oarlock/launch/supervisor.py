@@ -8,15 +8,17 @@ import shutil
 import signal
 import time
 from collections.abc import Mapping
-from typing import Any, NoReturn, Protocol, TextIO
+from typing import Any, NoReturn, Protocol, TextIO, TypeVar
 
 from oarlock.launch import roles
 from oarlock.launch.autoscale import Autoscaler
+from oarlock.launch.cluster_file import ClusterSettings
 from oarlock.launch.slots import Slot
 from oarlock.orchestrator.options import OrchestratorOptions
 from oarlock_common.errors import OarlockError
 from oarlock_common.serving import rpc, trust
 from oarlock_common.serving.cluster import Announcement, announced
+from oarlock_common.serving.network import free_port
 from oarlock_common.tasks import StopSignals, first_of
 from oarlock_protos.v1.orchestrator_pb2 import ScaleRequest, StatusReply, StatusRequest
 from oarlock_protos.v1.orchestrator_pb2_grpc import OrchestratorStub
@@ -26,6 +28,13 @@ log = logging.getLogger(__name__)
 POLL_S = 0.5
 _ANSWER_S = 2.0
 _FROZEN_ORCHESTRATOR_LEASES = 10
+_Ported = TypeVar("_Ported", ClusterSettings, OrchestratorOptions)
+
+
+def with_ports(options: _Ported) -> _Ported:
+    """Returns `options` with a free port in place of each 0, so that a standing cluster keeps its address."""
+    unset = [name for name in ("port", "metrics_port") if not getattr(options, name)]
+    return options.model_copy(update={name: free_port(options.host) for name in unset})
 
 
 class Workers(Protocol):
@@ -53,6 +62,7 @@ class Supervisor:
         autoscaler: Autoscaler | None = None,
     ) -> None:
         """Sets up logging: a single job's orchestrator shares this process's output; other services get log files."""
+        options = options if options.job else with_ports(options)
         self._options = options.model_copy(update={"id": "orchestrator", "supervised": True})
         self._workers = workers
         self._autoscaler = autoscaler
@@ -114,9 +124,8 @@ class Supervisor:
         if not (entry and slot.child and entry.pid == slot.child.pid):
             return None
         slot.heard_from = True
-        # A long-running cluster's users know its address, so a restart keeps the ports.
-        ports = {"port": int(entry.address.rpartition(":")[2]), "metrics_port": entry.metrics_port}
-        self._options = self._options.model_copy(update={"restarted": True} if self._options.job else ports)
+        if self._options.job:
+            self._options = self._options.model_copy(update={"restarted": True})
         return entry
 
     async def _watch(self) -> NoReturn:

@@ -2,14 +2,19 @@
 
 import contextlib
 import fcntl
+import functools
 import ipaddress
+import itertools
+import random
 import socket
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 
 from oarlock_common.errors import InputError
 
 _EVERY_ADDRESS = "0.0.0.0"
+_PORTS = range(20_000, 30_000)  # Above those of Ray's workers, and below Kubernetes' node ports.
 _SIOCGIFFLAGS = 0x8913
 _SIOCGIFADDR = 0x8915
 _UP_AND_RUNNING = 0x41
@@ -55,9 +60,21 @@ def interface_of(host: str) -> str:
     raise InputError(f"No network interface has {address} as its first address. Give one that does with --host.")
 
 
-def free_port(host: str) -> int:
-    with socket.create_server((host, 0)) as probe:
-        return probe.getsockname()[1]
+def free_port(host: str = "127.0.0.1") -> int:
+    """Returns a port that is free now, for a server that binds it later, or binds it again after a restart.
+
+    It is below Linux's ephemeral ports, any of which the kernel may give to another process's socket meanwhile.
+    """
+    for port in itertools.islice(_ports_to_try(), 100):
+        with contextlib.suppress(OSError), socket.create_server((host, port)):
+            return port
+    raise InputError(f"Cannot listen on {host} at ports {_PORTS[0]} to {_PORTS[-1]}. Is the address this machine's?")
+
+
+@functools.cache
+def _ports_to_try() -> Iterator[int]:
+    """Returns the ports in an order of this process's own, so that it does not pick one twice."""
+    return itertools.cycle(random.SystemRandom().sample(_PORTS, len(_PORTS)))
 
 
 def _is_loopback(address: str) -> bool:

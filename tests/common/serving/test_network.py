@@ -2,10 +2,14 @@
 
 import json
 import shutil
+import socket
 import subprocess
 import sys
 
 import pytest
+
+from oarlock_common.errors import InputError
+from oarlock_common.serving import network
 
 ASK = """
 import json, sys
@@ -72,3 +76,17 @@ def test_a_learner_of_several_nodes_refuses_loopback_that_was_not_asked_for(ask,
 
 def test_nodes_on_one_machine_may_ask_for_loopback(ask):
     assert ask("127.0.0.1", FIRST) == ["127.0.0.1", "lo", "127.0.0.1"]
+
+
+def test_free_ports_differ_and_are_not_those_that_the_kernel_gives_out():
+    ports = {network.free_port() for _ in range(500)}
+    assert len(ports) == 500 and all(1024 <= port < 32768 for port in ports)
+
+
+def test_a_port_in_use_is_passed_over(monkeypatch):
+    first, second = network.free_port(), network.free_port()
+    monkeypatch.setattr(network, "_ports_to_try", lambda: [first, second])
+    with socket.create_server(("127.0.0.3", first)):
+        assert network.free_port("127.0.0.3") == second
+        with socket.create_server(("127.0.0.3", second)), pytest.raises(InputError, match="Cannot listen on 127"):
+            network.free_port("127.0.0.3")

@@ -12,10 +12,11 @@ import time
 import pytest
 
 from oarlock_common.errors import InputError
+from oarlock_common.serving.network import free_port
 from oarlock_reward.remote.endpoint import retry_after
 from oarlock_reward.remote.judge import read_score
 from oarlock_reward.workers.handler import Unusable
-from tests.support.processes import ROOT, free_port, wait_until
+from tests.support.processes import ROOT, wait_until
 
 KEY = "sk-0123456789abcdefXYZ"  # As in conftest.py.
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import sys
 from collections.abc import AsyncIterator
 from typing import Any
@@ -11,6 +10,7 @@ from oarlock.launch.roles import worker_command
 from oarlock_common.errors import OarlockError
 from oarlock_common.process.children import Child
 from oarlock_common.serving import rpc, trust
+from oarlock_common.serving.network import free_port
 from oarlock_common.serving.service import ServiceOptions
 from oarlock_common.tasks import first_of
 from oarlock_protos.v1.reward_pb2_grpc import RewardStub
@@ -22,8 +22,7 @@ _START_S = 120
 async def reward_service() -> AsyncIterator[Any]:
     """Runs a reward service in a child process, and yields its gRPC stub. What scorers print goes to stderr."""
     os.environ.pop(trust.VARIABLE, None)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     command = worker_command("reward", ServiceOptions(port=port, quiet=True))
     child = await Child.start("The reward service", command, stdout=sys.stderr)
     try:
