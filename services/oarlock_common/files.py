@@ -119,8 +119,12 @@ def for_each_file(work: Callable[[Path], T], paths: Iterable[Path]) -> list[T]:
         return list(threads.map(work, paths))
 
 
+def start_file_hash() -> xxhash.xxh3_128:
+    return xxhash.xxh3_128()
+
+
 def hash_file(path: Path) -> str:
-    digest = xxhash.xxh3_128()
+    digest = start_file_hash()
     with path.open("rb") as file:
         while block := file.read(1 << 22):
             digest.update(block)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from oarlock_common.errors import OarlockError, SupersededError, UnavailableError
 from oarlock_common.fault_points import fault_point
-from oarlock_common.tasks import all_of
+from oarlock_common.tasks import Notifier, all_of
 from oarlock_common.weight_sync import weights
 from oarlock_common.weight_sync.shared_file import SharedFile
 from oarlock_common.weight_sync.weights import Bucket
@@ -40,7 +40,7 @@ class Staged:
         self._specs = manifest.tensors
         self._written: list[tuple[int, int, bytes | None]] = []  # Each bucket's offset, size and patch.
         self._has_failed = False
-        self._news = asyncio.Event()
+        self._changes = Notifier()
 
     async def fill(self, buckets: AsyncIterator[tuple[int, int, Write]]) -> None:
         """Writes buckets, each given with its offset and size, on several threads. Raises unless the hash is right."""
@@ -55,7 +55,7 @@ class Staged:
                 place = self._data[offset : offset + size]
                 base = place if self._base is self._data else self._base and self._base[offset : offset + size]
                 self._written.append((offset, size, await weights.in_a_thread(write, place, base)))
-                self._announce()
+                self._changes.notify()
 
         try:
             found, *_ = await all_of([self._hash(), *(write_some() for _ in range(weights.THREADS))])
@@ -65,7 +65,7 @@ class Staged:
         finally:
             self._has_failed = not self.is_whole
             self._base = None
-            self._announce()
+            self._changes.notify()
 
     async def _hash(self) -> str:
         """Returns the hash of the bytes, which it takes in order as soon as they are there."""
@@ -84,15 +84,10 @@ class Staged:
             await weights.in_a_thread(digest.update, self._data[start:hashed])
         return digest.hexdigest()
 
-    def _announce(self) -> None:
-        self._news.set()
-        self._news = asyncio.Event()
-
     async def _until(self, condition: Callable[[], bool]) -> None:
-        while not condition():
-            if self._has_failed:
-                raise UnavailableError(f"Its own weight sync of step {self.version.step} has failed.")
-            await self._news.wait()
+        await self._changes.until(lambda: condition() or self._has_failed)
+        if not condition():
+            raise UnavailableError(f"Its own weight sync of step {self.version.step} has failed.")
 
     async def whole(self) -> None:
         await self._until(lambda: self.is_whole)
@@ -120,7 +115,7 @@ class Staging:
         self._newest: Staged | None = None
         self._kept: _Kept | None = None
         self._past: deque[WeightsVersion] = deque(maxlen=_REMEMBERED_VERSIONS)
-        self._begun = asyncio.Event()
+        self._begun = Notifier()
 
     @property
     def kept_hash(self) -> str:
@@ -143,8 +138,7 @@ class Staging:
         self.forget()
         file = base.file if base and base.file.lock() else SharedFile(size)
         self._newest = staged = Staged(manifest, file, base)
-        self._begun.set()
-        self._begun = asyncio.Event()
+        self._begun.notify()
 
         async def all_buckets() -> AsyncIterator[tuple[int, int, Write]]:
             if first:
@@ -164,11 +158,15 @@ class Staging:
 
     async def holding(self, version: WeightsVersion, patience_s: float | None) -> Staged:
         """Returns a version once it has begun to arrive. Raises SupersededError if another has replaced it."""
+
+        def held() -> Staged | None:
+            return self._newest if self._newest and self._newest.version == version else None
+
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(patience_s):
-                while not (self._newest and self._newest.version == version):
-                    if version in self._past:
-                        raise SupersededError(f"It no longer holds the weights of step {version.step}.")
-                    await self._begun.wait()
-                return self._newest
+                await self._begun.until(lambda: held() or version in self._past)
+        if staged := held():
+            return staged
+        if version in self._past:
+            raise SupersededError(f"It no longer holds the weights of step {version.step}.")
         raise UnavailableError(f"The weights of step {version.step} have not come to it.")

@@ -24,12 +24,12 @@ def write_samples(path: Path, samples: Sequence[Sample]) -> None:
         _complete(SampleWriter(aside), samples)
 
 
-def _complete(writer: SampleWriter, samples: Sequence[Sample]) -> None:
-    """Writes those of the samples that `writer` does not have yet, and closes its file."""
+def _complete(writer: SampleWriter, samples: Sequence[Sample]) -> str:
+    """Writes those of the samples that `writer` does not have yet, closes its file, and returns the file's hash."""
     written = set(writer.samples)
     try:
         writer.add([sample for sample in samples if sample not in written])
-        writer.finish()
+        return writer.finish()
     finally:
         writer.abandon()
 
@@ -78,10 +78,10 @@ class BatchLog:
         with atomic_write(self.path(step)) as aside:
             if draft := self._drafts.pop(step, None):
                 self._draft_path(step).rename(aside)
-            _complete(draft or SampleWriter(aside), samples)
+            batch_hash = _complete(draft or SampleWriter(aside), samples)
             fault_point("writing_batch", step=step)
         self.written_bytes += self.path(step).stat().st_size
-        return hash_file(self.path(step))
+        return batch_hash
 
     def _discard_draft(self, step: int) -> None:
         with contextlib.suppress(OSError):

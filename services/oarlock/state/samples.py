@@ -1,5 +1,7 @@
 """A sample, and the Parquet files of samples that make up the batch log and a run's samples/ folder."""
 
+import contextlib
+import io
 import itertools
 import os
 from collections.abc import Iterator, Sequence
@@ -11,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from oarlock_common.files import start_file_hash
 from oarlock_common.formats.packed_tokens import LOGGED_FIELDS, PACKED_FIELDS
 from oarlock_common.formats.runs import Runs
 from oarlock_protos.v1.learner_pb2 import Example
@@ -96,13 +99,25 @@ SCHEMA = pa.schema(
 )
 
 
+class _HashingFile(io.BufferedWriter):
+    """A new file that hashes what is written to it, so that it need not be read again."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path, "wb"))
+        self.digest = start_file_hash()
+
+    def write(self, data: Any) -> int:
+        self.digest.update(data)
+        return super().write(data)
+
+
 class SampleWriter:
     """Writes a Parquet file of samples a row group at a time, so that it never holds a second copy of them all."""
 
     def __init__(self, path: Path) -> None:
         self.samples: list[Sample] = []  # All that it has been given.
         self._written = self._waiting_tokens = 0
-        self._file = pa.OSFile(str(path), "wb")
+        self._file = _HashingFile(path)
         self._parquet = pq.ParquetWriter(
             self._file,
             SCHEMA,
@@ -120,6 +135,7 @@ class SampleWriter:
                 self._waiting_tokens += len(sample.prompt_ids) + len(sample.completion_ids)
             if self._waiting_tokens >= ROW_GROUP_TOKENS:
                 self._write_row_group()
+                self._file.flush()
                 os.fsync(self._file.fileno())
 
     def _write_row_group(self) -> None:
@@ -129,14 +145,17 @@ class SampleWriter:
         self._written = len(self.samples)
         self._waiting_tokens = 0
 
-    def finish(self) -> None:
+    def finish(self) -> str:
+        """Ends the file, and returns its hash."""
         with self._file, self._parquet:
             if self._written < len(self.samples):
                 self._write_row_group()
+        return self._file.digest.hexdigest()
 
     def abandon(self) -> None:
         self._parquet.is_open = False  # Or it would try to write its footer.
-        self._file.close()
+        with contextlib.suppress(OSError):  # On a full disk, what is buffered cannot be written either.
+            self._file.close()
 
 
 def _column(column: pa.Field, values: list[Any]) -> pa.Array:

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from oarlock.orchestrator.workers.remote import Remote
+from oarlock_common.tasks import Notifier
 
 # The learner and each relay send to so many. With one, a slow replica could hold up all, and none would show it slow.
 FAN_OUT = 2
@@ -33,9 +34,7 @@ class Holder:
 
     @property
     def is_sound(self) -> bool:
-        if self.failed.is_set() or self.has_moved_on or not self.remote.is_staying:
-            return False
-        return self.is_done or not self.source or not self.source.is_cut_off
+        return self.remote.is_staying and not (self.has_moved_on or self.is_cut_off)
 
     @property
     def is_cut_off(self) -> bool:
@@ -52,7 +51,7 @@ class RelayTree:
     def __init__(self) -> None:
         self._holders: list[Holder] = []
         self._quickest_s: dict[str, float] = {}  # By `kept_hash`, since whole weights take far longer than patches.
-        self._news = asyncio.Event()
+        self._changes = Notifier()
 
     def neighbor_of(self, remote: Remote, avoided: Collection[Holder] = ()) -> Holder | None:
         """Returns a holder on the same machine, whose copy the replica can map."""
@@ -60,12 +59,11 @@ class RelayTree:
         return next((each for each in near if each.is_sound and each not in avoided), None)
 
     async def until_neighbor_of(self, remote: Remote) -> None:
-        while not self.neighbor_of(remote):
-            await self._news.wait()
+        await self._changes.until(lambda: self.neighbor_of(remote))
 
     def join(self, remote: Remote, kept_hash: str) -> Holder:
         self._holders = [*(each for each in self._holders if not each.failed.is_set()), Holder(remote, kept_hash)]
-        self._announce()
+        self._changes.notify()
         return self._holders[-1]
 
     def connect(self, holder: Holder, avoided: Collection[Holder] = (), may_relay: bool = True) -> None:
@@ -86,15 +84,10 @@ class RelayTree:
         if holder.has_source:
             self._quickest_s.setdefault(holder.kept_hash, time.monotonic() - holder.started)
         holder.has_source = True
-        self._announce()
+        self._changes.notify()
 
     async def until_overdue(self, holder: Holder) -> None:
         """Returns once a holder has taken several times as long as another did for the same bytes."""
-        while holder.kept_hash not in self._quickest_s:
-            await self._news.wait()
+        await self._changes.until(lambda: holder.kept_hash in self._quickest_s)
         patience_s = _LEAST_PATIENCE_S + _SLOW_FACTOR * self._quickest_s[holder.kept_hash]
         await asyncio.sleep(holder.started + patience_s - time.monotonic())
-
-    def _announce(self) -> None:
-        self._news.set()
-        self._news = asyncio.Event()
