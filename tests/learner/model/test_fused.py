@@ -73,6 +73,18 @@ def test_products_take_any_strides(rows, inner, columns):
         torch.testing.assert_close(found, [(a.double() @ b.double()).float()] * 3, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("upcasts", [False, True])
+def test_a_bf16_product_is_the_exact_one_rounded(monkeypatch, upcasts):
+    monkeypatch.setattr(products, "UPCASTS_BF16", upcasts)
+    torch.manual_seed(0)
+    a, b, total = (torch.randn(shape).bfloat16() for shape in ((60, 300), (300, 20), (60, 20)))
+    exact = a.double() @ b.double()
+    found = [products.product(a, b), products.add_product(None, a, b), products.add_product(total.clone(), a, b)]
+    assert {each.dtype for each in found} == {torch.bfloat16}
+    rounding = {"rtol": 2**-8, "atol": 1e-4} if upcasts else {"rtol": 2**-7, "atol": 0.1}
+    torch.testing.assert_close([each.double() for each in found], [exact, exact, exact + total], **rounding)
+
+
 @pytest.mark.usefixtures("either_library")
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("chunk_tokens", [1, 7, 23, 100])

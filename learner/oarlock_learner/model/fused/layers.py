@@ -87,7 +87,7 @@ def fuse_layers(model: nn.Module) -> None:
             fused = _rms_norm
         elif _is_like(layer, LlamaMLP) and isinstance(layer.act_fn, silu):
             fused = _feed_forward
-        elif type(layer) is nn.Linear and products.PREFERS_ONEDNN and layer.weight.device.type == "cpu":
+        elif type(layer) is nn.Linear and products.replaces_torch(layer.weight):
             linear.replace_forward(layer, in_place=False)
         if fused:
             layer.forward = functools.partial(fused, layer)

@@ -17,8 +17,21 @@ def _is_amd() -> bool:
     return False
 
 
-# On AMD CPUs, MKL runs at under half the rate. Chosen by vendor and not by timing, so that a replay rounds the same.
-PREFERS_ONEDNN = _is_amd() and torch.backends.mkldnn.is_available()
+_HAS_ONEDNN = torch.backends.mkldnn.is_available()
+# MKL does not use an AMD CPU's AVX-512, and runs at under half the rate. With only AVX2, it is the faster one.
+# Chosen by the processor and not by timing, so that a replay rounds the same.
+PREFERS_ONEDNN = _HAS_ONEDNN and _is_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+# Where oneDNN has no bf16, torch's own loops take 10 to 100 times as long as a product in fp32.
+UPCASTS_BF16 = not (_HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def replaces_torch(weight: Tensor) -> bool:
+    """Returns whether products with this weight are faster here than in torch's own linear layer."""
+    return _needs_upcast(weight) or (PREFERS_ONEDNN and weight.device.type == "cpu")
+
+
+def _needs_upcast(a: Tensor) -> bool:
+    return UPCASTS_BF16 and a.device.type == "cpu" and a.dtype == torch.bfloat16
 
 
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:
@@ -31,6 +44,8 @@ def product(a: Tensor, b: Tensor) -> Tensor:
 
     The result is not a view, so a model may change it in place.
     """
+    if _needs_upcast(a):
+        return product(a.float(), b.float()).bfloat16()
     if _suits_onednn(a, b):
         dense = b if b.T.is_contiguous() else b.contiguous()
         return torch.ops.mkldnn._linear_pointwise(a, dense.T, None, "none", [], "").detach()
@@ -46,6 +61,8 @@ def product(a: Tensor, b: Tensor) -> Tensor:
 
 def add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     """Adds a @ b to `total` in place, and returns it. None counts as zero."""
+    if _needs_upcast(a):
+        return product(a, b) if total is None else total.add_(a.float() @ b.float())
     if not _suits_onednn(a, b):
         return a @ b if total is None else total.addmm_(a, b)
     if total is None and len(a) <= _BLOCK_ROWS:
