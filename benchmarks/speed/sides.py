@@ -35,7 +35,7 @@ TRL_SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
 # TRL gets the allocator's settings that Oarlock gives its own engines. Without the rest, vLLM would hold a core back
 # and take a share of all the machine's memory.
 _TRL_ON_CPU = {
-    **cpu_engine_environment(),
+    "GLIBC_TUNABLES": cpu_engine_environment()["GLIBC_TUNABLES"],
     "THP_MEM_ALLOC_ENABLE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",

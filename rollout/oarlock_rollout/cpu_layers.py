@@ -7,6 +7,7 @@ from torch import Tensor
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.utils import dispatch_cpu_unquantized_gemm
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+from vllm.v1.sample import sampler
 
 _VECTOR = 16  # The kernels work in whole vectors.
 
@@ -41,4 +42,13 @@ def _pack_when_used(method: Any, layer: Any) -> None:
     layer.cpu_linear = first_product
 
 
+def _token_ranks(logprobs: Tensor, chosen: Tensor) -> Tensor:
+    """Returns how many of each row's logprobs [tokens, vocabulary] are at least its chosen one [tokens, 1].
+
+    vLLM compiles this even in eager mode, which takes seconds at each start. Floats sum faster than booleans.
+    """
+    return torch.ge(logprobs, chosen, out=torch.empty(logprobs.shape, dtype=torch.float32)).sum(-1).long()
+
+
 UnquantizedEmbeddingMethod.process_weights_after_loading = _pack_when_used
+sampler.batched_count_greater_than = _token_ranks

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from oarlock_common.process.environment import child_environment
 from oarlock_learner.gpu_check.shapes import SHAPES
+from oarlock_rollout.vllm_config import cpu_cache_bytes
 from tests.support.processes import ROOT
 from tests.support.settings import make_settings
 
@@ -102,3 +103,15 @@ def test_what_vllm_cannot_take_is_refused_by_name(configs):
 def test_an_option_that_is_owned_or_unsafe_is_refused_with_the_settings(name, advice):
     with pytest.raises(ValidationError, match=f"{name.replace('-', '_')} .*{advice}"):
         make_settings(rollout={"vllm": {name: 1}})
+
+
+@pytest.mark.parametrize(
+    "environment, group_tokens", [(None, 1280 + 7 * 64), ({"use": "env.py:Game", "max_turns": 2}, 8 * 1280)]
+)
+def test_a_cpus_cache_holds_a_batch_with_each_prompt_once(tmp_path, environment, group_tokens):
+    shape = {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 576}
+    (tmp_path / "config.json").write_text(json.dumps(shape))
+    sections = {"data": {"max_length": 1280}, "train": {"batch_size": 4}, "rollout": {"max_new_tokens": 64}}
+    settings = make_settings(**sections, environment=environment)
+    token_bytes = 2 * 30 * 3 * 64 * 4  # Keys and values, layers, heads, their width, fp32.
+    assert cpu_cache_bytes(settings, str(tmp_path)) == 4 * (group_tokens + 8 * 64) * token_bytes

@@ -20,6 +20,7 @@ _GPU_PROCESS = 4e9
 _CPU_PROCESS = 0.9e9
 _CPU_BATCH_TOKENS = 2048
 _CPU_CACHE_BOUNDS = (256 << 20, 2 << 30)
+_CPU_PARTIAL_BLOCK_TOKENS = 64
 # A service's light parent, a reward's worker, and the orchestrator with its tokenizer.
 PARENT_PROCESS = 0.05e9
 _REWARD_WORKER = 0.04e9
@@ -28,11 +29,14 @@ _ORCHESTRATOR_TOKEN_BYTES = 16  # An id, a log-probability and the text, in a he
 _STEPS_IN_HAND = 2
 
 
+def _token_cache_bytes(settings: JobSettings, shape: Shape) -> float:
+    heads = max(1, shape.key_heads // settings.rollout.tensor_parallel_size)
+    return 2 * shape.cached_layers * heads * shape.head_size * item_bytes(settings.rollout.dtype)
+
+
 def sequence_cache_bytes(settings: JobSettings, shape: Shape) -> float:
     """Returns the KV cache size of one maximum-length sequence, on each of a replica's devices."""
-    heads = max(1, shape.key_heads // settings.rollout.tensor_parallel_size)
-    a_token = 2 * shape.cached_layers * heads * shape.head_size * item_bytes(settings.rollout.dtype)
-    return a_token * (settings.data.max_length or 0)
+    return _token_cache_bytes(settings, shape) * (settings.data.max_length or 0)
 
 
 def useful_cache_bytes(settings: JobSettings, shape: Shape) -> float:
@@ -101,7 +105,9 @@ def cpu_replica_usage(settings: JobSettings, shape: Shape, host_bytes: float, be
     completions = settings.train.batch_size * rollout.group_size
     sequence = sequence_cache_bytes(settings, shape)
     least, most = _CPU_CACHE_BOUNDS
-    usual = max(sequence, least, min(completions * sequence, most))
+    group_tokens = settings.max_group_tokens + rollout.group_size * _CPU_PARTIAL_BLOCK_TOKENS
+    batch = settings.train.batch_size * group_tokens * _token_cache_bytes(settings, shape)
+    usual = max(sequence, least, min(batch, most))
     tokens = min(_CPU_BATCH_TOKENS, completions * (settings.data.max_length or 0))
     parts = {
         "runtime": _CPU_PROCESS + PARENT_PROCESS,

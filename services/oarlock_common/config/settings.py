@@ -177,6 +177,13 @@ class JobSettings(Section):
         """The most tokens sampled in one completion, or in all the turns of an episode."""
         return self.rollout.max_new_tokens * (self.environment.max_turns if self.environment else 1)
 
+    @property
+    def max_group_tokens(self) -> int:
+        """The most tokens in one group, with its prompt counted once, as a prefix cache holds it."""
+        length = self.data.max_length or 0
+        completion = length if self.environment else min(length, self.rollout.max_new_tokens)
+        return length + (self.rollout.group_size - 1) * completion
+
     # The names that the first release had for these, which users' engines may read.
     samples_answers = property(lambda self: self.traits.needs_replicas)
     companions = auxiliary_models

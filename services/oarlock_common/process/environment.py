@@ -1,5 +1,6 @@
 """The environment of the processes that Oarlock starts."""
 
+import ctypes
 import os
 import sys
 from pathlib import Path
@@ -16,12 +17,23 @@ NO_TELEMETRY = {
 _KEEP_MEMORY = {"hugetlb": 1, "arena_max": 1, "mmap_max": 0, "trim_threshold": 1 << 40}
 # The fragments left by aligning a tensor would sit in these caches, and keep freed tensors' memory from merging.
 _NO_SMALL_CACHES = {"tcache_count": 0, "mxfast": 0}
+# An OpenMP thread spins 300,000 times by default, while the one that it waits for may need its core.
+_BRIEF_SPIN = "1000"
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 
 
 def cpu_engine_environment() -> dict[str, str]:
-    """Returns glibc malloc tuning for a process that computes on the CPU. The user's GLIBC_TUNABLES wins."""
-    ours = ":".join(f"glibc.malloc.{name}={value}" for name, value in (_KEEP_MEMORY | _NO_SMALL_CACHES).items())
-    return {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", ours)}
+    """Returns malloc and OpenMP tuning for a process that computes on the CPU. The user's own variables win."""
+    malloc = ":".join(f"glibc.malloc.{name}={value}" for name, value in (_KEEP_MEMORY | _NO_SMALL_CACHES).items())
+    ours = {"GLIBC_TUNABLES": malloc} | ({} if "OMP_WAIT_POLICY" in os.environ else {"GOMP_SPINCOUNT": _BRIEF_SPIN})
+    return {name: os.environ.get(name, value) for name, value in ours.items()}
+
+
+def reuse_message_buffers() -> None:
+    """Makes glibc keep up to 64 MiB of freed memory, so that each chunk of a stream does not fault in new pages."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+    libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
 
 
 def mismatched_packages() -> list[str]:
