@@ -64,3 +64,13 @@ class PerToken:
     def of(self, batch: MicroBatch) -> Tensor:
         """Returns the values [T] of a micro-batch's examples, on its device."""
         return to_device(torch.cat([self[example] for example in batch.examples]).float(), batch.lengths.device)
+
+
+class LazyPerToken(PerToken):
+    """Values that are computed whenever they are asked for, so that a rank holds none for other ranks' examples."""
+
+    def __init__(self, compute: Callable[[Example], Tensor]) -> None:
+        self._compute = compute
+
+    def __getitem__(self, example: Example) -> Tensor:
+        return self._compute(example)

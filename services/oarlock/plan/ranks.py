@@ -25,11 +25,11 @@ _ZERO_SIZES = {
     "stage3_max_reuse_distance": 1e9,
     "sub_group_size": 1e9,
 }
-# For a token: its id and log-probability, once for each machine; the outputs of models on it; the same on every rank,
-# with returns and advantages, where those differ by token; and its tensors in a pass.
+# For a token: its id and log-probability, once for each machine; the outputs of models on it; those of all three
+# models, gathered on every rank, where advantages differ by token; and its tensors in a pass.
 _SHARED_BYTES = 8
 _OUTPUT_BYTES = 8
-_TOKEN_ADVANTAGE_BYTES = 64
+_TOKEN_ADVANTAGE_BYTES = 24
 _TENSOR_BYTES = 56
 _EXPORT_SHARD = 5e9
 _WAITING_BYTES = 0.5e9  # Gathered, and not yet in the snapshot.

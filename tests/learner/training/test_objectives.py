@@ -7,7 +7,7 @@ import torch
 
 from oarlock_common.algorithms.policy_losses import clipped_loss
 from oarlock_common.config.objective_settings import KlSettings, LossSettings
-from oarlock_learner.training.objectives import grpo
+from oarlock_learner.training.objectives import grpo, ppo
 from oarlock_learner.training.objectives.aggregation import UpdateSize, token_weights
 
 
@@ -91,3 +91,26 @@ def test_a_log_ratio_of_100_stays_finite_with_or_without_weight(estimator, impor
     total.backward()
     assert total.isfinite() and logprobs.grad.isfinite().all()
     assert logprobs.grad[4:].tolist() == [0] * 4
+
+
+@pytest.mark.parametrize("gamma, lam", [(1, 1), (0.99, 0.95), (1, 0), (0.5, 0.1)])
+def test_gae_equals_its_recursion_at_any_length(gamma, lam):
+    torch.manual_seed(0)
+    rewards, values = ([torch.randn(length) for length in (1, 2, 3, 64, 65, 9001)] for _ in range(2))
+    for reward, value, found in zip(rewards, values, ppo.gae(rewards, values, gamma, lam), strict=True):
+        backwards, next_value = [0.0], 0.0
+        for r, v in zip(reversed(reward.tolist()), reversed(value.tolist()), strict=True):
+            backwards.append(r + gamma * next_value - v + gamma * lam * backwards[-1])
+            next_value = v
+        assert found.tolist() == pytest.approx(backwards[:0:-1], abs=1e-10)
+
+
+def test_whitening_by_pooled_moments_equals_whitening_all_tokens_at_once():
+    torch.manual_seed(0)
+    parts = [torch.randn(length, dtype=torch.float64) * length + 1e6 - length for length in (1, 7, 300)]
+    whole = torch.cat(parts)
+    pooled = ppo.Moments.pooled([ppo.Moments.of(part) for part in parts])
+    one_by_one = [ppo.whiten([part], pooled)[0] for part in parts]
+    for found in (one_by_one, ppo.whiten(parts)):
+        torch.testing.assert_close(torch.cat(found), (whole - whole.mean()) / whole.std())
+    assert ppo.whiten([torch.tensor([3.0])])[0].tolist() == [0]

@@ -80,6 +80,10 @@ def test_g9_advantages_by_token_and_the_critic(rank_group, tiny_model, advantage
     parts = zip(examples, kls, old_values, strict=True)
     found = [by_hand(e, kl, value.tolist(), 0.2, 0.95, 0.8 if is_ppo else 1) for e, kl, value in parts]
     advantages, returns = (torch.tensor([x for pair in found for x in pair[side]]) for side in (0, 1))
+    if is_ppo:
+        expected = [torch.cat(old_values).mean(), returns.mean(), 1 - advantages.var() / returns.var()]
+        reported = [metrics[name] for name in ("value", "return", "explained_variance")]
+        assert reported == pytest.approx([float(each) for each in expected], abs=1e-4)
     if advantage != "rloo":
         advantages = (advantages - advantages.mean()) / advantages.std()
     assert metrics["kl"] == pytest.approx(statistics.fmean(map(statistics.fmean, kls)), abs=1e-5)

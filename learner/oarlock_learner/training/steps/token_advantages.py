@@ -1,15 +1,20 @@
-"""Turns each completion's reward into token advantages. Every rank computes them for the whole step."""
+"""Turns each completion's reward into token advantages. The ranks pool the statistics of the whole step."""
 
+import math
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
+from torch import Tensor
 
 from oarlock_common.config.settings import JobSettings
 from oarlock_learner.batching.packing import trained_count
+from oarlock_learner.distributed.metrics import from_all_ranks
 from oarlock_learner.training.objectives import ppo
 from oarlock_learner.training.objectives.grpo import kl_estimate
-from oarlock_learner.training.per_token import PerToken
+from oarlock_learner.training.per_token import LazyPerToken, PerToken
 from oarlock_protos.v1.learner_pb2 import Example
 
 
@@ -17,6 +22,15 @@ class TokenAdvantages(NamedTuple):
     advantages: PerToken
     returns: PerToken
     metrics: dict[str, float]
+
+
+class _Estimate(NamedTuple):
+    """One completion's values [T], before whitening."""
+
+    advantage: Tensor
+    returns: Tensor
+    baseline: Tensor
+    kl_penalty: Tensor
 
 
 def scored_examples(examples: Sequence[Example]) -> list[Example]:
@@ -31,30 +45,38 @@ def token_advantages(
     reference: PerToken | None,
     values: PerToken | None,
 ) -> TokenAdvantages:
-    """Returns the token advantages and returns, by GAE, with their metrics.
+    """Returns the token advantages and returns, by GAE, with their metrics. A collective.
 
     `logprobs` and `reference` are needed for a KL penalty in the reward, and `values` for PPO.
     """
     loss = settings.loss
     kl = settings.kl
-    metrics = {}
-    rewards = [torch.zeros(trained_count(example), dtype=torch.float64) for example in examples]
-    baselines = [values[example] for example in examples] if values else [each.clone() for each in rewards]
-    for reward, example in zip(rewards, examples, strict=True):
-        reward[-1] = example.advantage
-    if kl.in_reward and kl.coef:
-        assert logprobs and reference
-        penalties = [kl_estimate(logprobs[example], reference[example], kl.estimator) for example in examples]
-        rewards = [reward - kl.coef * penalty for reward, penalty in zip(rewards, penalties, strict=True)]
-        metrics["kl"] = float(torch.stack([penalty.mean() for penalty in penalties]).mean())
 
-    advantages = ppo.gae(rewards, baselines, loss.gamma, loss.gae_lambda if values else 1)
-    returns = [advantage + baseline for advantage, baseline in zip(advantages, baselines, strict=True)]
+    def estimate(example: Example) -> _Estimate:
+        reward = torch.zeros(trained_count(example), dtype=torch.float64)
+        penalty = torch.zeros_like(reward)
+        value = values[example] if values else torch.zeros_like(reward)
+        reward[-1] = example.advantage
+        if kl.in_reward and kl.coef:
+            assert logprobs and reference
+            penalty = kl_estimate(logprobs[example], reference[example], kl.estimator)
+        [advantage] = ppo.gae([reward - kl.coef * penalty], [value], loss.gamma, loss.gae_lambda if values else 1)
+        return _Estimate(advantage, advantage + value, value, penalty)
+
+    share = examples[dist.get_rank() :: dist.get_world_size()]
+    by_example = from_all_ranks([[ppo.Moments.of(each) for each in estimate(example)] for example in share])
+    advantages, returns, baselines, penalties = zip(*by_example, strict=True)
+    all_advantages = ppo.Moments.pooled(advantages)
+
+    metrics = {"kl": statistics.fmean(each.mean for each in penalties)} if kl.in_reward and kl.coef else {}
     if values:
-        errors = torch.cat(advantages)
-        targets = torch.cat(returns)
-        metrics |= {"value": float(torch.cat(baselines).mean()), "return": float(targets.mean())}
-        metrics["explained_variance"] = float(1 - errors.var(correction=0) / targets.var(correction=0))
-    if loss.estimator.by_token:
-        advantages = ppo.whiten(advantages)
-    return TokenAdvantages(PerToken(examples, advantages), PerToken(examples, returns), metrics)
+        all_returns = ppo.Moments.pooled(returns)
+        metrics |= {"value": ppo.Moments.pooled(baselines).mean, "return": all_returns.mean}
+        unexplained = all_advantages.squares / all_returns.squares if all_returns.squares else math.nan
+        metrics["explained_variance"] = 1 - unexplained
+
+    def advantage_of(example: Example) -> Tensor:
+        advantage = estimate(example).advantage
+        return ppo.whiten([advantage], all_advantages)[0] if loss.estimator.by_token else advantage
+
+    return TokenAdvantages(LazyPerToken(advantage_of), LazyPerToken(lambda each: estimate(each).returns), metrics)
