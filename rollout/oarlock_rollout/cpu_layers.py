@@ -10,6 +10,12 @@ from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbed
 from vllm.v1.sample import sampler
 
 _VECTOR = 16  # The kernels work in whole vectors.
+_HAS_BF16 = torch.cpu._is_avx512_bf16_supported()
+
+
+def _kernels_truncate(x: Tensor) -> bool:
+    """Returns whether vLLM's kernels would round x's dtype towards zero, a bias that adds up over the layers."""
+    return x.dtype == torch.bfloat16 and not _HAS_BF16
 
 
 @RMSNorm.register_oot
@@ -20,7 +26,8 @@ class KernelRmsNorm(RMSNorm):
         weight = self.weight.data
         inputs = (x,) if residual is None else (x, residual)
         plain = all(each.ndim == 2 and each.is_contiguous() and each.dtype == weight.dtype for each in inputs)
-        if not plain or not self.has_weight or self.variance_size_override or len(weight) % _VECTOR:
+        suits_kernels = self.has_weight and not (self.variance_size_override or len(weight) % _VECTOR)
+        if not (plain and suits_kernels) or _kernels_truncate(x):
             return self.forward_native(x, residual)
         if residual is None:
             torch.ops._C.rms_norm(out := torch.empty_like(x), x, weight, self.variance_epsilon)
