@@ -5,6 +5,7 @@ import dataclasses
 import shutil
 import statistics
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -35,6 +36,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("gsm8k", type=Path, help="a folder with GSM8K's train.jsonl")
     parser.add_argument("--workloads", nargs="+", choices="ABCDE", default="ABCDE")
     parser.add_argument("--steps", type=int, default=3, help="timed, after one to warm up")
+    parser.add_argument("--busy", action="store_true", help="also time Oarlock beside one busy process")
     parser.add_argument("--dtype", choices=["fp32", "bf16"], default="bf16" if ON_GPU else "fp32")
     parser.add_argument("--model", default=workloads.MODEL)
     parser.add_argument(
@@ -69,11 +71,12 @@ def mean(result: Result, figure: str) -> float:
 
 def report(work: Workload, results: list[Result], flop: float, rate: float) -> None:
     columns = ["Seconds a step", "Range", *map(str.title, PHASES), "Other", "Completion tokens", "Of the matrix rate"]
-    columns += ["Learner GB", "All GB", *(["GPU GB"] if ON_GPU else [])]
+    columns += ["Learner GB", "All GB", "Shared once", *(["GPU GB"] if ON_GPU else [])]
     table = Table(f"Workload {work.name}", *columns)
     for result in results:
         seconds, phases, peaks = mean(result, "seconds"), [mean(result, phase) for phase in PHASES], result.peaks
         each = [step["seconds"] for step in result.steps[WARM_UP_STEPS:]]
+        sizes = (result.learner_bytes, peaks.together, peaks.shared_once, *[peaks.on_gpus] * ON_GPU)
         table.add_row(
             result.trainer,
             f"{seconds:.2f}",
@@ -81,9 +84,9 @@ def report(work: Workload, results: list[Result], flop: float, rate: float) -> N
             *(f"{part:.2f}" for part in (*phases, seconds - sum(phases))),
             f"{mean(result, 'completion_length'):.1f}" if work.kind == "grpo" else "",
             f"{flop / rate / seconds:.0%}",
-            *(f"{size / 1e9:.2f}" for size in (result.learner_bytes, peaks.together, *[peaks.on_gpus] * ON_GPU)),
+            *(f"{size / 1e9:.2f}" for size in sizes),
         )
-    Console(width=170).print(table)
+    Console(width=185).print(table)
     ours, seconds = results[0], mean(results[0], "seconds")
     outside = 1 - (mean(ours, "generation") + mean(ours, "passes")) / seconds
     print(f"Needed arithmetic: {flop / 1e12:.2f} TFLOP, or {flop / rate:.2f} s.")
@@ -110,6 +113,15 @@ def by_the_clock(folder: Path, options: argparse.Namespace) -> None:
         print(f"Against the fastest: {min(each.seconds for each in theirs) / ours.seconds:.2f} times as fast\n")
 
 
+def beside_a_busy_process(work: Workload, folder: Path, alone: Result) -> None:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            seconds = mean(sides.run_oarlock(work, folder), "seconds")
+        finally:
+            busy.kill()
+    print(f"Beside one busy process: {seconds:.2f} s a step, or {seconds / mean(alone, 'seconds'):.2f} times as long\n")
+
+
 def main() -> None:
     options = arguments()
     rate, steps = machine.matrix_rate(options.dtype), WARM_UP_STEPS + options.steps
@@ -126,6 +138,8 @@ def main() -> None:
             timed = range(WARM_UP_STEPS + 1, steps + 1)
             flop = statistics.fmean(needed_flop(work, folder / "oarlock" / "run", step) for step in timed)
             report(work, results, flop, rate)
+            if options.busy:
+                beside_a_busy_process(work, folder / "busy", results[0])
             shutil.rmtree(folder)
 
 

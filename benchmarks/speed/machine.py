@@ -39,10 +39,11 @@ def _matrix_rate(dtype: str) -> float:
 
 @dataclass
 class Peaks:
-    """Resident bytes. A library's pages count in each process that maps them."""
+    """Resident bytes. Shared pages count in each process that maps them, except in `shared_once`."""
 
     together: int = 0  # Of all processes at one moment.
-    on_gpus: int = 0  # Likewise.
+    shared_once: int = 0  # The sum of their proportional set sizes.
+    on_gpus: int = 0
     by_command: dict[str, int] = field(default_factory=dict)  # Each process's own peak, which the kernel records.
 
     def of(self, module: str) -> int:
@@ -57,6 +58,7 @@ def run_measured(command: list[str], environment: dict[str, str], log: Path, gpu
             if turn % 10 == 0:  # Finding them costs far more than reading their sizes.
                 with contextlib.suppress(psutil.Error):
                     family = {p.pid: f"{p.pid} {' '.join(p.cmdline())}" for p in [root, *root.children(recursive=True)]}
+                peaks.shared_once = max(peaks.shared_once, sum(map(_proportional, family)))
                 peaks.on_gpus = max(peaks.on_gpus, _gpu_bytes() if gpu else 0)
             sizes = {name: resident(pid) for pid, name in family.items()}
             peaks.together = max(peaks.together, sum(now for now, _ in sizes.values()))
@@ -75,6 +77,13 @@ def resident(pid: int) -> tuple[int, int]:
         return int(status["VmRSS"].split()[0]) << 10, int(status["VmHWM"].split()[0]) << 10
     except (OSError, KeyError):
         return 0, 0
+
+
+def _proportional(pid: int) -> int:
+    try:
+        return psutil.Process(pid).memory_full_info().pss
+    except psutil.Error:
+        return 0
 
 
 def _gpu_bytes() -> int:
