@@ -69,7 +69,7 @@ bench-plan: $(READY)
 	$(BIN)/python -m benchmarks.plan_memory
 
 bench-chaos: $(READY)
-	$(BIN)/python -m benchmarks.chaos --seed $(SEED)
+	$(BIN)/python -m benchmarks.chaos --seed $(SEED) $(ARGS)
 
 bench-simulation: $(READY)
 	$(BIN)/python -m benchmarks.simulation $(ARGS)

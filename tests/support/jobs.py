@@ -92,7 +92,8 @@ class Job:
         return read_journal(self.folder, event)
 
     def step(self, output="run"):
-        return len(self.metrics(output))
+        path = self.folder / output / "metrics.jsonl"
+        return path.read_bytes().count(b"\n") if path.exists() else 0
 
     def pid(self, service_id):
         return wait_until(lambda: self.service(service_id))["pid"]
