@@ -76,6 +76,7 @@ def test_products_take_any_strides(rows, inner, columns):
 @pytest.mark.parametrize("upcasts", [False, True])
 def test_a_bf16_product_is_the_exact_one_rounded(monkeypatch, upcasts):
     monkeypatch.setattr(products, "UPCASTS_BF16", upcasts)
+    monkeypatch.setattr(products, "_BLOCK_ROWS", 16)
     torch.manual_seed(0)
     a, b, total = (torch.randn(shape).bfloat16() for shape in ((60, 300), (300, 20), (60, 20)))
     exact = a.double() @ b.double()

@@ -21,7 +21,7 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 # MKL does not use an AMD CPU's AVX-512, and runs at under half the rate. With only AVX2, it is the faster one.
 # Chosen by the processor and not by timing, so that a replay rounds the same.
 PREFERS_ONEDNN = _HAS_ONEDNN and _is_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-# Where oneDNN has no bf16, torch's own loops take 10 to 100 times as long as a product in fp32.
+# Where oneDNN has no bf16, torch's own loops are many times slower than a product in fp32.
 UPCASTS_BF16 = not (_HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
@@ -39,20 +39,31 @@ def _suits_onednn(a: Tensor, b: Tensor) -> bool:
     return PREFERS_ONEDNN and a.device.type == "cpu" and a.dtype == torch.float32 and a.numel() * b.numel() > 0
 
 
+def _add_upcast(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Adds a @ b to `total` in fp32, and returns it. It goes by tiles, so an LM head is never copied whole."""
+    for rows, band in zip(a.split(_BLOCK_ROWS), total.split(_BLOCK_ROWS), strict=True):
+        for columns, tile in zip(b.split(_BLOCK_ROWS, 1), band.split(_BLOCK_ROWS, 1), strict=True):
+            sums = tile.float()
+            for left, right in zip(rows.split(_BLOCK_ROWS, 1), columns.split(_BLOCK_ROWS), strict=True):
+                sums.addmm_(left.float(), right.float())
+            tile.copy_(sums)
+    return total
+
+
 def product(a: Tensor, b: Tensor) -> Tensor:
     """Returns a @ b, without autograd, for a: [..., k] and b: [k, n].
 
     The result is not a view, so a model may change it in place.
     """
-    if _needs_upcast(a):
-        return product(a.float(), b.float()).bfloat16()
     if _suits_onednn(a, b):
         dense = b if b.T.is_contiguous() else b.contiguous()
         return torch.ops.mkldnn._linear_pointwise(a, dense.T, None, "none", [], "").detach()
     out = a.new_empty(*a.shape[:-1], b.shape[1])
     rows = a.reshape(-1, a.shape[-1])
     results = out.view(-1, b.shape[1])
-    if len(rows) <= _FEW_ROWS and a.device.type == "cpu":
+    if _needs_upcast(a):
+        _add_upcast(results.zero_(), rows, b)
+    elif len(rows) <= _FEW_ROWS and a.device.type == "cpu":
         results.copy_((b.T @ rows.T).T)
     else:
         torch.mm(rows, b, out=results)
@@ -62,7 +73,7 @@ def product(a: Tensor, b: Tensor) -> Tensor:
 def add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     """Adds a @ b to `total` in place, and returns it. None counts as zero."""
     if _needs_upcast(a):
-        return product(a, b) if total is None else total.add_(a.float() @ b.float())
+        return product(a, b) if total is None else _add_upcast(total, a, b)
     if not _suits_onednn(a, b):
         return a @ b if total is None else total.addmm_(a, b)
     if total is None and len(a) <= _BLOCK_ROWS:
