@@ -61,7 +61,9 @@ def test_three_steps_on_two_replicas_while_prometheus_scrapes(real_job, processe
 def test_ten_steps_in_bf16_with_a_kl_term_on_two_zero_3_ranks(real_job):
     job = real_job("HuggingFaceTB/SmolLM2-360M-Instruct")
     command = job.start(
-        *(f"data.train={GSM8K}/train.jsonl", "data.max_length=512", "reward.use=gsm8k", "kl.coef=0.01"),
+        *(f"data.train={GSM8K}/train.jsonl", "data.max_length=512", "kl.coef=0.01"),
+        # This model may get none of its 80 answers right, so a small term breaks the ties.
+        "reward.use=[gsm8k, {use: 'reward.py:score', weight: 0.1}]",
         "data.template={question}\nWork it out step by step, then write #### and the final number.",
         *("data.chat=true", "rollout.group_size=4", "rollout.max_new_tokens=192", "train.steps=10", "train.lr=2e-6"),
         *("train.batch_size=2", "learner.dtype=bf16", "learner.ranks=2", "learner.zero_stage=3"),
@@ -70,6 +72,6 @@ def test_ten_steps_in_bf16_with_a_kl_term_on_two_zero_3_ranks(real_job):
     print(command.finish().stderr)
     metrics = job.metrics()
     assert max(line["logprob_gap"] for line in metrics) < 0.05
-    assert any(line["tied_groups"] < 1 and line["grad_norm"] > 0 for line in metrics)
+    assert all(line["tied_groups"] < 1 and line["grad_norm"] > 0 for line in metrics)
     assert metrics[0]["kl"] == pytest.approx(0, abs=1e-6) and metrics[-1]["kl"] > 0
     assert assert_records_sound(job, 10).steps_with_samples == 10
