@@ -91,8 +91,8 @@ def recovery(job: Job, run: Command) -> tuple[float, float]:
 def report_repeats(job: Job, samples: int) -> None:
     begun, finished = (Counter(s for call in job.journal(e) for s in call["seeds"]) for e in ("generate", "generated"))
     print(
-        f"Of {samples} samples, {sum(begun.values()) - samples} were begun again. Of those, "
-        f"{sum(finished.values()) - samples} had been finished by the engine, and were on their way to be stored."
+        f"Of {samples} samples, {sum(begun.values()) - samples} were begun again, after kills or the stop at the end. "
+        f"Of those, {sum(finished.values()) - samples} had been finished by the engine."
     )
 
 

@@ -10,6 +10,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbed
 from vllm.v1.sample import sampler
 
 _VECTOR = 16  # The kernels work in whole vectors.
+_RANK_ROWS = 32
 _HAS_BF16 = torch.cpu._is_avx512_bf16_supported()
 
 
@@ -54,7 +55,9 @@ def _token_ranks(logprobs: Tensor, chosen: Tensor) -> Tensor:
 
     vLLM compiles this even in eager mode, which takes seconds at each start. Floats sum faster than booleans.
     """
-    return torch.ge(logprobs, chosen, out=torch.empty(logprobs.shape, dtype=torch.float32)).sum(-1).long()
+    blocks = zip(logprobs.split(_RANK_ROWS), chosen.split(_RANK_ROWS), strict=True)
+    counts = [torch.ge(rows, own, out=torch.empty(rows.shape, dtype=torch.float32)).sum(-1) for rows, own in blocks]
+    return torch.cat(counts).long()
 
 
 UnquantizedEmbeddingMethod.process_weights_after_loading = _pack_when_used

@@ -122,8 +122,6 @@ def cpu_cache_bytes(settings: JobSettings, model_dir: str) -> int:
         token_bytes = 2 * config["num_hidden_layers"] * width * (2 if settings.rollout.dtype == "bf16" else 4)
     except (KeyError, TypeError):
         return 2 << 30
-    partial_blocks = 2 * _CPU_BLOCK_TOKENS  # A sequence shares only whole blocks, and may not fill its last.
-    sequence_bytes = token_bytes * ((settings.data.max_length or 0) + partial_blocks)
-    group_tokens = settings.max_group_tokens + settings.rollout.group_size * partial_blocks
-    batch_bytes = token_bytes * group_tokens * settings.train.batch_size
+    sequence_bytes = token_bytes * ((settings.data.max_length or 0) + 2 * _CPU_BLOCK_TOKENS)
+    batch_bytes = token_bytes * settings.max_cached_tokens(_CPU_BLOCK_TOKENS)
     return max(sequence_bytes, 256 << 20, min(batch_bytes, 2 << 30))

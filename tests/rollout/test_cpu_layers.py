@@ -34,7 +34,7 @@ def check_the_norm(dtype):
 
 
 def check_the_ranks():
-    logprobs = torch.randn(5, 70_000).round(decimals=2)
+    logprobs = torch.randn(45, 70_000).round(decimals=2)
     chosen = logprobs[:, 3:4]
     assert cpu_layers.sampler.batched_count_greater_than(logprobs, chosen).equal((logprobs >= chosen).sum(-1))
 

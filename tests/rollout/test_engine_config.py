@@ -106,12 +106,19 @@ def test_an_option_that_is_owned_or_unsafe_is_refused_with_the_settings(name, ad
 
 
 @pytest.mark.parametrize(
-    "environment, group_tokens", [(None, 1280 + 7 * 64), ({"use": "env.py:Game", "max_turns": 2}, 8 * 1280)]
+    "environment, rollout, group_tokens",
+    [
+        (None, {}, 1280 + 7 * 64 + 8 * 64),
+        (None, {"max_staleness": 1}, 2 * (1280 + 7 * 64 + 8 * 64)),
+        (None, {"vllm": {"block_size": 128}}, 1280 + 7 * 64 + 8 * 256),
+        (None, {"vllm": {"enable_prefix_caching": False}}, 8 * (1280 + 64)),
+        ({"use": "env.py:Game", "max_turns": 2}, {}, 8 * (1280 + 64)),
+    ],
 )
-def test_a_cpus_cache_holds_a_batch_with_each_prompt_once(tmp_path, environment, group_tokens):
+def test_a_cpus_cache_holds_a_batch_with_each_prompt_once(tmp_path, environment, rollout, group_tokens):
     shape = {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 576}
     (tmp_path / "config.json").write_text(json.dumps(shape))
-    sections = {"data": {"max_length": 1280}, "train": {"batch_size": 4}, "rollout": {"max_new_tokens": 64}}
+    sections = {"data": {"max_length": 1280}, "train": {"batch_size": 4}, "rollout": rollout | {"max_new_tokens": 64}}
     settings = make_settings(**sections, environment=environment)
     token_bytes = 2 * 30 * 3 * 64 * 4  # Keys and values, layers, heads, their width, fp32.
-    assert cpu_cache_bytes(settings, str(tmp_path)) == 4 * (group_tokens + 8 * 64) * token_bytes
+    assert cpu_cache_bytes(settings, str(tmp_path)) == 4 * group_tokens * token_bytes

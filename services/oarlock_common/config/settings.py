@@ -177,12 +177,16 @@ class JobSettings(Section):
         """The most tokens sampled in one completion, or in all the turns of an episode."""
         return self.rollout.max_new_tokens * (self.environment.max_turns if self.environment else 1)
 
-    @property
-    def max_group_tokens(self) -> int:
-        """The most tokens in one group, with its prompt counted once, as a prefix cache holds it."""
+    def max_cached_tokens(self, block_tokens: int) -> int:
+        """Returns the KV cache, in tokens, that holds all the groups being sampled, with each prompt held once."""
+        rollout = self.rollout
         length = self.data.max_length or 0
-        completion = length if self.environment else min(length, self.rollout.max_new_tokens)
-        return length + (self.rollout.group_size - 1) * completion
+        shares_all_but_new = rollout.vllm.get("enable_prefix_caching", True) and not self.environment
+        own = min(length, rollout.max_new_tokens) if shares_all_but_new else length
+        # A sequence shares only whole blocks, and may not fill its last.
+        partial_blocks = 2 * (rollout.vllm.get("block_size") or block_tokens)
+        group = length - own + rollout.group_size * (own + partial_blocks)
+        return group * self.train.batch_size * (1 + (rollout.max_staleness or 0))
 
     # The names that the first release had for these, which users' engines may read.
     samples_answers = property(lambda self: self.traits.needs_replicas)
