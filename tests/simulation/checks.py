@@ -105,9 +105,12 @@ class Checks:
         last_seen = {event.who: event.at for event in self._history.events}
 
         def had_time_to_store(event):
-            """A group waits for its weights' verification to reach the ledger, and a large reply for a thread."""
+            """A group waits for its weights' verification to reach the ledger, and a large reply for a thread.
+
+            A kill at the very instant of a reply can come before its write.
+            """
             waits_s = _STORING_S * ((event.what == "received Generate") + 2 * self._schedule.is_large)
-            return last_seen[event.who] - event.at >= waits_s
+            return last_seen[event.who] - event.at > waits_s
 
         for event in self._history.of("sent Generate", "received Generate"):
             if event.what == "received Generate":
