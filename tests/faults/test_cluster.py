@@ -12,6 +12,7 @@ import yaml
 from oarlock.client import Client
 from oarlock.launch.standing import supervisor_pid
 from oarlock_common.errors import InputError
+from oarlock_protos.v1.rollout_pb2 import ReceiveWeightsRequest
 from tests.support.processes import wait_until
 from tests.support.soundness import assert_sound
 from tests.support.standing import submit, up
@@ -145,7 +146,9 @@ def test_nothing_of_a_cancelled_job_reaches_the_next(job, by_hand, tiny_model, s
     third.wait()
     wait_until(lambda: reader.stdout)
     reader.process.send_signal(signal.SIGSTOP)
-    late = [replica.hold("ReceiveWeights"), *([] if shared else [learner.hold("Publish")])]
+    # Over the network, a first call only asks what the replica has at hand.
+    receiving = replica.hold("ReceiveWeights", lambda raw: shared or ReceiveWeightsRequest.FromString(raw).transfer.id)
+    late = [receiving, *([] if shared else [learner.hold("Publish")])]
     third.release()
     for call in late:
         call.wait()

@@ -89,7 +89,8 @@ def test_g10_a_learner_that_dies_in_every_weight_sync_fails_the_job(job):
     for _ in range(3):
         job.faults.at("bucket_sent", "kill")
     settings = ("recovery.attempts=1", "rollout.shared_memory=false")
-    assert "failed 3 time(s) in weight syncs or waits" in job.run(*settings, status=1).stderr
+    several_buckets = {"ballast": 20 << 20}  # A single one may still arrive after the kill.
+    assert "failed 3 time(s) in weight syncs or waits" in job.run(*settings, status=1, script=several_buckets).stderr
 
 
 @pytest.mark.faults

@@ -17,8 +17,8 @@ from tests.support.processes import wait_until
 
 
 class HeldCall:
-    def __init__(self, method):
-        self.method, self.call = method, None
+    def __init__(self, method, when):
+        self.method, self.when, self.call = method, when, None
 
     def wait(self):
         wait_until(lambda: self.call)
@@ -51,9 +51,9 @@ class Relay(grpc.GenericRpcHandler):
         self._closed = True
         self._server.stop(None)
 
-    def hold(self, method):
+    def hold(self, method, when=lambda first_message: True):
         """The next such call is kept from the service, and its caller hears nothing."""
-        self._to_hold.append(held := HeldCall(method))
+        self._to_hold.append(held := HeldCall(method, when))
         return held
 
     def service(self, details):
@@ -64,7 +64,8 @@ class Relay(grpc.GenericRpcHandler):
 
     def _pass(self, path, messages, metadata, context):
         method, address = path.rpartition("/")[2], self._service
-        if held := next((each for each in self._to_hold if each.method == method and not each.call), None):
+        waiting = (each for each in self._to_hold if each.method == method and not each.call)
+        if held := next((each for each in waiting if each.when(messages[0])), None):
             held.call = address, path, messages, metadata
         self._while(context, lambda: held or self.cut)
         try:
