@@ -29,7 +29,7 @@ class Inspector(Protocol):
 class Engine(Protocol):
     """An inference engine that samples completions and reloads its weights.
 
-    It may also have an `inspector`, and `max_sequences` and `cache_tokens` as in `LoadRolloutReply`.
+    It may also have an `inspector`, `is_dead`, and `max_sequences` and `cache_tokens` as in `LoadRolloutReply`.
     """
 
     description: str

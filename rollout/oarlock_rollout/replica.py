@@ -7,14 +7,15 @@ import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NoReturn
 
 from oarlock_common.config.settings import JobSettings
-from oarlock_common.errors import DeadlineError, InputError, RefusedError, VerificationError
+from oarlock_common.errors import DeadlineError, InputError, OarlockError, RefusedError, VerificationError
 from oarlock_common.process.imports import large_imports
 from oarlock_common.serving import rpc
 from oarlock_common.serving.engine_process import engine_class, serve_parent
 from oarlock_common.serving.service import run_process
-from oarlock_common.tasks import to_the_end
+from oarlock_common.tasks import first_of, to_the_end
 from oarlock_common.weight_sync import probes
 from oarlock_common.weight_sync.weights import PROTOCOL
 from oarlock_protos.v1 import rollout_pb2 as pb
@@ -157,6 +158,15 @@ class Replica(RolloutServicer):
         return await self._sources.relay(request)
 
     async def _change_weights(self, request: pb.ReceiveWeightsRequest, path: str | None) -> pb.ReceiveWeightsReply:
+        return await first_of(self._load_and_verify(request, path), self._engine_death())
+
+    async def _engine_death(self) -> NoReturn:
+        """Raises once vLLM's core has died. A call that it had not answered would otherwise wait for ever."""
+        while not getattr(self._engine, "is_dead", False):
+            await asyncio.sleep(_TICK_S)
+        raise OarlockError("vLLM's engine core has died.")
+
+    async def _load_and_verify(self, request: pb.ReceiveWeightsRequest, path: str | None) -> pb.ReceiveWeightsReply:
         """Loads and verifies the weights that are staged at `path`, or else those of the learner's broadcasts."""
         manifest = request.weights
         async with self._gate:

@@ -56,6 +56,10 @@ class VllmEngine:
     def _config(self, settings: JobSettings, model_dir: str, on_cpu: bool) -> Any:
         return engine_config(settings, model_dir, on_cpu, Path(os.environ[SCRATCH]))
 
+    @property
+    def is_dead(self) -> bool:
+        return self._llm.errored
+
     def _adapter_id(self) -> int:
         return self._adapter.lora_int_id if self._adapter else 0
 

@@ -121,6 +121,14 @@ def test_real_replicas_follow_a_replay_that_differs_and_a_weight_sync_that_break
 
 
 @pytest.mark.faults
+def test_a_replica_whose_vllm_core_dies_in_a_weight_sync_is_started_again(real_job, tiny_model):
+    job = real_job(tiny_model())
+    job.faults.at("loading_tensor", "kill")
+    assert "engine core has died" in job.run("train.steps=2").stderr
+    assert_records_sound(job, 2)
+
+
+@pytest.mark.faults
 def test_scaling_real_replicas_from_one_to_three_to_one_fails_no_step(real_job, tiny_model):
     job = real_job(tiny_model())
     settings = ("train.lr=0.001", "train.batch_size=6", "data.limit=6", "rollout.keep_special_tokens=true")
