@@ -8,12 +8,11 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from oarlock_common.config.rollout_settings import CPU_BLOCK_TOKENS
 from oarlock_common.config.settings import JobSettings
 from oarlock_common.errors import InputError
 from oarlock_common.formats.model_files import with_overrides
 
-# The prefix cache shares only whole blocks of a prompt within its group, and the CPU's default is 128 tokens.
-_CPU_BLOCK_TOKENS = 32
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # How many tokens of a completion are streamed at once on a GPU. A CPU is so slow that each token must show progress.
 _GPU_STREAM_TOKENS = 16
@@ -46,7 +45,7 @@ def engine_arguments(settings: JobSettings, model_dir: str, on_cpu: bool, scratc
     rollout = settings.rollout
     _refuse_unknown(rollout.vllm, [field.name for field in dataclasses.fields(AsyncEngineArgs)])
     defaults: dict[str, Any] = {"enable_prefix_caching": True, "disable_log_stats": True}
-    defaults |= {"block_size": _CPU_BLOCK_TOKENS} if on_cpu else {"stream_interval": _GPU_STREAM_TOKENS}
+    defaults |= {"block_size": CPU_BLOCK_TOKENS} if on_cpu else {"stream_interval": _GPU_STREAM_TOKENS}
     arguments = AsyncEngineArgs(
         model=model_dir,
         hf_config_path=_overridden_config(settings, Path(model_dir), scratch),
@@ -122,6 +121,6 @@ def cpu_cache_bytes(settings: JobSettings, model_dir: str) -> int:
         token_bytes = 2 * config["num_hidden_layers"] * width * (2 if settings.rollout.dtype == "bf16" else 4)
     except (KeyError, TypeError):
         return 2 << 30
-    sequence_bytes = token_bytes * ((settings.data.max_length or 0) + 2 * _CPU_BLOCK_TOKENS)
-    batch_bytes = token_bytes * settings.max_cached_tokens(_CPU_BLOCK_TOKENS)
+    sequence_bytes = token_bytes * ((settings.data.max_length or 0) + 2 * CPU_BLOCK_TOKENS)
+    batch_bytes = token_bytes * settings.cpu_cache_tokens
     return max(sequence_bytes, 256 << 20, min(batch_bytes, 2 << 30))

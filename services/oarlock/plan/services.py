@@ -20,7 +20,6 @@ _GPU_PROCESS = 4e9
 _CPU_PROCESS = 0.9e9
 _CPU_BATCH_TOKENS = 2048
 _CPU_CACHE_BOUNDS = (256 << 20, 2 << 30)
-_CPU_BLOCK_TOKENS = 32
 # A service's light parent, a reward's worker, and the orchestrator with its tokenizer.
 PARENT_PROCESS = 0.05e9
 _REWARD_WORKER = 0.04e9
@@ -105,7 +104,7 @@ def cpu_replica_usage(settings: JobSettings, shape: Shape, host_bytes: float, be
     completions = settings.train.batch_size * rollout.group_size
     sequence = sequence_cache_bytes(settings, shape)
     least, most = _CPU_CACHE_BOUNDS
-    batch = settings.max_cached_tokens(_CPU_BLOCK_TOKENS) * _token_cache_bytes(settings, shape)
+    batch = settings.cpu_cache_tokens * _token_cache_bytes(settings, shape)
     usual = max(sequence, least, min(batch, most))
     tokens = min(_CPU_BATCH_TOKENS, completions * (settings.data.max_length or 0))
     parts = {

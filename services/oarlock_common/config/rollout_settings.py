@@ -7,6 +7,9 @@ from pydantic import Field, field_validator
 from oarlock_common.config.section import Dtype, Float, Int, Section, changeable
 from oarlock_common.config.vllm_options import checked_vllm_options
 
+# The prefix cache shares only whole blocks of a prompt within its group, and vLLM's default on a CPU is 128 tokens.
+CPU_BLOCK_TOKENS = 32
+
 
 class RolloutSettings(Section):
     replicas: Int = changeable(

@@ -21,7 +21,7 @@ from oarlock_common.config.objective_settings import (
     PrmSettings,
 )
 from oarlock_common.config.reward_settings import EnvironmentSettings, RewardSettings, parse_spec
-from oarlock_common.config.rollout_settings import RolloutSettings
+from oarlock_common.config.rollout_settings import CPU_BLOCK_TOKENS, RolloutSettings
 from oarlock_common.config.run_settings import CheckpointSettings, RecoverySettings, StorageSettings, TimeoutSettings
 from oarlock_common.config.section import Float, Int, Section, changeable
 
@@ -177,14 +177,15 @@ class JobSettings(Section):
         """The most tokens sampled in one completion, or in all the turns of an episode."""
         return self.rollout.max_new_tokens * (self.environment.max_turns if self.environment else 1)
 
-    def max_cached_tokens(self, block_tokens: int) -> int:
-        """Returns the KV cache, in tokens, that holds all the groups being sampled, with each prompt held once."""
+    @property
+    def cpu_cache_tokens(self) -> int:
+        """A CPU's KV cache, in tokens, that holds all the groups being sampled, with each prompt held once."""
         rollout = self.rollout
         length = self.data.max_length or 0
         shares_all_but_new = rollout.vllm.get("enable_prefix_caching", True) and not self.environment
         own = min(length, rollout.max_new_tokens) if shares_all_but_new else length
         # A sequence shares only whole blocks, and may not fill its last.
-        partial_blocks = 2 * (rollout.vllm.get("block_size") or block_tokens)
+        partial_blocks = 2 * (rollout.vllm.get("block_size") or CPU_BLOCK_TOKENS)
         group = length - own + rollout.group_size * (own + partial_blocks)
         return group * self.train.batch_size * (1 + (rollout.max_staleness or 0))
 
